@@ -1,0 +1,1 @@
+"""One small op interface and its backends. Internal."""

@@ -1,0 +1,1 @@
+"""The `kvrelay` command. Its flags are public; these modules are internal."""

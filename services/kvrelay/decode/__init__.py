@@ -1,0 +1,1 @@
+"""The role that receives blocks and generates. Internal."""

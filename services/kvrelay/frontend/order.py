@@ -1,0 +1,36 @@
+"""What the HTTP side hands to the cluster, and how it hears back."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from kvrelay.frontend.errors import ApiError
+from kvrelay.protocol.sampling import Finish, Sampling, Token
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """One validated prompt. It becomes one sub-request."""
+
+    tokens: tuple[int, ...]
+    sampling: Sampling
+    n: int = 1
+    cache_salt: str = ""
+
+
+class Listener(Protocol):
+    """Hears a request's results: each once and in order, whatever was retried. Must not block."""
+
+    def on_prompt(self, prompt_index: int, cached_tokens: int, scores: tuple[Token, ...]) -> None:
+        """The prompt is computed. This precedes its tokens, and with max_tokens 0 it is all.
+
+        With `score_prompt`, `scores` covers every prompt token but the first.
+        """
+
+    def on_token(self, prompt_index: int, choice: int, token: Token, finish: Finish | None) -> bool:
+        """Take a choice's next token. Return True to end the choice here, as on a stop string.
+
+        Raising ApiError fails the whole request with it.
+        """
+
+    def on_end(self, error: ApiError | None) -> None:
+        """The last call: every choice has ended, or the request has failed or was aborted."""

@@ -1,0 +1,1 @@
+"""The role that computes prompts and sends their blocks. Internal."""

@@ -1,0 +1,1 @@
+"""Typed messages and the handoff's transition table. Pure. Internal."""

@@ -1,0 +1,54 @@
+"""How tokens are chosen, what is known about one, and when a choice ends."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+Finish = Literal["stop", "length"]
+
+MIN_LOGPROB = -9999.0
+"""Stands in for minus infinity, which JSON cannot carry."""
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """With the tokens so far and the choice's index, this decides the next token."""
+
+    max_tokens: Count
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_p: float = 1.0
+    top_k: Count = 0
+    """0 keeps every token."""
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    """Like the presence penalty, it counts generated tokens only."""
+    repetition_penalty: float = 1.0
+    """Counts the prompt too."""
+    logit_bias: tuple[tuple[Count, float], ...] = ()
+    stop_token_ids: tuple[Count, ...] = ()
+    """The frontend adds the model's EOS ids unless the request ignores them."""
+    min_tokens: Count = 0
+    """No stop token is drawn at a position below this."""
+    logprobs: Count | None = None
+    """How many of the likeliest tokens to report. With None, no logprob is computed at all."""
+    score_prompt: bool = False
+    """Report logprobs for the prompt's tokens as well."""
+
+
+class Token(Struct, frozen=True, array_like=True):
+    """A token, with logprobs of the model's own distribution: before penalties and temperature."""
+
+    id: Count
+    logprob: float | None = None
+    top: tuple[tuple[Count, float], ...] = ()
+    """(id, logprob), likeliest first."""
+
+
+def finish_reason(sampling: Sampling, token_id: int, position: int) -> Finish | None:
+    """Say whether a choice ends with this token. Position 0 is the first generated token."""
+    if token_id in sampling.stop_token_ids:
+        return "stop"
+    return "length" if position + 1 >= sampling.max_tokens else None

@@ -1,0 +1,121 @@
+"""Every option, declared once. A field `a_b` is the flag `--a-b` and the variable `KVRELAY_A_B`."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _split_commas(value: str | list[str]) -> list[str]:
+    joined = value if isinstance(value, str) else ",".join(value)
+    return [item.strip() for item in joined.split(",") if item.strip()]
+
+
+Several = Annotated[list[str], NoDecode, BeforeValidator(_split_commas)]
+Port = Annotated[int, Field(ge=0, le=65535)]
+
+
+class ServiceSettings(BaseSettings):
+    """What frontends and workers have in common."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="KVRELAY_",
+        env_ignore_empty=True,
+        frozen=True,
+        str_strip_whitespace=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+    )
+
+    model: str = DEFAULT_MODEL
+    """A Hugging Face model name, or a folder with config.json and safetensors."""
+    revision: str | None = None
+    """The model's branch, tag or commit."""
+    max_model_len: int | None = Field(None, ge=2)
+    """The longest prompt plus answer, in tokens. Default: the model's own limit."""
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    redis_url: str | None = Field(None, repr=False)
+    """The cluster's Redis: redis://[[user]:password@]host:port/db, or rediss:// for TLS."""
+    cluster_secret: str | None = Field(None, min_length=16, repr=False)
+    """Authenticates and encrypts control messages. Give every service the same one."""
+    allow_insecure: bool = False
+    """Listen beyond loopback without a cluster secret."""
+    heartbeat_timeout_s: float = Field(1.5, ge=0.5)
+    """A peer that is silent for this long counts as lost."""
+    drain_timeout_s: float = Field(120, ge=0)
+    """After SIGTERM, how long to go on with running requests."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The least severe messages to log."""
+
+
+class FrontendSettings(ServiceSettings):
+    port: Port = 8000
+    """The HTTP port."""
+    served_model_name: str | None = None
+    """The model's name in the API. Default: the value of --model."""
+    chat_template: str | None = None
+    """A Jinja file to use in place of the model's chat template."""
+    generation_config: bool = False
+    """Take sampling defaults from the model's generation_config.json."""
+    api_key: Several = Field([], repr=False)
+    """A key that clients must send. Repeat it, or separate several with commas."""
+    admin_key: Several = Field([], repr=False)
+    """A key for the routes that list or change the cluster."""
+    worker_address: Several = []
+    """A worker's control address (tcp://host:port), for a cluster without Redis."""
+    max_attempts: int = Field(3, ge=1)
+    """How many times in a row a sub-request may be tried without progress."""
+    max_pending: int = Field(2048, ge=1)
+    """The most choices (prompts times n) that one frontend holds. The excess gets 429."""
+    pool_wait_s: float = Field(60, ge=0)
+    """How long a request waits while a pool has no worker that can take it."""
+    request_timeout_s: float = Field(3600, gt=0)
+    """The deadline of each request."""
+
+
+class EngineSettings(ServiceSettings):
+    """What `up` passes on to its workers."""
+
+    device: str = Field("cpu", pattern=r"^(cpu|cuda(:\d+)?)$")
+    """cpu, cuda or cuda:N."""
+    backend: Literal["auto", "native", "torch"] = "auto"
+    """The kernels. auto is native on the CPU, and torch on CUDA."""
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """The type in which weights are kept. auto follows the checkpoint."""
+    quantization: Literal["none"] = "none"
+    """How weights are quantized at load."""
+    threads: int | None = Field(None, ge=1)
+    """Compute threads per worker. Default: every core, which `up` divides among its workers."""
+    block_size: int = Field(16, ge=1, le=1024)
+    """Tokens per KV block."""
+    kv_blocks: int | None = Field(None, ge=2)
+    """KV blocks per worker. Default: four full contexts, or what memory allows."""
+    max_num_seqs: int = Field(64, ge=1)
+    """The most sequences that a worker runs at once."""
+    max_num_batched_tokens: int = Field(256, ge=1)
+    """The most tokens in one step. Longer prompts are computed in chunks."""
+    max_waiting: int = Field(2048, ge=1)
+    """The most sub-requests that wait on one worker."""
+    step_timeout_s: float = Field(120, gt=0)
+    """A worker whose step takes longer is stuck: it fails its health check and loses its work."""
+
+
+class WorkerSettings(EngineSettings):
+    port: Port = 0
+    """The HTTP port of /health, /ready and /metrics. 0 takes a free one."""
+    control_port: Port = 0
+    """The ZeroMQ port. 0 takes a free one."""
+    advertise_host: str | None = None
+    """The address at which other services reach this one. Default: --host, or this machine's."""
+
+
+class UpSettings(FrontendSettings, EngineSettings):
+    prefill: int = Field(1, ge=1)
+    """How many prefill workers to run."""
+    decode: int = Field(1, ge=1)
+    """How many decode workers to run."""
+    frontends: int = Field(1, ge=1)
+    """How many frontends to run. Frontend k listens on port + k."""

@@ -1,0 +1,1 @@
+"""The block pool, its prefix cache and the scheduler. Pure. Internal."""

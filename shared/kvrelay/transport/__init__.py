@@ -1,0 +1,1 @@
+"""ZeroMQ for control messages, NIXL for KV blocks. Internal."""
