@@ -1,0 +1,130 @@
+"""Find a model's files: in a folder, in the hub's cache, or on the hub."""
+
+import hashlib
+from pathlib import Path
+
+import msgspec
+from huggingface_hub import errors, snapshot_download
+
+from kvrelay.runtime.errors import StartupError
+
+_INDEX = "model.safetensors.index.json"
+_UNSHARDED = "model.safetensors"
+_REQUIRED = ["config.json", "tokenizer.json"]
+_OPTIONAL = [
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+]
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def locate(model: str, revision: str | None, *, weights: bool) -> Path:
+    """Return a folder with the model's config and tokenizer and, if asked, its weights."""
+    folder = _local_folder(model)
+    on_hub = folder is None
+    if folder is None:
+        folder = _fetch(model, revision, _REQUIRED, _OPTIONAL)
+    _require(model, [folder / name for name in _REQUIRED])
+    if weights:
+        if on_hub:
+            _fetch_weights(model, folder)
+        _require(model, weight_files(folder))
+    return folder
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files that make up the model. Any others in the folder are duplicates."""
+    if (folder / _UNSHARDED).is_file() or not (folder / _INDEX).is_file():
+        return [folder / _UNSHARDED]
+    try:
+        index = msgspec.json.decode((folder / _INDEX).read_bytes(), type=_Index)
+    except (OSError, msgspec.DecodeError) as error:
+        raise StartupError(f"cannot read {folder / _INDEX}: {error}") from error
+    return [folder / name for name in sorted(set(index.weight_map.values()))]
+
+
+def tokenizer_digest(folder: Path) -> str:
+    try:
+        return hashlib.sha256((folder / "tokenizer.json").read_bytes()).hexdigest()[:32]
+    except OSError as error:
+        raise StartupError(f"cannot read {folder / 'tokenizer.json'}: {error.strerror}") from error
+
+
+def _local_folder(model: str) -> Path | None:
+    """None means that `model` is a name on the hub."""
+    try:
+        path = Path(model).expanduser()
+        if model and path.is_dir():
+            return path.absolute()
+        if path.is_file():
+            raise StartupError(f"{model} is a file: --model takes a folder or a hub name")
+    except (OSError, RuntimeError) as error:
+        raise StartupError(f"cannot open the model folder {model}: {error}") from error
+    if model.startswith(("/", ".", "~")) or model.count("/") > 1:
+        raise StartupError(f"the model folder {model} does not exist")
+    return None
+
+
+def _require(model: str, files: list[Path]) -> None:
+    for file in files:
+        if not file.is_file():
+            hint = ": only safetensors weights are supported" if file.name == _UNSHARDED else ""
+            raise StartupError(f"model {model} has no {file.name}{hint}")
+
+
+def _fetch_weights(model: str, folder: Path) -> None:
+    # A snapshot is named for its commit, so the weights match the config even if the branch moved.
+    commit = folder.name
+    if not (folder / _UNSHARDED).is_file() and not (folder / _INDEX).is_file():
+        _download(model, commit, [_UNSHARDED, _INDEX])
+    missing = [file for file in weight_files(folder) if not file.is_file()]
+    if missing and (folder / _INDEX).is_file():
+        _download(model, commit, [file.relative_to(folder).as_posix() for file in missing])
+
+
+def _fetch(model: str, revision: str | None, required: list[str], optional: list[str]) -> Path:
+    """Prefer the cache, so that a restart needs no network and stays on the same commit."""
+    names = required + optional
+    try:
+        cached = Path(
+            snapshot_download(model, revision=revision, allow_patterns=names, local_files_only=True)
+        )
+    except (OSError, ValueError):
+        return _download(model, revision, names)
+    if all((cached / name).is_file() for name in required):
+        return cached
+    return _download(model, revision, names)
+
+
+def _download(model: str, revision: str | None, names: list[str]) -> Path:
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=names))
+    except Exception as error:  # The hub's client lets its HTTP library's own errors through.
+        raise StartupError(_explain(model, revision, error)) from error
+
+
+def _explain(model: str, revision: str | None, error: BaseException) -> str:
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ is not None:
+        error = error.__cause__
+    match error:
+        case errors.HFValidationError():
+            return f"{model!r} is neither a folder nor a valid Hugging Face model name"
+        case errors.GatedRepoError():
+            return f"model {model} is gated: accept its terms on Hugging Face and set HF_TOKEN"
+        case errors.RevisionNotFoundError():
+            return f"model {model} has no revision {revision or 'main'}"
+        case errors.HfHubHTTPError() if error.response.status_code in (401, 403, 404):
+            return (
+                f"model {model} is neither a folder nor available on Hugging Face "
+                f"(HTTP {error.response.status_code}): check the name, or set HF_TOKEN"
+            )
+        case errors.OfflineModeIsEnabled():
+            return f"model {model} is not in the cache, and HF_HUB_OFFLINE forbids a download"
+    cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    return f"cannot download model {model}: {cause}"
