@@ -1,0 +1,196 @@
+"""The receiving side of the handoff: grant blocks, and hold them until no write can touch them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from kvrelay.engine.recent import Recent
+from kvrelay.engine.role import Parts
+from kvrelay.protocol.actions import Landed, Watch
+from kvrelay.protocol.handoff import PEER_SHARE, TRANSITIONS, Event, State
+from kvrelay.protocol.messages import (
+    Close,
+    Failure,
+    Grant,
+    Offer,
+    Opening,
+    Peer,
+    Seal,
+    Settle,
+    Submit,
+)
+from kvrelay.scheduling.sequence import Sequence
+from kvrelay.scheduling.sizing import blocks_for, blocks_to_fork
+
+EARLY_OFFER_S = 5.0
+"""How long an offer waits for its request. Prefill repeats it, so forgetting one is safe."""
+_EARLY_OFFERS = 4096
+_OPEN = (State.GRANTED, State.LANDING)
+_CLOSED = (State.QUARANTINED, State.DRAINING)
+
+
+@dataclass(slots=True, eq=False)
+class _Room:
+    id: int
+    sequence: Sequence
+    prefill: Peer
+    state: State = State.EXPECTING
+    grant: Grant | None = None
+    writes: int | None = None
+    landed: set[int] = field(default_factory=set)
+    opening: Opening | None = None
+
+
+class Intake:
+    def __init__(self, parts: Parts, deliver: Callable[[Sequence, Opening], None]) -> None:
+        """`deliver` takes over each prompt whose KV is complete, with its blocks."""
+        self._parts = parts
+        self._deliver = deliver
+        self._rooms: dict[int, _Room] = {}
+        self._waiting: dict[int, _Room] = {}
+        """Offered and not granted, oldest first."""
+        self._granted: dict[int, _Room] = {}
+        self._early_s: Recent[tuple[Peer, int], float] = Recent(_EARLY_OFFERS)
+
+    def expect(self, order: Submit, prefill: Peer) -> None:
+        room = _Room(order.room, Sequence(order, order.choices), prefill)
+        self._rooms[room.id] = room
+        if self._early_s.pop((prefill, room.id), None) is not None:
+            self._fire(room, Event.OFFER)
+
+    def end(self, room: int) -> None:
+        if room in self._rooms:
+            self._fire(self._rooms[room], Event.END)
+
+    def on_message(self, sender: Peer, message: Offer | Seal | Settle, now_s: float) -> bool:
+        room = self._rooms.get(message.room)
+        if room is None:
+            known = message.room in self._parts.tombstones or message.room in self._parts.owners
+            if isinstance(message, Offer) and not known:
+                self._early_s[sender, message.room] = now_s
+            elif not isinstance(message, Settle):
+                self._parts.outbox.send(sender, Close(message.room))
+        elif sender != room.prefill:
+            return False
+        elif isinstance(message, Offer):
+            self._fire(room, Event.OFFER)
+        elif isinstance(message, Settle):
+            self._fire(room, Event.SETTLE, message.writes)
+        elif self._continues(room, message.opening):
+            room.opening = message.opening
+            self._fire(room, Event.SEAL, message.writes)
+        else:
+            return False
+        return True
+
+    def on_landed(self, event: Landed) -> None:
+        room = self._granted.get(event.room)
+        if room and room.prefill.id == event.peer_id:
+            room.landed.add(event.index)
+            self._check_landed(room)
+
+    def on_peer_lost(self, peer_id: str, reason: str, *, gone: bool) -> None:
+        for room in [room for room in self._rooms.values() if room.prefill.id == peer_id]:
+            self._parts.close(room.id, Failure(room.id, "lost", reason))
+            self._fire(room, Event.END)
+            if gone:
+                self._fire(room, Event.GONE)
+
+    def grant(self) -> None:
+        """Serve offers in order, while the pool and the batch have room."""
+        scheduler = self._parts.scheduler
+        # What this worker has preempted comes first.
+        if not self._waiting or (scheduler.waiting and scheduler.waiting[0].opened):
+            return
+        hanging: Counter[str] = Counter()
+        seats = len(scheduler.running)
+        for room in self._granted.values():
+            hanging[room.prefill.id] += len(room.sequence.blocks)
+            seats += len(room.sequence.choices) if room.state in _OPEN else 0
+        passed_over = set()
+        for room in list(self._waiting.values()):
+            sequence, peer_id = room.sequence, room.prefill.id
+            length, choices = len(sequence.tokens), len(sequence.choices)
+            count = blocks_to_fork(length, choices, scheduler.block_size)
+            over_share = hanging[peer_id] + count > PEER_SHARE * scheduler.pool.total
+            # Only the end of a connection that was once up is evidence that its peer is gone.
+            if (hanging[peer_id] and over_share) or not self._parts.peers.is_linked(peer_id):
+                passed_over.add(peer_id)
+            if peer_id in passed_over:
+                continue
+            if seats and seats + choices > scheduler.max_seqs:
+                return
+            if not scheduler.reserve(sequence, count, length, spare=seats):
+                return
+            skip, end = sequence.published, blocks_for(length, scheduler.block_size)
+            room.grant = Grant(room.id, skip, tuple(sequence.blocks[skip:end]))
+            hanging[peer_id] += count
+            seats += choices
+            self._fire(room, Event.RESERVED)
+
+    def repeat(self, now_s: float) -> None:
+        for room in self._granted.values():
+            self._announce(room)
+        while self._early_s and now_s - next(iter(self._early_s.values())) > EARLY_OFFER_S:
+            self._early_s.popitem(last=False)
+
+    def waiting(self) -> int:
+        return len(self._rooms) - len(self._granted)
+
+    def transferring(self) -> int:
+        return sum(room.state in _OPEN for room in self._granted.values())
+
+    def quarantined(self) -> Iterator[int]:
+        for room in self._granted.values():
+            if room.state in _CLOSED:
+                yield from room.sequence.blocks
+
+    def _fire(self, room: _Room, event: Event, writes: int | None = None) -> None:
+        following = TRANSITIONS.get((room.state, event))
+        if following is None:
+            return
+        room.state = following
+        if writes is not None:
+            room.writes = writes
+        self._announce(room)
+        self._waiting.pop(room.id, None)
+        if following is State.WAITING:
+            self._waiting[room.id] = room
+        elif following is State.GRANTED:
+            self._granted[room.id] = room
+        elif following is State.LANDING:
+            self._parts.outbox.do(Watch())
+            self._check_landed(room)
+        elif following in _CLOSED:
+            self._parts.close(room.id)
+            self._check_landed(room)
+        else:
+            self._finish(room)
+
+    def _announce(self, room: _Room) -> None:
+        if room.state is State.GRANTED and room.grant:
+            self._parts.outbox.send(room.prefill, room.grant)
+        elif room.state in (State.QUARANTINED, State.DELIVERED, State.RELEASED):
+            self._parts.outbox.send(room.prefill, Close(room.id))
+
+    def _check_landed(self, room: _Room) -> None:
+        if room.writes is not None and len(room.landed) >= room.writes:
+            self._fire(room, Event.LANDED)
+
+    def _finish(self, room: _Room) -> None:
+        del self._rooms[room.id]
+        self._granted.pop(room.id, None)
+        if room.state is State.DELIVERED:
+            assert room.grant and room.opening
+            self._parts.traffic.blocks_received += len(room.grant.blocks)
+            self._deliver(room.sequence, room.opening)
+        else:
+            self._parts.scheduler.remove(room.sequence)
+            self._parts.close(room.id)
+
+    def _continues(self, room: _Room, opening: Opening) -> bool:
+        """Whether a seal has one usable token for each of the room's choices."""
+        choices = tuple(first.choice for first in opening.firsts)
+        return choices == room.sequence.choices and all(
+            first.token.id < self._parts.info.vocab_size for first in opening.firsts
+        )

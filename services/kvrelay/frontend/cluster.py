@@ -1,0 +1,125 @@
+"""The frontend's view of the cluster: the dispatcher, wired to ZeroMQ, Redis and the clock."""
+
+import asyncio
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from prometheus_client import generate_latest
+
+from kvrelay.frontend.dispatcher import Dispatcher, Policy
+from kvrelay.frontend.job import Job
+from kvrelay.frontend.ledger import Ledger
+from kvrelay.frontend.metrics import FrontendMetrics
+from kvrelay.frontend.order import Listener, Prompt
+from kvrelay.protocol.messages import Message, Peer
+from kvrelay.runtime.clock import HEARTBEAT_S, AwakeClock
+from kvrelay.runtime.settings import FrontendSettings
+from kvrelay.state.records import RequestRecord
+from kvrelay.state.store import Store
+from kvrelay.transport.channel import Channel
+
+
+class Cluster:
+    def __init__(
+        self, own_id: str, settings: FrontendSettings, tokenizer: str, store: Store | None
+    ) -> None:
+        policy = Policy(
+            max_attempts=settings.max_attempts,
+            max_pending=settings.max_pending,
+            heartbeat_timeout_s=settings.heartbeat_timeout_s,
+            pool_wait_s=settings.pool_wait_s,
+            request_timeout_s=settings.request_timeout_s,
+        )
+        self._clock = AwakeClock()
+        self._dispatcher = Dispatcher(tokenizer, policy, lambda: secrets.randbits(63))
+        self._channel = Channel(own_id, settings.cluster_secret, self._on_message)
+        self._ledger = Ledger(own_id, store, self._dispatcher.jobs, self._abort_own)
+        self._metrics = FrontendMetrics(self._dispatcher, self._channel)
+        self._static_addresses = settings.worker_address
+        self._unplaced: dict[Job, asyncio.Event] = {}
+
+    async def run(self) -> None:
+        """Keep in touch with workers and with Redis until cancelled."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._channel.run())
+                tasks.create_task(self._ledger.run())
+                while True:
+                    addresses = [*self._static_addresses, *self._ledger.worker_addresses]
+                    self._dispatcher.tick(addresses, self._clock.now_s())
+                    self._flush()
+                    await asyncio.sleep(HEARTBEAT_S)
+        finally:
+            await self._ledger.close()
+
+    async def submit(self, request_id: str, prompts: Sequence[Prompt], listener: Listener) -> None:
+        """Return once the request is on workers. Whatever happens, `release` must follow."""
+        job = self._dispatcher.submit(request_id, prompts, listener, self._clock.now_s())
+        placed = self._unplaced[job] = asyncio.Event()
+        self._flush()
+        try:
+            await placed.wait()
+        finally:
+            del self._unplaced[job]
+        if job.error:
+            raise job.error
+
+    def release(self, request_id: str) -> None:
+        self._dispatcher.release(request_id)
+        self._flush()
+
+    def max_tokens_that_fit(self, prompt_len: int) -> int | None:
+        """The longest answer that some decode worker has blocks for. None if none is known."""
+        infos = [worker.info for worker in self._dispatcher.roster.pool("decode")]
+        longest = [min(info.context_len, info.num_blocks * info.block_size) for info in infos]
+        return max(1, max(longest) - prompt_len) if longest else None
+
+    async def describe(self, request_id: str) -> RequestRecord | None:
+        return await self._ledger.read(request_id)
+
+    async def abort(self, request_id: str) -> RequestRecord | None:
+        return await self._ledger.abort(request_id)
+
+    def workers(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "id": worker.id,
+                "role": worker.info.role,
+                "pid": worker.info.pid,
+                "state": worker.state,
+                **msgspec.to_builtins(worker.status.load),
+            }
+            for worker in self._dispatcher.roster.workers.values()
+        ]
+
+    def not_ready(self) -> str | None:
+        return self._dispatcher.roster.shortage()
+
+    def metrics(self) -> bytes:
+        return generate_latest(self._metrics.registry)
+
+    def abort_all(self, reason: str) -> None:
+        for request_id in list(self._dispatcher.jobs):
+            self._dispatcher.abort(request_id, reason)
+        self._flush()
+
+    def _abort_own(self, request_id: str) -> None:
+        self._dispatcher.abort(request_id, "it was deleted")
+        self._flush()
+
+    def _on_message(self, sender: Peer, message: Message) -> bool:
+        understood = self._dispatcher.on_message(sender, message, self._clock.now_s())
+        self._flush()
+        return understood
+
+    def _flush(self) -> None:
+        for send in self._dispatcher.take_sends():
+            self._channel.send(send.to, send.message)
+        for job in self._dispatcher.take_changed():
+            self._ledger.note(job)
+            if job.outcome:
+                self._metrics.count(job)
+            if job in self._unplaced and (job.placed or job.outcome):
+                self._unplaced[job].set()

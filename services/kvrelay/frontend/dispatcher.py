@@ -1,0 +1,339 @@
+"""Places rooms on workers, retries the lost ones and ends requests. Pure.
+
+Nothing is acknowledged. Instead each heartbeat lists a worker's rooms: one that should be there
+and is not gets retried, and one that should not be there gets aborted.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from kvrelay.frontend.errors import ApiError
+from kvrelay.frontend.job import Job, Room, Subrequest
+from kvrelay.frontend.order import Listener, Prompt
+from kvrelay.frontend.roster import Need, Roster, Worker
+from kvrelay.protocol.actions import Send
+from kvrelay.protocol.messages import (
+    Abort,
+    Failure,
+    Message,
+    Output,
+    Peer,
+    Ping,
+    Report,
+    Started,
+    Status,
+)
+from kvrelay.scheduling.sizing import blocks_needed
+from kvrelay.state.records import State
+
+log = logging.getLogger(__name__)
+
+DRAIN_GRACE_S = 5.0
+"""How long a draining worker keeps rooms that another could take. Moving one costs a recompute."""
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    max_attempts: int
+    max_pending: int
+    heartbeat_timeout_s: float
+    pool_wait_s: float
+    request_timeout_s: float
+
+
+class Dispatcher:
+    def __init__(self, tokenizer: str, policy: Policy, mint_room: Callable[[], int]) -> None:
+        self._policy = policy
+        self._mint_room = mint_room
+        self.roster = Roster(tokenizer, policy.heartbeat_timeout_s)
+        self.jobs: dict[str, Job] = {}
+        """From `submit` until `release`."""
+        self.pending = 0
+        self.retries: Counter[str] = Counter()
+        self._parked: dict[int, Room] = {}
+        self._placed: dict[int, Room] = {}
+        self._on_probation: Job | None = None
+        self._sends: list[Send] = []
+        self._changed: dict[Job, None] = {}
+
+    # From the HTTP side.
+
+    def submit(
+        self, request_id: str, prompts: Sequence[Prompt], listener: Listener, now_s: float
+    ) -> Job:
+        """Start a request, or raise ApiError with nothing sent."""
+        size = sum(prompt.n for prompt in prompts)
+        for prompt in prompts:
+            self._check_pools(Need(len(prompt.tokens), prompt.sampling.max_tokens, prompt.n))
+        if self.pending and self.pending + size > self._policy.max_pending:
+            raise _overloaded(f"{self.pending} choices are already pending")
+        job = Job(request_id, listener, now_s + self._policy.request_timeout_s, size)
+        self.jobs[request_id] = job
+        self.pending += size
+        for index, prompt in enumerate(prompts):
+            choices = range(prompt.n)
+            subrequest = Subrequest(job, index, prompt, [[] for _ in choices], set(choices))
+            job.subrequests.append(subrequest)
+            self._park(Room(self._mint_room(), subrequest, set(choices), (), now_s))
+        self._place_parked(now_s)
+        return job
+
+    def abort(self, request_id: str, reason: str) -> None:
+        if job := self.jobs.get(request_id):
+            error = ApiError(409, f"The request was aborted: {reason}.", code="aborted")
+            self._end(job, "aborted", error, reason)
+
+    def release(self, request_id: str) -> None:
+        """The response is over. If the request is not, its client has left."""
+        self.abort(request_id, "the client disconnected")
+        if job := self.jobs.pop(request_id, None):
+            self.pending -= job.size
+
+    # From the cluster.
+
+    def on_message(self, sender: Peer, message: Message, now_s: float) -> bool:
+        """False if the message makes no sense here."""
+        if isinstance(message, Status):
+            if worker := self.roster.update(message, now_s):
+                self._reconcile(worker, now_s)
+            self._place_parked(now_s)
+        elif not isinstance(message, Output):
+            return False
+        elif worker := self.roster.workers.get(sender.id):
+            worker.heard_s = now_s
+            for report in message.reports:
+                if report.room in worker.confirmed_s:
+                    self._on_report(worker, self._placed[report.room], report, now_s)
+            if self._on_probation and self._parked:
+                self._place_parked(now_s)
+        return True
+
+    def tick(self, addresses: Iterable[str], now_s: float) -> None:
+        """Call every heartbeat, with the addresses at which workers are said to be."""
+        for worker in self.roster.expire(now_s):
+            free = worker.state == "draining"
+            for room in self._rooms_on(worker):
+                self._retry(room, f"worker {worker.id} stopped answering", now_s, free=free)
+        known = (worker.info.peer.address for worker in self.roster.workers.values())
+        for address in dict.fromkeys([*known, *addresses]):
+            self._sends.append(Send(Peer("", address), Ping(now_s)))
+        timeout_s = self._policy.heartbeat_timeout_s
+        for room in list(self._placed.values()):
+            if room.gap_since_s is not None and now_s - room.gap_since_s > timeout_s:
+                self._retry(room, "a token was lost on its way", now_s)
+        for job in list(self.jobs.values()):
+            if now_s > job.deadline_s:
+                message = (
+                    f"The request passed its deadline of {self._policy.request_timeout_s:g} s."
+                )
+                self._end(job, "failed", ApiError(504, message, code="deadline_exceeded"), message)
+        self._place_parked(now_s)
+        for room in list(self._parked.values()):
+            if now_s - room.waiting_since_s > self._policy.pool_wait_s:
+                self._fail(room.subrequest, self._unplaceable(room))
+
+    def take_sends(self) -> list[Send]:
+        sends, self._sends = self._sends, []
+        return sends
+
+    def take_changed(self) -> list[Job]:
+        """The requests whose records have changed since the last call."""
+        changed, self._changed = self._changed, {}
+        return list(changed)
+
+    # Placing.
+
+    def _check_pools(self, need: Need) -> None:
+        for role in need.roles:
+            pool = self.roster.pool(role)
+            if pool and not any(map(need.fits, pool)):
+                info = max(pool, key=lambda worker: worker.info.num_blocks).info
+                blocks = blocks_needed(
+                    role, need.known, need.to_come, need.choices, info.block_size
+                )
+                raise ApiError(
+                    400,
+                    f"The prompt ({need.known} tokens), max_tokens ({need.to_come}) and n "
+                    f"({need.choices}) need {blocks} KV blocks, and a {role} worker has "
+                    f"{info.num_blocks}, with a context of {info.context_len} tokens.",
+                    param="max_tokens" if need.to_come > need.known else "prompt",
+                    code="context_length_exceeded",
+                )
+            if self.roster.is_full(role):
+                raise _overloaded(f"the queue of every {role} worker is full")
+
+    def _park(self, room: Room) -> None:
+        self._parked[room.id] = room.job.rooms[room.id] = room.subrequest.latest = room
+        self._changed[room.job] = None
+
+    def _place_parked(self, now_s: float) -> None:
+        # Last attempts run one request at a time. Else a request that kills workers would take
+        # its neighbours' last attempts with it.
+        suspect = self._on_probation
+        if suspect and not any(map(self._is_last_attempt, suspect.rooms.values())):
+            self._on_probation = None
+        for room in list(self._parked.values()):
+            pair = self.roster.choose(room.need())
+            if pair is None:
+                continue
+            if self._is_last_attempt(room):
+                self._on_probation = self._on_probation or room.job
+                if self._on_probation is not room.job:
+                    room.waiting_since_s = now_s
+                    continue
+            room.prefill, room.decode = pair
+            self._placed[room.id] = self._parked.pop(room.id)
+            room.job.placed += 1
+            room.job.fingerprint = room.workers[0].info.fingerprint
+            order = room.order()
+            for worker in room.workers:
+                tokens = len(order.prompt) + len(order.generated)
+                charge = tokens if worker is room.prefill else len(order.choices)
+                self.roster.assign(worker, room.id, charge, now_s)
+                self._sends.append(Send(worker.info.peer, order))
+            self._changed[room.job] = None
+
+    def _is_last_attempt(self, room: Room) -> bool:
+        return 0 < room.losses == self._policy.max_attempts - 1
+
+    def _unplaceable(self, room: Room) -> ApiError:
+        for role in room.need().roles:
+            if self.roster.is_full(role):
+                return _overloaded(f"the queue of every {role} worker is full")
+        cause = self.roster.shortage() or "no worker has its weights and enough KV blocks"
+        message = f"The request waited {self._policy.pool_wait_s:g} s, and {cause}."
+        return ApiError(503, message, code="no_workers")
+
+    # Hearing from workers.
+
+    def _rooms_on(self, worker: Worker) -> list[Room]:
+        return [self._placed[room] for room in worker.confirmed_s]
+
+    def _reconcile(self, worker: Worker, now_s: float) -> None:
+        status = worker.status
+        for room_id in status.rooms:
+            if room_id in worker.confirmed_s:
+                worker.confirmed_s[room_id] = now_s
+            elif room_id not in self._placed:
+                self._sends.append(Send(worker.info.peer, Abort(room_id)))
+        since_s = worker.draining_since_s
+        moving = since_s is not None and now_s - since_s > DRAIN_GRACE_S
+        for room in self._rooms_on(worker):
+            confirmed_s = worker.confirmed_s.get(room.id, now_s)
+            if status.state == "stuck":
+                self._retry(room, f"worker {worker.id} is stuck", now_s)
+            elif status.ping_s - confirmed_s > self._policy.heartbeat_timeout_s:
+                free = any(other.state == "draining" for other in room.workers)
+                self._retry(room, f"worker {worker.id} lost the room", now_s, free=free)
+            elif moving and self.roster.choose(room.need()):
+                self._retry(room, f"worker {worker.id} is draining", now_s, free=True)
+
+    def _on_report(self, worker: Worker, room: Room, report: Report, now_s: float) -> None:
+        if isinstance(report, Started):
+            self._reach(room, "prefilling")
+        elif isinstance(report, Failure):
+            if report.kind == "error":
+                message = f"Prompt {room.subrequest.index} failed: {report.reason}."
+                self._fail(room.subrequest, ApiError(500, message, code="generation_failed"))
+            else:
+                self._retry(room, report.reason, now_s, free=report.kind == "declined")
+        else:
+            if room.stage != "decoding":
+                self._reach(room, "decoding" if worker is room.decode else "transferring")
+            try:
+                stopped = room.accept(report, now_s)
+            except ApiError as error:
+                self._fail(room.subrequest, error)
+                return
+            if not room.choices:
+                self._complete(room)
+            elif room.decode:
+                for choice in stopped:
+                    self._sends.append(Send(room.decode.info.peer, Abort(room.id, choice)))
+
+    def _reach(self, room: Room, stage: State) -> None:
+        if not room.reach(stage):
+            return
+        self._changed[room.job] = None
+        if room.prefill and stage != "prefilling":
+            room.prefill.charge(room.id, 0)
+            if stage == "decoding":
+                del room.prefill.confirmed_s[room.id]
+
+    # Ending.
+
+    def _close(self, room: Room) -> None:
+        del room.job.rooms[room.id]
+        self._changed[room.job] = None
+        if self._parked.pop(room.id, None):
+            return
+        del self._placed[room.id]
+        room.job.placed -= 1
+        for worker in room.workers:
+            worker.charge(room.id, 0)
+            if worker.confirmed_s.pop(room.id, None) is not None:
+                self._sends.append(Send(worker.info.peer, Abort(room.id)))
+
+    def _complete(self, room: Room) -> None:
+        self._close(room)
+        subrequest, job = room.subrequest, room.job
+        if not subrequest.unfinished:
+            subrequest.outcome = "done"
+        elif subrequest.latest is room:
+            subrequest.latest = next(r for r in job.rooms.values() if r.subrequest is subrequest)
+        if not job.rooms:
+            job.outcome = "done"
+            job.listener.on_end(None)
+
+    def _retry(self, room: Room, reason: str, now_s: float, *, free: bool = False) -> None:
+        """Resume a room's choices elsewhere. A `free` retry costs no attempt."""
+        if room.id not in self._placed:
+            return  # A sibling's failure has just ended it.
+        subrequest, cost = room.subrequest, int(not free)
+        # Either worker may be the cause, and may not have been silent for long enough to show it.
+        for worker in room.workers:
+            if not worker.doubted:
+                self._sends.append(Send(worker.info.peer, Ping(now_s)))
+                worker.doubted_s = now_s
+        if room.losses + cost >= self._policy.max_attempts:
+            message = f"Prompt {subrequest.index} failed on attempt {room.attempt}: {reason}."
+            self._fail(subrequest, ApiError(503, message, code="attempts_exhausted"))
+            return
+        log.info("retrying %s-p%d (room %d): %s", room.job.id, subrequest.index, room.id, reason)
+        self.retries["moved" if free else "lost"] += 1
+        self._close(room)
+        groups = [[c] for c in sorted(room.choices)] if subrequest.opened else [[*room.choices]]
+        for choices in groups:
+            generated = tuple(subrequest.accepted[choices[0]])
+            successor = Room(self._mint_room(), subrequest, set(choices), generated, now_s)
+            successor.attempt, successor.losses = room.attempt + cost, room.losses + cost
+            successor.avoid = frozenset(() if free else (worker.id for worker in room.workers))
+            self._park(successor)
+
+    def _fail(self, subrequest: Subrequest, error: ApiError) -> None:
+        if subrequest.job.outcome is None:
+            log.warning("%s-p%d failed: %s", subrequest.job.id, subrequest.index, error.message)
+            subrequest.outcome, subrequest.reason = "failed", error.message
+            self._end(
+                subrequest.job, "failed", error, f"prompt {subrequest.index} failed", "aborted"
+            )
+
+    def _end(
+        self, job: Job, outcome: State, error: ApiError, reason: str, others: State | None = None
+    ) -> None:
+        """Stop all that is left of a request, wherever it is."""
+        if job.outcome is not None:
+            return
+        job.outcome, job.error = outcome, error
+        for room in list(job.rooms.values()):
+            self._close(room)
+        for subrequest in job.subrequests:
+            if subrequest.outcome is None:
+                subrequest.outcome, subrequest.reason = others or outcome, reason
+        job.listener.on_end(error)
+
+
+def _overloaded(cause: str) -> ApiError:
+    return ApiError(429, f"The server is overloaded: {cause}.", code="overloaded")

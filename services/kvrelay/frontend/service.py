@@ -1,0 +1,44 @@
+"""The frontend process: start, serve, and finish the open streams on SIGTERM."""
+
+import asyncio
+import logging
+import socket
+
+import uvloop
+
+from kvrelay.frontend.api.app import create_app
+from kvrelay.frontend.api.model import ServedModel
+from kvrelay.frontend.cluster import Cluster
+from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.http import HttpServer, listen
+from kvrelay.runtime.process import begin, stop_signal
+from kvrelay.runtime.settings import FrontendSettings
+from kvrelay.state.store import Store
+
+log = logging.getLogger(__name__)
+
+
+def serve(settings: FrontendSettings) -> None:
+    own_id = begin("frontend", settings)
+    if not settings.redis_url and not settings.worker_address:
+        raise StartupError("a frontend finds its workers through --redis-url or --worker-address")
+    uvloop.run(_serve(own_id, settings, listen(settings.host, settings.port)))
+
+
+async def _serve(own_id: str, settings: FrontendSettings, listener: socket.socket) -> None:
+    store = await Store.connect(settings.redis_url) if settings.redis_url else None
+    model = ServedModel.load(settings)
+    cluster = Cluster(own_id, settings, model.tokenizer_digest, store)
+    server = HttpServer(create_app(settings, model, cluster), listener)
+    stop = stop_signal()
+    async with asyncio.TaskGroup() as tasks:
+        background = tasks.create_task(cluster.run())
+        serving = tasks.create_task(server.run())
+        log.info("serving %s on port %d", model.name, server.port)
+        await stop.wait()
+        server.finish()
+        await asyncio.wait([serving], timeout=settings.drain_timeout_s)
+        cluster.abort_all("the frontend is shutting down")
+        await asyncio.wait([serving], timeout=1)
+        serving.cancel()
+        background.cancel()

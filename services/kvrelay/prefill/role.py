@@ -1,0 +1,187 @@
+"""The sending side of the handoff: compute a prompt, write it as it goes, and seal it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from kvrelay.engine.role import Parts
+from kvrelay.protocol.actions import Landed, Write, Written
+from kvrelay.protocol.handoff import PEER_SHARE, TRANSITIONS, Event, State
+from kvrelay.protocol.messages import (
+    Close,
+    Failure,
+    Grant,
+    Handoff,
+    Offer,
+    Opening,
+    Peer,
+    Seal,
+    Settle,
+    Submit,
+)
+from kvrelay.scheduling.sequence import Sequence
+from kvrelay.scheduling.sizing import blocks_for
+from kvrelay.scheduling.step import ChunkResult
+
+
+@dataclass(slots=True, eq=False)
+class _Room:
+    id: int
+    sequence: Sequence
+    decode: Peer | None
+    state: State = State.QUEUED
+    opening: Opening | None = None
+    next_block: int = 0
+    targets: tuple[int, ...] = ()
+    """Decode's blocks for `next_block` and those after it."""
+    writes: int = 0
+    in_flight: dict[int, Write] = field(default_factory=dict)
+    """Each holds its own reference to its sources, so they outlive the sequence."""
+
+
+class PrefillRole:
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        # Rooms with blocks. A settled one stays until its last write has ended.
+        self._rooms: dict[int, _Room] = {}
+        self._queued: dict[int, _Room] = {}
+        self._blocks_in_flight: Counter[str] = Counter()
+
+    def submit(self, order: Submit, now_s: float) -> None:
+        room = _Room(order.room, Sequence(order, order.choices), order.decode)
+        self._queued[room.id] = room
+        self._parts.scheduler.add(room.sequence)
+
+    def end(self, room: int, failure: Failure | None = None) -> None:
+        ending = self._queued.pop(room, None) or self._rooms[room]
+        if self._fire(ending, Event.END):
+            self._parts.scheduler.remove(ending.sequence)
+            self._parts.close(room, failure, ending.writes)
+            self._forget_if_idle(ending)
+
+    def cancel_choice(self, room: int, choice: int) -> None:
+        """The choices share all of prefill's work, so one less saves nothing."""
+
+    def on_handoff(self, sender: Peer, message: Handoff, now_s: float) -> bool:
+        if not isinstance(message, Grant | Close):
+            return False
+        room = self._rooms.get(message.room) or self._queued.get(message.room)
+        if room is None:
+            # Whatever this room once wrote has ended, and the tombstone keeps it from starting.
+            writes = self._parts.tombstones.setdefault(message.room, 0)
+            self._parts.outbox.send(sender, Settle(message.room, writes))
+        elif sender != room.decode:
+            return False
+        elif room.state is State.SETTLED:
+            self._announce(room)
+        elif isinstance(message, Close):
+            self.end(room.id)
+        elif message.skip + len(message.blocks) != len(room.sequence.blocks):
+            return room.state is State.SEALED  # Then it is a repeat, and the blocks are released.
+        elif self._fire(room, Event.GRANT):
+            room.next_block, room.targets = message.skip, message.blocks
+        return True
+
+    def on_transfer(self, event: Written | Landed) -> None:
+        if isinstance(event, Landed):
+            return
+        room = self._rooms[event.room]
+        write = room.in_flight.pop(event.index)
+        self._parts.scheduler.pool.release(write.sources)
+        self._blocks_in_flight -= Counter({write.peer_id: len(write.sources)})
+        if event.ok:
+            self._parts.traffic.blocks_sent += len(write.sources)
+        else:
+            self.end(room.id, Failure(room.id, "lost", f"a write to {write.peer_id} failed"))
+        self._forget_if_idle(room)
+
+    def on_peer_lost(self, peer_id: str, reason: str, *, gone: bool) -> None:
+        for room in [*self._rooms.values(), *self._queued.values()]:
+            if room.decode and room.decode.id == peer_id:
+                self.end(room.id, Failure(room.id, "lost", reason))
+
+    def on_admitted(self, sequence: Sequence) -> None:
+        room = self._queued.pop(sequence.order.room)
+        self._rooms[room.id] = room
+        self._fire(room, Event.RESERVED)
+
+    def on_result(self, sequence: Sequence, result: ChunkResult) -> None:
+        if sequence.remaining:
+            return
+        room = self._rooms[sequence.order.room]
+        room.opening = sequence.open(result.drawn)
+        self._parts.scheduler.park(sequence)
+        self._parts.outbox.report(self._parts.owners[room.id], room.opening)
+        if room.decode is None or all(first.finish for first in room.opening.firsts):
+            self.end(room.id)
+
+    def advance(self) -> None:
+        for room in self._rooms.values():
+            if room.state is State.WRITING:
+                self._write(room)
+                if room.opening and not room.targets:
+                    self._fire(room, Event.WRITTEN)
+                    self._parts.scheduler.remove(room.sequence)
+
+    def repeat(self, now_s: float) -> None:
+        for room in self._rooms.values():
+            if room.state is not State.SETTLED:
+                self._announce(room)
+
+    def waiting(self) -> int:
+        return 0
+
+    def transferring(self) -> int:
+        return sum(
+            room.opening is not None and room.state is not State.SETTLED
+            for room in self._rooms.values()
+        )
+
+    def quarantined(self) -> Iterator[int]:
+        for room in self._rooms.values():
+            if room.state is State.SETTLED:
+                for write in room.in_flight.values():
+                    yield from write.sources
+
+    def _fire(self, room: _Room, event: Event) -> bool:
+        following = TRANSITIONS.get((room.state, event))
+        if following is None:
+            return False
+        room.state = following
+        self._announce(room)
+        return True
+
+    def _announce(self, room: _Room) -> None:
+        if room.decode is None:
+            return
+        if room.state is State.OFFERED:
+            self._parts.outbox.send(room.decode, Offer(room.id))
+        elif room.state is State.SEALED and room.opening:
+            self._parts.outbox.send(room.decode, Seal(room.id, room.writes, room.opening))
+        elif room.state is State.SETTLED:
+            self._parts.outbox.send(room.decode, Settle(room.id, room.writes))
+
+    def _write(self, room: _Room) -> None:
+        """Send the blocks that are final, as far as the peer's share of the pool allows."""
+        assert room.decode
+        scheduler, sequence = self._parts.scheduler, room.sequence
+        if room.opening:
+            final = blocks_for(sequence.computed, scheduler.block_size)
+        else:
+            final = sequence.computed // scheduler.block_size
+        share = max(1, int(PEER_SHARE * scheduler.pool.total))
+        count = min(final - room.next_block, share - self._blocks_in_flight[room.decode.id])
+        if count <= 0:
+            return
+        sources = tuple(sequence.blocks[room.next_block : room.next_block + count])
+        write = Write(room.decode.id, room.id, room.writes, sources, room.targets[:count])
+        scheduler.pool.retain(sources)
+        self._blocks_in_flight[write.peer_id] += count
+        room.in_flight[write.index] = write
+        room.next_block, room.targets = room.next_block + count, room.targets[count:]
+        room.writes += 1
+        self._parts.outbox.do(write)
+
+    def _forget_if_idle(self, room: _Room) -> None:
+        if room.state is State.SETTLED and not room.in_flight:
+            self._rooms.pop(room.id, None)

@@ -1,0 +1,115 @@
+"""The loop that both roles run in: the pure core, wired to ZeroMQ, NIXL, the model and the clock.
+
+The core lives on the event loop. Steps run on one thread and transfers on another, so neither can
+hold up a message or a heartbeat.
+"""
+
+import asyncio
+import os
+import queue
+import threading
+from collections.abc import Callable
+
+from kvrelay.engine.core import Policy, WorkerCore
+from kvrelay.engine.role import Parts, Role
+from kvrelay.engine.runner import Runner
+from kvrelay.protocol.actions import MoverEvent, Send
+from kvrelay.protocol.messages import PROTOCOL_VERSION, Message, Peer, RoleName, WorkerInfo
+from kvrelay.runtime.clock import HEARTBEAT_S, AwakeClock
+from kvrelay.runtime.settings import WorkerSettings
+from kvrelay.scheduling.scheduler import Limits
+from kvrelay.scheduling.step import ChunkResult, Step
+from kvrelay.transport.channel import Channel
+from kvrelay.transport.mover import Mover
+
+
+class Worker:
+    def __init__(
+        self,
+        own_id: str,
+        role_name: RoleName,
+        role: Callable[[Parts], Role],
+        settings: WorkerSettings,
+        advertise_host: str,
+        max_prompt_tokens: int,
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._inbox: asyncio.Queue[MoverEvent | list[ChunkResult] | Exception] = asyncio.Queue()
+        self._steps: queue.SimpleQueue[Step] = queue.SimpleQueue()
+        self.channel = Channel(own_id, settings.cluster_secret, self._on_message)
+        self.channel.listen(settings.host, settings.control_port, advertise_host)
+        self.runner = runner = Runner(settings)
+        self._mover = Mover(own_id, runner.cache, self._post)
+        info = WorkerInfo(
+            peer=self.channel.peer,
+            role=role_name,
+            pid=os.getpid(),
+            fingerprint=f"{PROTOCOL_VERSION}:{runner.fingerprint}",
+            tokenizer=runner.tokenizer,
+            vocab_size=runner.vocab_size,
+            context_len=runner.context_len,
+            block_size=settings.block_size,
+            block_bytes=runner.block_bytes,
+            num_blocks=runner.num_blocks,
+        )
+        policy = Policy(
+            Limits(settings.max_num_seqs, settings.max_num_batched_tokens, max_prompt_tokens),
+            max_waiting=settings.max_waiting,
+            heartbeat_timeout_s=settings.heartbeat_timeout_s,
+            step_timeout_s=settings.step_timeout_s,
+        )
+        self.core = WorkerCore(info, self._mover.agent, policy, role)
+        self.clock = AwakeClock()
+
+    async def run(self) -> None:
+        """Work until cancelled. A fault on any thread is raised here."""
+        for body in (self._compute, self._mover.run):
+            threading.Thread(target=self._guard, args=(body,), daemon=True).start()
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.channel.run())
+            tasks.create_task(self._read_inbox())
+            while True:
+                await asyncio.sleep(HEARTBEAT_S)
+                self.core.tick(self.clock.now_s())
+                self.flush()
+
+    def flush(self) -> None:
+        """Start the next step, if it can start, and carry out the core's actions."""
+        if step := self.core.next_step(self.clock.now_s()):
+            self._steps.put(step)
+        for action in self.core.take_actions():
+            if isinstance(action, Send):
+                self.channel.send(action.to, action.message)
+            else:
+                self._mover.do(action)
+
+    def _on_message(self, sender: Peer, message: Message) -> bool:
+        understood = self.core.on_message(sender, message, self.clock.now_s())
+        self.flush()
+        return understood
+
+    async def _read_inbox(self) -> None:
+        while True:
+            item = await self._inbox.get()
+            if isinstance(item, Exception):
+                raise item
+            if isinstance(item, list):
+                self.core.finish_step(item)
+            else:
+                self.core.on_mover(item, self.clock.now_s())
+            self.flush()
+
+    # On the other threads.
+
+    def _post(self, item: MoverEvent | list[ChunkResult] | Exception) -> None:
+        self._loop.call_soon_threadsafe(self._inbox.put_nowait, item)
+
+    def _compute(self) -> None:
+        while True:
+            self._post(self.runner.run(self._steps.get()))
+
+    def _guard(self, body: Callable[[], None]) -> None:
+        try:
+            body()
+        except Exception as error:
+            self._post(error)

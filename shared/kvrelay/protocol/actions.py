@@ -1,0 +1,72 @@
+"""What pure logic asks of the network, and what it hears back from the mover."""
+
+from dataclasses import dataclass
+
+from kvrelay.protocol.messages import Message, Peer
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    to: Peer
+    message: Message
+
+
+@dataclass(frozen=True, slots=True)
+class Connect:
+    """Open the data path to a peer, unless it is open or has ever broken."""
+
+    peer_id: str
+    agent: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Write:
+    peer_id: str
+    room: int
+    index: int
+    sources: tuple[int, ...]
+    targets: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Watch:
+    """A write is about to land: look for it closely."""
+
+
+MoverAction = Connect | Write | Watch
+Action = Send | MoverAction
+
+
+@dataclass(frozen=True, slots=True)
+class Linked:
+    """The data path to this peer has just carried a round trip."""
+
+    peer_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Written:
+    """Our write has ended, and no longer reads its source blocks."""
+
+    room: int
+    index: int
+    ok: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Landed:
+    """All of a peer's write is in our memory."""
+
+    peer_id: str
+    room: int
+    index: int
+
+
+@dataclass(frozen=True, slots=True)
+class Gone:
+    """The data path to this peer has closed and drained, and will never be opened again."""
+
+    peer_id: str
+
+
+MoverEvent = Linked | Written | Landed | Gone

@@ -1,0 +1,180 @@
+"""Every control message. Any of them may be lost, repeated, delayed or overtaken."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from kvrelay.protocol.sampling import Count, Finish, Sampling, Token
+
+PROTOCOL_VERSION = 1
+
+Room = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+RoleName = Literal["prefill", "decode"]
+WorkerState = Literal["ready", "full", "draining", "stuck"]
+
+
+class Peer(Struct, frozen=True, array_like=True):
+    """One start of one process. A restart at the same address is another peer."""
+
+    id: str
+    address: str = ""
+    """Empty for a frontend, which is answered over the connection that it opened."""
+
+
+class _Tagged(Struct, frozen=True, array_like=True, tag=True):
+    pass
+
+
+# From a frontend to a worker.
+
+
+class Ping(_Tagged, frozen=True):
+    sent_s: float
+    """By the frontend's clock. The status echoes it, which tells how fresh that status is."""
+
+
+class Submit(_Tagged, frozen=True):
+    """Opens a room. Both of its workers get the same message."""
+
+    room: Room
+    prompt: Annotated[tuple[Count, ...], Meta(min_length=1)]
+    generated: tuple[Count, ...]
+    """What earlier attempts delivered. Not empty only in a room with one choice."""
+    choices: Annotated[tuple[Count, ...], Meta(min_length=1)]
+    sampling: Sampling
+    prefill: Peer | None
+    """None when decode computes the prompt itself."""
+    decode: Peer | None
+    """None when the first token is also the last."""
+    cache_salt: str = ""
+
+
+class Abort(_Tagged, frozen=True):
+    room: Room
+    choice: Count | None = None
+    """None aborts the whole room."""
+
+
+# From a worker to a frontend.
+
+
+class Started(_Tagged, frozen=True):
+    room: Room
+
+
+class Delta(_Tagged, frozen=True):
+    room: Room
+    choice: Count
+    position: Count
+    token: Token
+    finish: Finish | None
+
+
+class Opening(_Tagged, frozen=True):
+    """What computing the prompt gave. Prefill sends it, and decode again from the seal."""
+
+    room: Room
+    cached_tokens: Count
+    scores: tuple[Token, ...]
+    firsts: tuple[Delta, ...]
+
+
+class Failure(_Tagged, frozen=True):
+    room: Room
+    kind: Literal["error", "lost", "declined"]
+    """An error is the request's own, and final. A loss costs an attempt; a decline costs none."""
+    reason: str
+
+
+Report = Started | Delta | Opening | Failure
+
+
+class Output(_Tagged, frozen=True):
+    reports: tuple[Report, ...]
+
+
+class WorkerInfo(Struct, frozen=True):
+    peer: Peer
+    role: RoleName
+    pid: int
+    fingerprint: str
+    """Only workers with equal fingerprints may exchange blocks or continue each other's work."""
+    tokenizer: str
+    vocab_size: Count
+    context_len: Count
+    block_size: Annotated[int, Meta(ge=1)]
+    block_bytes: int
+    num_blocks: Count
+
+
+class Blocks(Struct, frozen=True):
+    """The last three are disjoint, and the rest of the total is empty."""
+
+    total: int
+    held: int
+    cached: int
+    quarantined: int
+
+
+class Load(Struct, frozen=True):
+    running: int
+    waiting: int
+    kv_bytes_sent: int
+    kv_bytes_received: int
+    blocks: Blocks
+
+
+class Status(_Tagged, frozen=True):
+    """A worker's heartbeat. Comparing `rooms` with its own table shows a frontend what was lost."""
+
+    ping_s: float
+    info: WorkerInfo
+    state: WorkerState
+    load: Load
+    rooms: tuple[Room, ...]
+
+
+# Between workers: see handoff.py.
+
+
+class Greeting(_Tagged, frozen=True):
+    """The heartbeat between workers."""
+
+    fingerprint: str
+    agent: bytes
+    """What the other side's mover needs in order to connect."""
+
+
+class Offer(_Tagged, frozen=True):
+    room: Room
+
+
+class Grant(_Tagged, frozen=True):
+    room: Room
+    skip: Count
+    """Decode already has this many of the leading blocks."""
+    blocks: tuple[Count, ...]
+    """Where the rest go."""
+
+
+class Seal(_Tagged, frozen=True):
+    room: Room
+    writes: Count
+    opening: Opening
+
+
+class Close(_Tagged, frozen=True):
+    """Decode wants nothing more from this room, whether it has everything or has given up."""
+
+    room: Room
+
+
+class Settle(_Tagged, frozen=True):
+    """This many writes were started, and no more will be."""
+
+    room: Room
+    writes: Count
+
+
+Handoff = Offer | Grant | Seal | Close | Settle
+Message = Ping | Submit | Abort | Output | Status | Greeting | Handoff

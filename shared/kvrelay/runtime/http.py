@@ -1,0 +1,60 @@
+"""Serves an ASGI app on a port that was claimed before the slow part of start-up."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Iterator
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.process import join_host_port, resolve
+
+BACKLOG = 4096
+UNREAD_TIMEOUT_S = 300
+"""The kernel drops a client that has taken none of the bytes waiting for it in this long."""
+KEEP_ALIVE_S = 75
+"""Longer than clients and proxies keep an idle connection, so that they close it first."""
+
+
+def listen(host: str, port: int) -> socket.socket:
+    address = resolve(host)
+    family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
+    try:
+        listener = socket.create_server((str(address), port), family=family, backlog=BACKLOG)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else error
+        raise StartupError(f"cannot listen on {join_host_port(host, port)}: {cause}") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_TIMEOUT_S * 1000)
+    return listener
+
+
+class _Uvicorn(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """The service decides what a signal means."""
+        yield
+
+
+class HttpServer:
+    def __init__(self, app: ASGIApp, listener: socket.socket) -> None:
+        self._listener = listener
+        self.port: int = listener.getsockname()[1]
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            backlog=BACKLOG,
+            timeout_keep_alive=KEEP_ALIVE_S,
+        )
+        self._server = _Uvicorn(config)
+
+    async def run(self) -> None:
+        await self._server.serve([self._listener])
+
+    def finish(self) -> None:
+        """Accept no more connections. `run` returns when the open responses have ended."""
+        self._server.should_exit = True

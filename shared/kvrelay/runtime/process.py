@@ -1,0 +1,52 @@
+"""How every service starts and is told to stop."""
+
+import asyncio
+import ipaddress
+import logging
+import resource
+import secrets
+import signal
+import socket
+
+from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.settings import ServiceSettings
+
+
+def begin(kind: str, settings: ServiceSettings) -> str:
+    """Set up this process, and return its instance id, which no other start will have."""
+    own_id = f"{kind}-{secrets.token_hex(6)}"
+    logging.basicConfig(format=f"%(asctime)s %(levelname)s {own_id}: %(message)s")
+    logging.getLogger("kvrelay").setLevel(settings.log_level.upper())
+    if not (is_loopback(settings.host) or settings.cluster_secret or settings.allow_insecure):
+        raise StartupError(
+            f"--host {settings.host} is beyond loopback: give every service the same "
+            "--cluster-secret, or pass --allow-insecure"
+        )
+    # Each stream is a socket, and the usual soft limit is 1,024.
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    return own_id
+
+
+def resolve(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    """The host's address, IPv4 if it has one."""
+    try:
+        return ipaddress.ip_address(min(socket.getaddrinfo(host, None))[4][0])
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"cannot resolve the host {host!r}: {error}") from error
+
+
+def is_loopback(host: str) -> bool:
+    return resolve(host).is_loopback
+
+
+def join_host_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def stop_signal() -> asyncio.Event:
+    """An event that SIGTERM and SIGINT set."""
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop

@@ -1,0 +1,77 @@
+"""KV blocks: who holds them, and which free ones still have a prefix worth keeping."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+def block_key(parent: bytes, tokens: Sequence[int]) -> bytes:
+    """Name a full block by all that precedes it. A collision would serve a stranger's KV."""
+    return hashlib.blake2b(array("I", tokens).tobytes(), key=parent, digest_size=32).digest()
+
+
+def root_key(cache_salt: str) -> bytes:
+    return hashlib.blake2b(cache_salt.encode(), digest_size=32).digest()
+
+
+class BlockPool:
+    """Counts references. A block with none is free, and stays cached until it is reused."""
+
+    def __init__(self, num_blocks: int) -> None:
+        self.total = num_blocks
+        self.references = [0] * num_blocks
+        # In order of reuse: empty blocks, then cached ones from the least recently used.
+        self._free: OrderedDict[int, None] = OrderedDict.fromkeys(range(num_blocks))
+        self._block_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+        self.cached = 0
+        """Free blocks that hold a prefix."""
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    def match(self, keys: Iterable[bytes]) -> list[int]:
+        """The blocks of the longest cached prefix. Retain them before allocating."""
+        blocks = []
+        for key in keys:
+            block = self._block_of.get(key)
+            if block is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def allocate(self, count: int) -> list[int]:
+        blocks = [self._free.popitem(last=False)[0] for _ in range(count)]
+        for block in blocks:
+            self.references[block] = 1
+            if block in self._key_of:
+                del self._block_of[self._key_of.pop(block)]
+                self.cached -= 1
+        return blocks
+
+    def retain(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            if self.references[block] == 0:
+                del self._free[block]
+                self.cached -= 1
+            self.references[block] += 1
+
+    def release(self, blocks: Sequence[int]) -> None:
+        # Tail first, so that a prefix outlives what extends it.
+        for block in reversed(blocks):
+            assert self.references[block] > 0, f"block {block} was released twice"
+            self.references[block] -= 1
+            if self.references[block] == 0:
+                self._free[block] = None
+                if block in self._key_of:
+                    self.cached += 1
+                else:
+                    self._free.move_to_end(block, last=False)
+
+    def publish(self, block: int, key: bytes) -> None:
+        """Offer a held block, which is full and final, to later sequences."""
+        if key not in self._block_of and block not in self._key_of:
+            self._block_of[key] = block
+            self._key_of[block] = key

@@ -1,0 +1,65 @@
+"""One run of tokens and the blocks that hold its KV."""
+
+from kvrelay.protocol.messages import Delta, Opening, Submit
+from kvrelay.protocol.sampling import Token, finish_reason
+from kvrelay.scheduling.pool import block_key, root_key
+from kvrelay.scheduling.step import Chunk, Draw
+
+
+class Sequence:
+    """A room's prompt, shared by its choices, or one choice as it is generated."""
+
+    def __init__(self, order: Submit, choices: tuple[int, ...]) -> None:
+        self.order = order
+        self.choices = choices
+        self.tokens = [*order.prompt, *order.generated]
+        self.blocks: list[int] = []
+        self.computed = 0
+        """Tokens whose KV is in the blocks. It covers prefill, chunks, caching and decode."""
+        self.published = 0
+        """Leading blocks that the prefix cache has been told about."""
+        self.cached_tokens = 0
+        self.keys: list[bytes] = []
+        self.opened = False
+        """Whether the prompt has given its first tokens."""
+        self.scores: list[Token] = []
+
+    @property
+    def remaining(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def scoring(self) -> bool:
+        return self.order.sampling.score_prompt and not self.opened
+
+    def block_keys(self, count: int, block_size: int) -> list[bytes]:
+        """The cache keys of at least the first `count` blocks, which must be full."""
+        for index in range(len(self.keys), count):
+            parent = self.keys[-1] if self.keys else root_key(self.order.cache_salt)
+            start = index * block_size
+            self.keys.append(block_key(parent, self.tokens[start : start + block_size]))
+        return self.keys
+
+    def chunk(self, count: int) -> Chunk:
+        """Describe the work on the next `count` tokens."""
+        prompt, sampling = self.order.prompt, self.order.sampling
+        start, end = self.computed, self.computed + count
+        draws: tuple[Draw, ...] = ()
+        if end == len(self.tokens) and sampling.max_tokens > 0:
+            generated = tuple(self.tokens[len(prompt) :])
+            draws = tuple(Draw(choice, prompt, generated) for choice in self.choices)
+        scored = prompt[start + 1 : end + 1] if self.scoring else ()
+        tokens = tuple(self.tokens[start:end])
+        return Chunk(tokens, start, tuple(self.blocks), sampling, draws, scored)
+
+    def delta(self, choice: int, token: Token) -> Delta:
+        """Report a token drawn after the last one."""
+        position = len(self.tokens) - len(self.order.prompt)
+        finish = finish_reason(self.order.sampling, token.id, position)
+        return Delta(self.order.room, choice, position, token, finish)
+
+    def open(self, drawn: tuple[Token, ...]) -> Opening:
+        """Report the computed prompt, with the first token of each choice."""
+        self.opened = True
+        firsts = tuple(map(self.delta, self.choices, drawn))
+        return Opening(self.order.room, self.cached_tokens, tuple(self.scores), firsts)
