@@ -99,8 +99,7 @@ class Intake:
     def grant(self) -> None:
         """Serve offers in order, while the pool and the batch have room."""
         scheduler = self._parts.scheduler
-        # What this worker has preempted comes first.
-        if not self._waiting or (scheduler.waiting and scheduler.waiting[0].opened):
+        if not self._waiting or scheduler.owes_blocks:
             return
         hanging: Counter[str] = Counter()
         seats = len(scheduler.running)

@@ -22,6 +22,8 @@ def begin(kind: str, settings: ServiceSettings) -> str:
             f"--host {settings.host} is beyond loopback: give every service the same "
             "--cluster-secret, or pass --allow-insecure"
         )
+    # Until the service is up there is nothing to finish, and loading blocks the event loop.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     # Each stream is a socket, and the usual soft limit is 1,024.
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

@@ -32,10 +32,16 @@ class Scheduler:
         self.running: dict[Sequence, None] = {}
         """Oldest first."""
         self.preemptions = 0
+        self._refused: Sequence | None = None
         self._copies: list[tuple[int, int]] = []
         self._in_step: dict[Sequence, Chunk] = {}
         # The step in flight reads and writes these, so they are released when it completes.
         self._pinned: list[int] = []
+
+    @property
+    def owes_blocks(self) -> bool:
+        """Whether the next in line was preempted or refused. Then nothing newer may reserve."""
+        return bool(self.waiting) and (self.waiting[0].opened or self.waiting[0] is self._refused)
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -162,6 +168,7 @@ class Scheduler:
         reusable = 0 if sequence.scoring else length - 1
         growing = sum(other.opened for other in self.running)
         if not self.reserve(sequence, blocks_for(length, self.block_size), reusable, growing):
+            self._refused = sequence
             return None
         self.running[self.waiting.popleft()] = None
         return sequence
