@@ -1,0 +1,10 @@
+"""The frontend's HTTP side. A request passes through these files in order:
+
+app       the routes, behind the keys of `access`
+body      bytes -> JSON
+schema    JSON -> typed fields, or a 400 that names one
+job       fields -> prompts for the cluster, by way of `template` and `vocabulary`
+exchange  submits the job, writes the response, and watches for a disconnect
+answer    hears tokens and turns them into text, cut by `stops`
+shapes    text -> OpenAI's JSON
+"""

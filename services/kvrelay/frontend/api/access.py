@@ -1,0 +1,47 @@
+"""Which key a route needs. A route that is not listed here needs an admin key."""
+
+import hashlib
+import hmac
+from collections.abc import Sequence
+
+from starlette.requests import Request
+
+from kvrelay.frontend.errors import ApiError
+
+_PROBES = frozenset({"/health", "/ready", "/metrics"})
+_CLIENT_PREFIXES = ("/v1/", "/tokenize", "/detokenize")
+
+
+class Keys:
+    def __init__(self, api_keys: Sequence[str], admin_keys: Sequence[str]) -> None:
+        self._api = [_digest(key.encode()) for key in api_keys]
+        self._admin = [_digest(key.encode()) for key in admin_keys]
+
+    async def check(self, request: Request) -> None:
+        # The route that matched decides, not the URL, which a client can spell in many ways.
+        route: str = request.scope["route"].path
+        for_clients = route.startswith(_CLIENT_PREFIXES)
+        guarded = self._api if for_clients else self._api or self._admin
+        if route in _PROBES or not guarded:
+            return
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer":
+            offered = _digest(key.encode("latin-1").strip())
+            if _among(offered, self._admin):
+                return
+            if _among(offered, self._api):
+                if for_clients:
+                    return
+                message = "This route needs an admin key (--admin-key)."
+                raise ApiError(403, message, code="admin_key_required")
+        message = "The key is missing or wrong. Send it as 'Authorization: Bearer <key>'."
+        raise ApiError(401, message, code="invalid_api_key")
+
+
+def _digest(key: bytes) -> bytes:
+    """Digests are equally long, so comparing them does not give away a key's length."""
+    return hashlib.sha256(key).digest()
+
+
+def _among(offered: bytes, digests: list[bytes]) -> bool:
+    return sum(hmac.compare_digest(offered, digest) for digest in digests) > 0

@@ -1,0 +1,120 @@
+"""The routes."""
+
+import time
+from functools import partial
+from typing import TYPE_CHECKING
+
+import msgspec
+from fastapi import Depends, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+
+from kvrelay.frontend.api import tokenizing
+from kvrelay.frontend.api.access import Keys
+from kvrelay.frontend.api.body import BodyReader
+from kvrelay.frontend.api.exchange import Exchange
+from kvrelay.frontend.api.job import chat_job, completion_job
+from kvrelay.frontend.api.model import ServedModel
+from kvrelay.frontend.api.responses import bytes_response, error_response, json_response
+from kvrelay.frontend.api.shapes import ChatShape, CompletionShape
+from kvrelay.frontend.errors import ApiError
+from kvrelay.runtime.settings import FrontendSettings
+from kvrelay.state.records import RequestRecord
+
+if TYPE_CHECKING:
+    from kvrelay.frontend.cluster import Cluster
+
+
+def create_app(settings: FrontendSettings, model: ServedModel, cluster: "Cluster") -> FastAPI:
+    keys = Keys(settings.api_key, settings.admin_key)
+    app = FastAPI(
+        openapi_url=None,
+        dependencies=[Depends(keys.check)],
+        exception_handlers={ApiError: _refuse, HTTPException: _no_route, Exception: _crash},
+    )
+    bodies = BodyReader()
+    card = {
+        "id": model.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "kvrelay",
+        "max_model_len": model.context_len,
+    }
+
+    @app.post("/v1/completions")
+    async def complete(request: Request) -> Response:
+        job = await bodies.read(request, partial(completion_job, model))
+        return Exchange(cluster, CompletionShape(job.fitted(cluster.max_tokens_that_fit), model))
+
+    @app.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        job = await bodies.read(request, partial(chat_job, model))
+        return Exchange(cluster, ChatShape(job.fitted(cluster.max_tokens_that_fit), model))
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        return json_response(await bodies.read(request, partial(tokenizing.tokenize, model)))
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        return json_response(await bodies.read(request, partial(tokenizing.detokenize, model)))
+
+    @app.get("/v1/models")
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{name:path}")
+    async def show_model(name: str) -> Response:
+        model.check_name(name)
+        return json_response(card)
+
+    @app.get("/v1/requests/{request_id}")
+    async def show_request(request_id: str) -> Response:
+        return _record_response(await cluster.describe(request_id))
+
+    @app.delete("/v1/requests/{request_id}")
+    async def abort_request(request_id: str) -> Response:
+        return _record_response(await cluster.abort(request_id))
+
+    @app.get("/workers")
+    async def list_workers() -> Response:
+        return json_response({"workers": cluster.workers()})
+
+    @app.get("/health")
+    async def health() -> Response:
+        return json_response({"status": "ok"})
+
+    @app.get("/ready")
+    async def ready() -> Response:
+        if (reason := cluster.not_ready()) is not None:
+            raise ApiError(503, reason, code="not_ready")
+        return json_response({"status": "ready"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return bytes_response(cluster.metrics(), CONTENT_TYPE_LATEST)
+
+    return app
+
+
+def _record_response(record: RequestRecord | None) -> Response:
+    if record is None:
+        message = "No request has this id, or its record has expired."
+        raise ApiError(404, message, code="request_not_found")
+    return json_response(msgspec.to_builtins(record))
+
+
+async def _refuse(request: Request, error: ApiError) -> Response:
+    return error_response(error)
+
+
+async def _no_route(request: Request, error: HTTPException) -> Response:
+    message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
+    response = error_response(ApiError(error.status_code, message))
+    response.headers.update(error.headers or {})
+    return response
+
+
+async def _crash(request: Request, error: Exception) -> Response:
+    """The server logs the exception. Its text stays out of the response."""
+    return error_response(ApiError(500, "The server failed unexpectedly.", code="internal_error"))

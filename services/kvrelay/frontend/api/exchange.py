@@ -1,0 +1,110 @@
+"""One job's time in the cluster, from submit to release.
+
+Both happen inside the response's own ASGI call, so there is no way to do one without the other.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from kvrelay.frontend.api import limits
+from kvrelay.frontend.api.answer import Answer, Piece
+from kvrelay.frontend.api.responses import bytes_response, error_response
+from kvrelay.frontend.api.shapes import Shape
+from kvrelay.frontend.errors import ApiError
+
+if TYPE_CHECKING:
+    from kvrelay.frontend.cluster import Cluster
+
+_INLINE_ENTRIES = 2048
+"""A few milliseconds of encoding. More goes to a thread, so that other streams keep flowing."""
+
+
+class Exchange(Response):
+    def __init__(self, cluster: "Cluster", shape: Shape) -> None:
+        super().__init__()
+        self._cluster = cluster
+        self._shape = shape
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            serving = tasks.create_task(self._serve(send))
+            watching = tasks.create_task(_disconnect(receive))
+            serving.add_done_callback(lambda _: watching.cancel())
+            watching.add_done_callback(lambda _: serving.cancel())
+
+    async def _serve(self, send: Send) -> None:
+        request_id, job = self._shape.request_id, self._shape.job
+        # Until generation ends the cluster keeps the deadline. After that nothing else would
+        # take a request's share of --max-pending back from a client that has stopped reading.
+        patience = asyncio.timeout(None)
+        listening = True
+
+        def start_waiting_for_reader() -> None:
+            if listening:
+                patience.reschedule(asyncio.get_running_loop().time() + limits.READ_TIMEOUT_S)
+
+        answer = Answer(job, self._shape.vocabulary, start_waiting_for_reader)
+        with contextlib.suppress(TimeoutError):
+            async with patience:
+                try:
+                    await self._cluster.submit(request_id, job.prompts, answer)
+                    await (self._stream if job.stream else self._send_whole)(answer, send)
+                except ApiError as error:
+                    await _send_response(error_response(error, request_id), send)
+                finally:
+                    listening = False
+                    self._cluster.release(request_id)
+
+    async def _send_whole(self, answer: Answer, send: Send) -> None:
+        pieces, entries = await answer.take()
+        if answer.error is not None:
+            raise answer.error
+        body = await _encode(self._shape.whole, pieces, entries, answer)
+        response = bytes_response(body, "application/json", request_id=self._shape.request_id)
+        await _send_response(response, send)
+
+    async def _stream(self, answer: Answer, send: Send) -> None:
+        headers = [
+            (b"content-type", b"text/event-stream; charset=utf-8"),
+            (b"cache-control", b"no-cache"),
+            (b"x-accel-buffering", b"no"),
+            (b"x-request-id", self._shape.request_id.encode()),
+        ]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        body, ended = self._shape.opening(answer), False
+        while not ended:
+            if body:
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+            pieces, entries = await answer.take()
+            ended = answer.ended  # Read before the next await, during which more may arrive.
+            body = await _encode(self._shape.events, pieces, entries, answer)
+        await send({"type": "http.response.body", "body": body + self._shape.closing(answer)})
+
+
+async def _encode(
+    encoder: Callable[[Sequence[Piece], Answer], bytes],
+    pieces: Sequence[Piece],
+    entries: int,
+    answer: Answer,
+) -> bytes:
+    if entries <= _INLINE_ENTRIES:
+        return encoder(pieces, answer)
+    return await asyncio.to_thread(encoder, pieces, answer)
+
+
+async def _send_response(response: Response, send: Send) -> None:
+    status, headers = response.status_code, response.raw_headers
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    await send({"type": "http.response.body", "body": response.body, "more_body": True})
+    # A send waits until earlier ones have drained, so an unread body still counts as pending.
+    await send({"type": "http.response.body", "body": b""})
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

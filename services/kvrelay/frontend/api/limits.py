@@ -1,0 +1,27 @@
+"""The most that one request may ask for. docs/api.md states each figure."""
+
+MAX_BODY_BYTES = 16 * 2**20
+MAX_NESTING = 64
+MAX_CHOICES = 2048
+"""Prompts times n."""
+MAX_N = 128
+MAX_MESSAGES = 16384
+MAX_STOP_STRINGS = 256
+MAX_STOP_CHARS = 1024
+MAX_STOP_TOKENS = 1024
+MAX_LOGIT_BIASES = 4096
+MAX_TOP_LOGPROBS = 20
+MAX_CACHE_SALT_CHARS = 1024
+MAX_ECHO_ENTRIES = 2**21
+"""Prompt tokens times n times (1 + logprobs): a small request must not ask for a vast answer."""
+MAX_ECHO_CHARS = 2**25
+MAX_TOKENIZE_TOKENS = 2**20
+"""/tokenize goes beyond the context, since clients use it to decide where to cut a text."""
+
+MAX_PREPARING_BYTES = 256 * 2**20
+"""The bodies, of all requests together, that wait for a tokenizer thread."""
+MAX_UNREAD_ENTRIES = 32768
+MAX_UNREAD_ENTRIES_PER_CHOICE = 256
+"""A stream may fall behind by the sum of these two. A token and each top logprob are an entry."""
+READ_TIMEOUT_S = 300.0
+"""How long a client may take to read what is left once generation has ended."""

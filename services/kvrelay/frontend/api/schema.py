@@ -1,0 +1,200 @@
+"""The fields of each request body: their types, ranges and defaults.
+
+Null means the default. An unknown field is ignored, but a known one that this server cannot
+honour is refused. Checks that involve the model or several fields are in `job`.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import msgspec
+from msgspec import Meta, Struct
+
+from kvrelay.frontend.api import limits
+from kvrelay.frontend.api.responses import invalid, unsupported
+
+_Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+_Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+_Fraction = Annotated[float, Meta(ge=0, le=1)]
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Bias = Annotated[float, Meta(ge=-100, le=100)]
+_TopCount = Annotated[int, Meta(ge=0, le=limits.MAX_TOP_LOGPROBS)]
+_Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARS)]
+
+_Refused = Mapping[str, tuple[object, ...]]
+"""A field that is not supported -> the values of it that ask for nothing, and so are accepted."""
+
+_STRUCTURED_OUTPUT: _Refused = {
+    "response_format": ({"type": "text"},),
+    "structured_outputs": ({},),
+    **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
+    **dict.fromkeys(["json_schema", "regex", "ebnf", "grammar", "structural_tag"], ()),
+}
+_TOOLS_AND_REASONING: _Refused = {
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "reasoning_effort": ("none",),
+}
+_OTHER_SERVERS: _Refused = {
+    "allowed_token_ids": (),
+    "bad_words": ([],),
+    "custom_logit_processor": (),
+    "length_penalty": (1,),
+    "logits_processors": ([],),
+    "lora_path": (),
+    "no_stop_trim": (False,),
+    "priority": (0,),
+    "prompt_logprobs": (),
+    "return_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "session_params": (),
+    "stop_regex": ([],),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
+}
+_CONVERSATION: _Refused = {**_TOOLS_AND_REASONING, "chat_template": (), "documents": ([],)}
+
+
+class Body(Struct, kw_only=True):
+    refused: ClassVar[_Refused] = {}
+
+    model: str | None = None
+
+    @classmethod
+    def parse(cls, fields: Mapping[str, Any]) -> Self:
+        given = {name: value for name, value in fields.items() if value is not None}
+        for name, harmless in cls.refused.items():
+            if name in given and given[name] not in harmless:
+                raise unsupported(name)
+        try:
+            return msgspec.convert(given, cls)
+        except msgspec.ValidationError as error:
+            raise invalid(*_locate(str(error))) from None
+
+
+def _locate(report: str) -> tuple[str, str]:
+    """Split msgspec's "<problem> - at `$.<path>`" into the field and the problem."""
+    problem, _, path = report.rpartition(" - at `$.") if report.endswith("`") else ("", "", "")
+    if not problem:
+        problem, path = report, ""
+    path = path.removesuffix("`").removesuffix("[...]")
+    if missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):
+        return f"{path}.{missing[1]}".lstrip("."), "this field is required"
+    return path, problem[:200]
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+    include_obfuscation: bool | None = None
+
+
+class GenerationBody(Body, kw_only=True):
+    """What completions and chat have in common."""
+
+    n: Annotated[int, Meta(ge=1, le=limits.MAX_N)] = 1
+    best_of: int | None = None
+    seed: int | float | None = None
+    """orjson reads an integer of more than 64 bits as a float."""
+    temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
+    top_p: _Fraction = 1.0
+    top_k: Annotated[int, Meta(ge=-1)] = 0
+    min_p: _Fraction = 0.0
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=0.001, le=1000)] = 1.0
+    logit_bias: Annotated[dict[str, _Bias], Meta(max_length=limits.MAX_LOGIT_BIASES)] = {}
+    min_tokens: _Count = 0
+    stop: _Stop | Annotated[list[_Stop], Meta(max_length=limits.MAX_STOP_STRINGS)] = []
+    stop_token_ids: Annotated[list[int], Meta(max_length=limits.MAX_STOP_TOKENS)] = []
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    cache_salt: Annotated[str, Meta(max_length=limits.MAX_CACHE_SALT_CHARS)] = ""
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+
+
+class CompletionBody(GenerationBody, kw_only=True):
+    refused: ClassVar[_Refused] = {
+        **_STRUCTURED_OUTPUT,
+        **_OTHER_SERVERS,
+        "prompt_embeds": (),
+        "suffix": ("",),
+    }
+
+    prompt: str | list[str | int | list[int]]
+    max_tokens: _Count | None = None
+    max_completion_tokens: _Count | None = None
+    logprobs: _TopCount | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
+
+
+class ContentPart(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[ContentPart] | None = None
+    name: str | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    tool_call_id: str | None = None
+    tool_calls: Any = None
+    function_call: Any = None
+    audio: Any = None
+
+
+_Messages = Annotated[list[Message], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
+
+
+class Conversation(Body, kw_only=True):
+    """The fields that the chat template reads. Chat and /tokenize both take them."""
+
+    refused: ClassVar[_Refused] = _CONVERSATION
+
+    messages: _Messages
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+
+
+class ChatBody(GenerationBody, kw_only=True):
+    """With `Conversation`, the fields of a chat request."""
+
+    refused: ClassVar[_Refused] = {
+        **_STRUCTURED_OUTPUT,
+        **_OTHER_SERVERS,
+        "audio": (),
+        "echo": (False,),
+        "modalities": ([], ["text"]),
+        "moderation": (),
+        "prediction": (),
+        "store": (False,),
+        "verbosity": ("medium",),
+        "web_search_options": (),
+    }
+
+    max_tokens: _Positive | None = None
+    max_completion_tokens: _Positive | None = None
+    logprobs: bool = False
+    top_logprobs: _TopCount = 0
+
+
+class TokenizeBody(Body, kw_only=True):
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body, kw_only=True):
+    tokens: Annotated[list[int], Meta(max_length=limits.MAX_TOKENIZE_TOKENS)]
+    skip_special_tokens: bool = False

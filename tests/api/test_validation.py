@@ -1,0 +1,264 @@
+"""Ordinary input is accepted, and anything else is a 400 that names its field."""
+
+import json
+import math
+from typing import Any
+
+import msgspec
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvrelay.frontend.api import limits, schema, tokenizing
+from kvrelay.frontend.api.body import parse
+from kvrelay.frontend.api.job import Job, chat_job, completion_job
+from kvrelay.frontend.api.model import ServedModel
+from kvrelay.frontend.api.responses import error_response
+from kvrelay.frontend.errors import ApiError
+from kvrelay.protocol.sampling import Sampling
+from tests.support.checkpoints import EOS_TOKEN_ID
+
+USER = {"role": "user", "content": "Hello"}
+
+
+def completion(model: ServedModel, /, **fields: Any) -> Job:
+    return completion_job(model, parse(json.dumps({"prompt": "Hello"} | fields).encode()))
+
+
+def chat(model: ServedModel, /, **fields: Any) -> Job:
+    return chat_job(model, parse(json.dumps({"messages": [USER]} | fields).encode()))
+
+
+def nested(depth: int) -> Any:
+    return json.loads("[" * depth + "]" * depth)
+
+
+def assert_refused(build: Any, model: ServedModel, fields: dict[str, Any], param: str) -> None:
+    with pytest.raises(ApiError) as caught:
+        build(model, **fields)
+    assert (caught.value.status, caught.value.param) == (400, param)
+    assert param in caught.value.message
+
+
+BAD_ANYWHERE = {
+    "temperature": [-0.1, 2.1, "hot", True, math.nan, math.inf, 10**400],
+    "top_p": [-1, 1.5],
+    "top_k": [-2, 1.5, 2**80],
+    "min_p": [2],
+    "n": [0, 129, True, "2"],
+    "max_tokens": [-1, 2048, 2**31, 10**30, True],
+    "max_completion_tokens": [2048],
+    "min_tokens": [2048, -1],
+    "seed": [0.5, "1", True],
+    "presence_penalty": [2.5],
+    "frequency_penalty": [-2.5],
+    "repetition_penalty": [0, 1e-40, 1e40],
+    "logit_bias": [{"328": 1}, {"-1": 1}, {"x": 1}, {"²": 1}, {"9" * 5000: 1}, {"1": 101}, [1]],
+    "stop": [1, ["x"] * 257, "x" * 1025, "\ud800"],
+    "stop_token_ids": [[328], [-1], [2**63]],
+    "stream": ["yes", 1],
+    "stream_options": [{"include_usage": True}],
+    "cache_salt": [7, "x" * 1025],
+    "model": [7],
+    "best_of": [3],
+    "response_format": [{"type": "json_object"}],
+    "guided_regex": ["a+"],
+    "use_beam_search": [True],
+    "anything": [nested(limits.MAX_NESTING + 1)],
+}
+BAD_IN_COMPLETIONS = {
+    "prompt": [None, "", [], [""], [[]], [328], [-1], [1, "a"], 5, "\udc00", "\x01" * 2048],
+    "logprobs": [True, 21, -1],
+    "suffix": ["x"],
+}
+BAD_IN_CHAT = {
+    "messages": [None, [], "Hello", [USER | {"content": "\x01" * 2048}]],
+    "max_tokens": [0],
+    "logprobs": [1],
+    "top_logprobs": [2, 21],
+    "tools": [[{"type": "function", "function": {"name": "f"}}]],
+    "tool_choice": ["required"],
+    "modalities": [["audio"]],
+    "store": [True],
+    "reasoning_effort": ["high"],
+    "chat_template": ["{{ 1 }}"],
+    "chat_template_kwargs": [{"chat_template": "{{ 1 }}"}, []],
+}
+
+
+@pytest.mark.parametrize(
+    ("build", "field", "values"),
+    [
+        pytest.param(build, field, values, id=f"{build.__name__}-{field}")
+        for build, own in [(completion, BAD_IN_COMPLETIONS), (chat, BAD_IN_CHAT)]
+        for field, values in [*BAD_ANYWHERE.items(), *own.items()]
+    ],
+)
+def test_a_bad_value_is_refused_by_name(model, build, field, values):
+    for value in values:
+        assert_refused(build, model, {field: value}, field)
+
+
+@pytest.mark.parametrize(
+    ("message", "param"),
+    [
+        ({"content": "x"}, "messages[1].role"),
+        ({"role": "wizard", "content": "x"}, "messages[1].role"),
+        ({"role": "user"}, "messages[1].content"),
+        ({"role": "user", "content": 5}, "messages[1].content"),
+        ({"role": "user", "content": [{"type": "text"}]}, "messages[1].content[0].text"),
+        ({"role": "user", "content": [{"type": "image_url"}]}, "messages[1].content[0].type"),
+        ({"role": "assistant", "tool_calls": [{"id": "1"}]}, "messages[1].tool_calls"),
+    ],
+)
+def test_a_bad_message_is_refused_by_its_path(model, message, param):
+    assert_refused(chat, model, {"messages": [USER, message]}, param)
+
+
+def test_sizes_that_multiply_are_limited(model):
+    assert len(completion(model, prompt=[[5]] * 1024, n=2).prompts) == 1024
+    assert_refused(completion, model, {"prompt": [[5]] * 1025, "n": 2}, "prompt")
+    scoring = {"prompt": [5] * 2000, "echo": True, "logprobs": 20}
+    assert completion(model, n=32, **scoring).echoes
+    assert_refused(completion, model, scoring | {"n": 64}, "echo")
+
+
+def test_min_tokens_needs_a_token_that_does_not_stop(model):
+    fields = {"min_tokens": 1, "stop_token_ids": list(range(model.vocab_size))}
+    assert_refused(completion, model, fields, "stop_token_ids")
+
+
+@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"null", b"\xff", b"[" * 100_000])
+def test_a_body_that_is_not_a_json_object_is_refused(body):
+    with pytest.raises(ApiError) as caught:
+        parse(body)
+    assert caught.value.status == 400
+
+
+def test_null_is_the_default_and_fields_that_ask_for_nothing_are_accepted(model):
+    harmless = {
+        "response_format": {"type": "text"},
+        "tools": [],
+        "tool_choice": "none",
+        "best_of": 1,
+        "stop": "",
+        "user": "me",
+        "never_heard_of_it": nested(limits.MAX_NESTING),
+        "seed": 1,
+    }
+    for build, body in [(completion, schema.CompletionBody), (chat, schema.ChatBody)]:
+        nulls = dict.fromkeys({*body.__struct_fields__, *body.refused} - {"prompt"})
+        assert build(model, **nulls | harmless) == build(model, seed=1)
+
+
+def test_the_four_prompt_forms_agree(model):
+    expected = completion(model, prompt="Hello world", seed=1, echo=True)
+    ids = list(expected.prompts[0].tokens)
+    for prompt in (["Hello world"], ids, [ids]):
+        assert completion(model, prompt=prompt, seed=1, echo=True) == expected
+
+
+def test_sampling_fields_reach_the_cluster(model):
+    shared = {"temperature": 0.5, "top_p": 0.9, "top_k": 7, "min_p": 0.1, "min_tokens": 2}
+    shared |= {"presence_penalty": 1, "frequency_penalty": -1, "repetition_penalty": 1.2, "seed": 3}
+    (prompt,) = chat(
+        model,
+        **shared,
+        max_tokens=99,
+        max_completion_tokens=9,
+        logit_bias={"327": -100, "5": 1.5},
+        stop_token_ids=[9],
+        logprobs=True,
+        top_logprobs=3,
+        n=2,
+        cache_salt="tenant",
+    ).prompts
+    assert (prompt.n, prompt.cache_salt) == (2, "tenant")
+    assert prompt.sampling == Sampling(
+        **shared,
+        max_tokens=9,
+        logit_bias=((5, 1.5), (327, -100)),
+        stop_token_ids=(EOS_TOKEN_ID, 9),
+        logprobs=3,
+    )
+
+
+@pytest.mark.parametrize(
+    "fields", [{"temperature": 1e-30}, {"top_p": 0}, {"top_p": 1e-300}, {"top_k": 1}]
+)
+def test_every_greedy_form_becomes_the_same_one(model, fields):
+    greedy = completion(model, seed=1, n=2, temperature=0)
+    assert greedy.prompts[0].sampling.temperature == 0
+    assert completion(model, seed=1, n=2, min_p=0.5, **fields) == greedy
+
+
+def test_a_batch_shares_a_given_seed_and_otherwise_gets_fresh_ones(model):
+    def seeds(**fields):
+        return {p.sampling.seed for p in completion(model, prompt=["a"] * 3, **fields).prompts}
+
+    assert seeds(seed=0) == {0}
+    assert seeds(seed=-1) == {2**63 - 1}
+    assert len(seeds(seed=10**30)) == 1
+    assert len(seeds() | seeds()) == 6
+
+
+def test_only_a_default_max_tokens_shrinks_to_fit(model):
+    def max_tokens(job, fits=None):
+        return job.fitted(lambda prompt_len: fits).prompts[0].sampling.max_tokens
+
+    assert max_tokens(completion(model)) == 16
+    assert max_tokens(completion(model, prompt=[5] * 2045)) == 3
+    assert max_tokens(completion(model, prompt=[5] * 2048, max_tokens=0)) == 0
+    assert max_tokens(chat(model)) == 2048 - len(chat(model).prompts[0].tokens)
+    assert max_tokens(chat(model), fits=100) == 100
+    assert max_tokens(chat(model, n=4), fits=100) <= 25
+    assert max_tokens(chat(model), fits=0) == 1
+    assert max_tokens(chat(model, max_tokens=500), fits=100) == 500
+
+
+scalars = st.one_of(
+    st.sampled_from([None, True, False, 0, 1, 2, -1, 0.5, 1e-45, 1e-320, 327, 328, 2**31, 2**64]),
+    st.sampled_from(["", "a", "5", "text", "user", "\ud800", "x` - at `$.n`"]),
+    st.integers(),
+    st.floats(),
+    st.text(max_size=5),
+)
+keys = st.sampled_from(["role", "content", "type", "text", "include_usage", "5", "self", "\udc00"])
+values = st.recursive(
+    scalars, lambda v: st.lists(v, max_size=3) | st.dictionaries(keys, v, max_size=3), max_leaves=6
+)
+BODIES = [schema.CompletionBody, schema.ChatBody, schema.Conversation, schema.DetokenizeBody]
+names = st.sampled_from(sorted({name for body in BODIES for name in body.__struct_fields__}))
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=1200)
+@given(fields=st.dictionaries(names, scalars | values, min_size=1, max_size=2))
+def test_any_body_is_refused_or_is_safe_for_a_worker(model, fields):
+    for build, valid in [
+        (completion_job, {"prompt": "a"}),
+        (chat_job, {"messages": [USER]}),
+        (tokenizing.tokenize, {"messages": [USER]}),
+        (tokenizing.detokenize, {"tokens": [5]}),
+    ]:
+        try:
+            result = build(model, parse(json.dumps(valid | fields).encode()))
+        except ApiError as error:
+            assert error_response(error).status_code == (
+                404 if error.code == "model_not_found" else 400
+            )
+            assert any(error.param.startswith(name) for name in [*fields, *valid, "prompt"])
+            continue
+        for prompt in result.prompts if isinstance(result, Job) else ():
+            sampling = prompt.sampling
+            assert (
+                msgspec.msgpack.decode(msgspec.msgpack.encode(sampling), type=Sampling) == sampling
+            )
+            ids = [*prompt.tokens, *sampling.stop_token_ids, *dict(sampling.logit_bias)]
+            assert all(type(i) is int and 0 <= i < model.vocab_size for i in ids)
+            assert 0 < len(prompt.tokens) <= model.context_len - sampling.max_tokens
+            with np.errstate(all="raise"):
+                penalty = np.float32(sampling.repetition_penalty)
+                worst = np.float32(1e6) * max(penalty, 1 / penalty)
+                assert np.isfinite(worst / np.float32(sampling.temperature or 1))
+                assert np.isfinite(np.log(np.float32([sampling.top_p, sampling.min_p or 1]))).all()
