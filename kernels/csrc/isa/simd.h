@@ -1,0 +1,177 @@
+// A vector of floats, as wide as the instruction set that this file is being compiled for.
+//
+// Lanes never mix, except in sums that go through `Sum16`. So the width does not show in a result,
+// and every instruction set with a fused multiply-add gives the same bits.
+#pragma once
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include "../kernels.h"
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+namespace kvrelay {
+namespace {
+
+// A tile keeps two vectors of sums for each row; a few registers must be left for its operands.
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kTileRows = 12;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kTileRows = 6;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kTileRows = 8;
+#else
+constexpr int kLanes = 4, kTileRows = 4;
+#endif
+
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef Half Halves __attribute__((vector_size(2 * kLanes)));
+
+constexpr float kInfinity = __builtin_inff();
+constexpr float kLog2E = 1.44269504f;
+
+template <class T> INLINE T lesser(T a, T b) { return a < b ? a : b; }
+template <class T> INLINE T greater(T a, T b) { return a > b ? a : b; }
+
+INLINE Vec splat(float x) { return x - Vec{}; }
+
+template <class V = Vec, class T> INLINE V load(const T* from) {
+  V v;
+  __builtin_memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class V, class T> INLINE void store(T* to, V v) { __builtin_memcpy(to, &v, sizeof v); }
+
+// These two touch only the first `n` elements, where n may be any integer. Other lanes read as 0.
+template <class V = Vec, class T> INLINE V load(const T* from, Index n) {
+  if (__builtin_expect(n >= kLanes, 1)) return load<V>(from);
+  T padded[kLanes] = {};
+  if (n > 0) __builtin_memcpy(padded, from, n * sizeof(T));
+  return load<V>(padded);
+}
+
+template <class V, class T> INLINE void store(T* to, V v, Index n) {
+  if (__builtin_expect(n >= kLanes, 1)) return store(to, v);
+  T padded[kLanes];
+  store(padded, v);
+  if (n > 0) __builtin_memcpy(to, padded, n * sizeof(T));
+}
+
+INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }  // into L2
+
+INLINE Vec fma(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+// If either is NaN, these give `b`. The full masks avoid a false warning in GCC's own headers.
+INLINE Vec max(Vec a, Vec b) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_max_ps(0xffff, a, b);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
+
+INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+
+INLINE Vec widen(Halves halves) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, (__m256i)halves);
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps((__m128i)halves);
+#elif defined(__aarch64__)
+  return vcvt_f32_f16((float16x4_t)halves);
+#else
+  const Bits h = __builtin_convertvector(halves, Bits), exponent = h & 0x7c00;
+  const Bits normal = ((h & 0x7fff) << 13) + (112 << 23);
+  const Bits subnormal = (Bits)((Vec)(normal + (1 << 23)) - 0x1p-14f);
+  const Bits finite = exponent == 0 ? subnormal : normal;
+  return (Vec)((exponent == 0x7c00 ? normal + (112 << 23) : finite) | (h & 0x8000) << 16);
+#endif
+}
+
+// Rounds to the nearest fp16. Saturates where that would overflow, and keeps NaN.
+INLINE Halves narrow(Vec x) {
+  x = min(splat(65504.f), max(splat(-65504.f), x));
+#if defined(__AVX512F__)
+  return (Halves)_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__AVX2__)
+  return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__aarch64__)
+  return (Halves)vcvt_f16_f32(x);
+#else
+  const Bits size = (Bits)x & 0x7fffffff;
+  const Bits normal = (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+  const Bits subnormal = (Bits)((Vec)size + 0.5f) - (Bits)splat(0.5f);
+  const Bits finite = (Vec)size < 0x1p-14f ? subnormal : normal;
+  return __builtin_convertvector((x == x ? finite : 0x7e00) | ((Bits)x >> 16 & 0x8000), Halves);
+#endif
+}
+
+// 2 to the power x, for x <= 0, within 3e-7. It is exactly 1 at 0 and exactly 0 from -127 down.
+INLINE Vec exp2(Vec x) {
+  constexpr float kPolynomial[] = {
+      0.00132647272f, 0.00967151281f, 0.0555073374f, 0.240222421f, 0.693146978f, 1.f};
+  constexpr float kRounder = 0x1.8p23f + 127;  // leaves round(x) + 127 in a float's low bits
+  x = max(splat(-127.f), x);
+  const Vec rounded = x + kRounder, fraction = x - (rounded - kRounder);
+  Vec power = splat(kPolynomial[0]);
+  UNROLL for (int i = 1; i < 6; ++i) power = fma(power, fraction, splat(kPolynomial[i]));
+  return power * (Vec)((Bits)rounded << 23);
+}
+
+INLINE Ints lane_numbers() {
+  Ints numbers = {};
+  UNROLL for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
+// The greatest lane, in every lane.
+INLINE Vec max_of_lanes(Vec v) {
+#if defined(__clang__)
+  float best = v[0];
+  UNROLL for (int i = 1; i < kLanes; ++i) best = greater(v[i], best);
+  return splat(best);
+#else
+  UNROLL for (int step = kLanes / 2; step; step /= 2) {
+    v = max(v, __builtin_shuffle(v, lane_numbers() ^ step));
+  }
+  return v;
+#endif
+}
+
+// Sixteen running sums on every instruction set: element i of a series goes to sum i % 16.
+struct Sum16 {
+  static constexpr int kParts = 16 / kLanes;
+  Vec part[kParts];
+
+  INLINE float total() const {
+    float sums[16];
+    __builtin_memcpy(sums, part, sizeof sums);
+    UNROLL for (int step = 8; step; step /= 2) {
+      UNROLL for (int i = 0; i < step; ++i) sums[i] += sums[i + step];
+    }
+    return sums[0];
+  }
+};
+
+}  // namespace
+}  // namespace kvrelay

@@ -1,0 +1,86 @@
+// The boundary between code built once and code built for each instruction set (isa/).
+//
+// Only plain data crosses it. An inline function used on both sides would be merged by the linker,
+// which might keep the AVX-512 copy for a machine that cannot run it.
+#pragma once
+
+#include <cstdint>
+
+namespace kvrelay {
+
+using Index = int64_t;
+using Half = uint16_t;  // the bits of an IEEE fp16
+
+enum class WeightType { bfloat16, float16, float32 };
+
+constexpr int kPanel = 32;  // output columns that are packed, and computed, together
+
+// A product is cut into slices along its inputs, so that one slice of a batch stays in L2.
+constexpr int kSliceDepth = 576;
+constexpr int kSliceRows = 264;
+// An odd number of cache lines, so that consecutive rows fall into different cache sets.
+constexpr int kSliceStride = kSliceDepth + 16;
+
+constexpr int kMaxHeadDim = 256;
+constexpr int kMaxQueries = 192;  // (token, head) pairs in one attention task
+constexpr int kSegment = 128;     // positions between two updates of the running softmax
+
+struct LinearSlice {
+  const float* x;  // [rows][kSliceStride]
+  int rows, depth;
+  const void* panels;  // [panel][depth][kPanel]
+  WeightType type;
+  const float* bias;  // [columns] or null; read by the first slice
+  bool first;         // the later slices add to `out`
+  float* out;         // [rows][columns]
+  Index columns;
+};
+
+// One KV head of one layer of one sequence. Block b's keys are at base + table[b] * block_stride,
+// as [head_dim][block_size], and its values follow them as [block_size][head_dim].
+struct HeadCache {
+  Half* base;
+  const int32_t* table;
+  Index block_stride;
+  int block_size, head_dim;
+};
+
+// Some tokens of one sequence, and some of the query heads that share a KV head.
+struct AttentionTask {
+  HeadCache cache;
+  const float* q;  // [tokens][stride], from the task's first head on
+  float* out;      // likewise
+  Index stride;
+  const int32_t* positions;  // [tokens], ascending
+  int tokens, heads;
+  int window;
+};
+
+struct alignas(64) AttentionScratch {
+  float q[kMaxQueries][kMaxHeadDim + 16];
+  float out[kMaxQueries][kMaxHeadDim + 16];
+  float scores[kMaxQueries][kSegment + 16];
+  float sum[kMaxQueries][16];
+  float panel[kMaxHeadDim][kPanel];
+  float max[kMaxQueries], decay[kMaxQueries];
+  int begin[kMaxQueries], end[kMaxQueries];  // the positions that a query attends to
+};
+
+struct Kernels {
+  const char* name;
+  void (*linear)(const LinearSlice& slice, Index first_panel, Index end_panel);
+  void (*attend)(const AttentionTask& task, AttentionScratch& scratch);
+  // The rest work on one row, or on one head of one row.
+  void (*add)(float* x, const float* delta, Index n);
+  void (*rms_norm)(const float* x, const float* weight, float eps, float* out, Index n);
+  void (*silu_mul)(const float* gate, const float* up, float* out, Index n);
+  void (*rotate)(const float* x, const float* cos_sin, float* out, int head_dim);
+  void (*store_kv)(const float* k, const float* v, const HeadCache& cache, int position);
+  void (*widen)(const Half* halves, float* out, Index n);
+  // Multiply-adds on registers alone, to measure the machine's limit. Returns the FLOPs done.
+  double (*burn)(Index rounds);
+};
+
+extern const Kernels baseline, avx2, avx512;
+
+}  // namespace kvrelay

@@ -1,0 +1,239 @@
+// The Python module. Every shape and index is checked here, before any kernel trusts it.
+//
+// A call only queues its op, and `run` executes the queue. So a forward pass gives up the GIL once,
+// and never waits for it between two kernels.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <climits>
+#include <stdexcept>
+#include <tuple>
+#include <utility>
+
+#include "ops.h"
+
+namespace nb = nanobind;
+
+namespace kvrelay {
+namespace {
+
+template <class T, int Dimensions>
+using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+using Floats = Array<float, 2>;
+using Vector = Array<const float, 1>;
+using Indices = Array<const int32_t, 1>;
+
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+Rows rows_of(const Floats& array) {
+  return {array.data(), Index(array.shape(0)), Index(array.shape(1))};
+}
+
+void require_shape(const Floats& array, Index count, Index width) {
+  require(rows_of(array).count == count && rows_of(array).width == width, "shapes do not match");
+}
+
+template <class A> auto data_or_null(const std::optional<A>& array) {
+  return array ? array->data() : nullptr;
+}
+
+struct OwnedMatrix : Matrix {
+  OwnedMatrix(Array<const uint8_t, 2> weights, WeightType weight_type, std::optional<Vector> biases,
+              Array<uint8_t, 1> memory)
+      : Matrix{Index(weights.shape(0)), 0, weight_type, reinterpret_cast<char*>(memory.data()), {}},
+        memory(memory) {
+    inputs = weights.shape(1) / element_bytes();
+    require(outputs > 0 && inputs > 0 && weights.shape(1) % element_bytes() == 0, "bad weights");
+    require(Index(memory.size()) >= bytes(), "the packed weights do not fit in their memory");
+    require(!biases || Index(biases->size()) == outputs, "the bias does not match the weights");
+    if (biases) bias.assign(biases->data(), biases->data() + outputs);
+    nb::gil_scoped_release unlocked;
+    pack(weights.data());
+  }
+
+  Array<uint8_t, 1> memory;
+};
+
+struct OwnedPaging : Paging {
+  OwnedPaging(Array<Half, 6> pool, Array<const int32_t, 2> block_tables, Indices row_sequences,
+              Indices row_positions)
+      : Paging{pool.data(),          int(pool.shape(1)),  int(pool.shape(2)),
+               int(pool.shape(4)),   int(pool.shape(5)),  block_tables.data(),
+               Index(block_tables.shape(1)), row_sequences.data(), row_positions.data()},
+        rows(row_positions.size()),
+        arrays(pool, block_tables, row_sequences, row_positions) {
+    require(pool.size() > 0 && pool.shape(3) == 2, "the cache has the wrong shape");
+    require(head_dim % 2 == 0 && head_dim <= kMaxHeadDim, "the head size is not supported");
+    require(Index(row_sequences.size()) == rows, "each row needs a sequence and a position");
+    for (size_t i = 0; i < block_tables.size(); ++i) {
+      require(size_t(tables[i]) < pool.shape(0), "a block is outside the pool");
+    }
+    for (Index row = 0; row < rows; ++row) {
+      require(size_t(sequences[row]) < block_tables.shape(0), "a sequence has no block table");
+      require(positions[row] >= 0 && positions[row] / block_size < table_width,
+              "a position is outside its block table");
+      require(row == 0 || sequences[row] != sequences[row - 1] || positions[row] > positions[row - 1],
+              "a sequence's positions must ascend");
+    }
+  }
+
+  void require_queries(const Floats& q, int layer) const {
+    require(layer >= 0 && layer < layers, "no such layer");
+    require(rows_of(q).count == rows && q.shape(1) > 0 && q.shape(1) % (kv_heads * head_dim) == 0,
+            "the queries do not match the cache");
+  }
+
+  Index rows;
+  std::tuple<Array<Half, 6>, Array<const int32_t, 2>, Indices, Indices> arrays;
+};
+
+const Kernels& kernels_named(const std::string& name) {
+  for (const Kernels* kernels : supported_kernels()) {
+    if (name == kernels->name) return *kernels;
+  }
+  throw std::invalid_argument("this machine does not run " + name);
+}
+
+// Each queued closure keeps its arguments alive, so the queue is cleared only under the GIL.
+class Queue {
+ public:
+  explicit Queue(const std::string& instruction_set) : ops_(kernels_named(instruction_set)) {}
+
+  void embed(const OwnedMatrix& table, Indices ids, Floats out) {
+    require_shape(out, ids.size(), table.inputs);
+    for (size_t i = 0; i < ids.size(); ++i) {
+      require(ids(i) >= 0 && ids(i) < table.outputs, "a token is outside the vocabulary");
+    }
+    queue_.push_back([=, &table, alive = nb::find(table)] {
+      ops_.embed(table, ids.data(), rows_of(out));
+    });
+  }
+
+  void linear(Floats x, const OwnedMatrix& matrix, Floats out) {
+    require_shape(x, out.shape(0), matrix.inputs);
+    require_shape(out, x.shape(0), matrix.outputs);
+    queue_.push_back([=, &matrix, alive = nb::find(matrix)] {
+      ops_.linear(rows_of(x), matrix, rows_of(out));
+    });
+  }
+
+  void add_rms_norm(Floats residual, std::optional<Floats> delta, Vector weight, float eps,
+                    Floats out) {
+    require_shape(residual, out.shape(0), weight.size());
+    require_shape(out, out.shape(0), weight.size());
+    if (delta) require_shape(*delta, out.shape(0), weight.size());
+    queue_.push_back([=] {
+      ops_.add_rms_norm(rows_of(residual), data_or_null(delta), weight.data(), eps, rows_of(out));
+    });
+  }
+
+  void silu_mul(Floats gate_up, Floats out) {
+    require_shape(gate_up, out.shape(0), 2 * out.shape(1));
+    queue_.push_back([=] { ops_.silu_mul(rows_of(gate_up), rows_of(out)); });
+  }
+
+  void rotate_and_store(Floats qkv, Floats cos_sin, std::optional<Vector> q_norm,
+                        std::optional<Vector> k_norm, float eps, const OwnedPaging& paging,
+                        int layer, Floats q) {
+    paging.require_queries(q, layer);
+    require_shape(qkv, paging.rows, q.shape(1) + 2 * paging.kv_heads * paging.head_dim);
+    require_shape(cos_sin, paging.rows, paging.head_dim);
+    for (const auto& norm : {q_norm, k_norm}) {
+      require(!norm || int(norm->size()) == paging.head_dim, "a norm does not match the heads");
+    }
+    queue_.push_back([=, &paging, alive = nb::find(paging)] {
+      const HeadNorms norms{data_or_null(q_norm), data_or_null(k_norm), eps};
+      ops_.rotate_and_store(rows_of(qkv), rows_of(cos_sin), norms, paging, layer, rows_of(q));
+    });
+  }
+
+  void attend(Floats q, const OwnedPaging& paging, int layer, std::optional<int> window,
+              Floats out) {
+    paging.require_queries(q, layer);
+    require_shape(out, q.shape(0), q.shape(1));
+    require(window.value_or(1) > 0, "a window must hold a position");
+    queue_.push_back([=, &paging, alive = nb::find(paging)] {
+      ops_.attend(rows_of(q), paging, layer, window.value_or(INT_MAX), rows_of(out));
+    });
+  }
+
+  void keep_rows(Floats x, Indices rows) {
+    for (size_t i = 0; i < rows.size(); ++i) {
+      require(size_t(rows(i)) < x.shape(0) && (i == 0 || rows(i) > rows(i - 1)),
+              "rows must ascend within the array");
+    }
+    queue_.push_back([=] { ops_.keep_rows(rows_of(x), rows.data(), rows.size()); });
+  }
+
+  void run(int threads) {
+    require(threads > 0, "at least one thread is needed");
+    const auto queued = std::exchange(queue_, {});
+    nb::gil_scoped_release unlocked;
+    ops_.pool.resize(threads);
+    const Pool::Step step(ops_.pool);
+    for (const auto& op : queued) op();
+  }
+
+  void clear() { queue_.clear(); }
+
+ private:
+  Ops ops_;
+  std::vector<std::function<void()>> queue_;
+};
+
+}  // namespace
+}  // namespace kvrelay
+
+NB_MODULE(_cpu, module) {
+  using namespace kvrelay;
+  // A converted array would be a copy, made before the ops ahead in the queue have filled it.
+  const auto exact = [](const char* name) { return nb::arg(name).noconvert(); };
+
+  // A worker may exit while its compute thread still holds the model.
+  nb::set_leak_warnings(false);
+
+  module.attr("PANEL") = kPanel;
+  module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
+    return names;
+  });
+  module.def(
+      "burn", [](const std::string& name, Index rounds) { return kernels_named(name).burn(rounds); },
+      nb::call_guard<nb::gil_scoped_release>());
+
+  nb::enum_<WeightType>(module, "WeightType")
+      .value("bfloat16", WeightType::bfloat16)
+      .value("float16", WeightType::float16)
+      .value("float32", WeightType::float32);
+
+  nb::class_<OwnedMatrix>(module, "Matrix")
+      .def(nb::init<Array<const uint8_t, 2>, WeightType, std::optional<Vector>, Array<uint8_t, 1>>(),
+           exact("weights"), exact("type"), exact("bias").none(), exact("memory"));
+
+  nb::class_<OwnedPaging>(module, "Paging")
+      .def(nb::init<Array<Half, 6>, Array<const int32_t, 2>, Indices, Indices>(), exact("cache"),
+           exact("tables"), exact("sequences"), exact("positions"));
+
+  nb::class_<Queue>(module, "Queue")
+      .def(nb::init<const std::string&>())
+      .def("embed", &Queue::embed, exact("table"), exact("ids"), exact("out"))
+      .def("linear", &Queue::linear, exact("x"), exact("matrix"), exact("out"))
+      .def("add_rms_norm", &Queue::add_rms_norm, exact("residual"), exact("delta").none(),
+           exact("weight"), nb::arg("eps"), exact("out"))
+      .def("silu_mul", &Queue::silu_mul, exact("gate_up"), exact("out"))
+      .def("rotate_and_store", &Queue::rotate_and_store, exact("qkv"), exact("cos_sin"),
+           exact("q_norm").none(), exact("k_norm").none(), nb::arg("eps"), exact("paging"),
+           exact("layer"), exact("q"))
+      .def("attend", &Queue::attend, exact("q"), exact("paging"), exact("layer"),
+           exact("window").none(), exact("out"))
+      .def("keep_rows", &Queue::keep_rows, exact("x"), exact("rows"))
+      .def("run", &Queue::run, nb::arg("threads"))
+      .def("clear", &Queue::clear);
+}

@@ -1,0 +1,125 @@
+#include "ops.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace kvrelay {
+namespace {
+
+// Several items for each thread, so that a slow or absent thread's share goes to the others.
+constexpr Index kItemsPerThread = 4;
+// An item that touches fewer elements than this is not worth handing to another thread.
+constexpr Index kMinItemCost = 16384;
+
+}  // namespace
+
+std::vector<const Kernels*> supported_kernels() {
+  std::vector<const Kernels*> found;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    found.push_back(&avx512);
+  }
+  // Every processor with these two also has F16C, which older compilers cannot ask about.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&avx2);
+#endif
+  found.push_back(&baseline);
+  return found;
+}
+
+// Calls work(first, end) over ranges that cover [0, count).
+template <class Work> void Ops::share(Index count, Index cost_of_one, Work work) {
+  const Index most = pool.threads() == 1 ? 1 : pool.threads() * kItemsPerThread;
+  const Index items = std::min({count, most, ceil_div(count * cost_of_one, kMinItemCost)});
+  pool.run(items, [&](Index i) { work(count * i / items, count * (i + 1) / items); });
+}
+
+template <class Work> void Ops::for_each_row(Rows rows, Work work) {
+  share(rows.count, rows.width, [&](Index first, Index end) {
+    for (Index row = first; row < end; ++row) work(row);
+  });
+}
+
+void Ops::embed(const Matrix& table, const int32_t* ids, Rows out) {
+  for_each_row(out, [&](Index row) { table.unpack_row(kernels, ids[row], out[row]); });
+}
+
+void Ops::linear(Rows x, const Matrix& matrix, Rows out) {
+  const Index batches = ceil_div(x.count, kSliceRows);
+  for (Index batch = 0; batch < batches; ++batch) {
+    const Index top = x.count * batch / batches, rows = x.count * (batch + 1) / batches - top;
+    matrix.for_each_slice([&](Index first, Index depth, const char* panels) {
+      for_each_row({nullptr, rows, depth}, [&](Index row) {
+        std::memcpy(slice_->x[row], x[top + row] + first, depth * sizeof(float));
+      });
+      const float* bias = matrix.bias.empty() ? nullptr : matrix.bias.data();
+      const LinearSlice slice{
+          slice_->x[0], int(rows), int(depth), panels, matrix.type, bias, first == 0,
+          out[top],     out.width};
+      share(matrix.panels(), depth * kPanel,
+            [&](Index first_panel, Index end) { kernels.linear(slice, first_panel, end); });
+    });
+  }
+}
+
+void Ops::add_rms_norm(Rows residual, const float* delta, const float* weight, float eps, Rows out) {
+  for_each_row(residual, [&](Index row) {
+    if (delta) kernels.add(residual[row], delta + row * out.width, out.width);
+    kernels.rms_norm(residual[row], weight, eps, out[row], out.width);
+  });
+}
+
+void Ops::silu_mul(Rows gate_up, Rows out) {
+  for_each_row(out, [&](Index row) {
+    kernels.silu_mul(gate_up[row], gate_up[row] + out.width, out[row], out.width);
+  });
+}
+
+void Ops::rotate_and_store(Rows qkv, Rows cos_sin, HeadNorms norms, const Paging& paging, int layer,
+                           Rows q) {
+  const int dim = paging.head_dim;
+  for_each_row(qkv, [&](Index row) {
+    const auto rotate = [&](const float* head, const float* norm, float* out) {
+      if (norm) kernels.rms_norm(head, norm, norms.eps, out, dim);
+      kernels.rotate(norm ? out : head, cos_sin[row], out, dim);
+    };
+    for (Index at = 0; at < q.width; at += dim) rotate(qkv[row] + at, norms.q, q[row] + at);
+    for (int head = 0; head < paging.kv_heads; ++head) {
+      const float* k = qkv[row] + q.width + head * dim;
+      alignas(64) float key[kMaxHeadDim];
+      rotate(k, norms.k, key);
+      kernels.store_kv(key, k + paging.kv_heads * dim, paging.head(row, head, layer),
+                       paging.positions[row]);
+    }
+  });
+}
+
+void Ops::attend(Rows q, const Paging& paging, int layer, int window, Rows out) {
+  const int dim = paging.head_dim, group = q.width / dim / paging.kv_heads;
+  const int heads = std::min(group, kMaxQueries), most_tokens = kMaxQueries / heads;
+  tasks_.clear();
+  // From the last row down, so that a prompt's dearest tasks are claimed first.
+  for (Index end = q.count, row; end > 0; end = row) {
+    for (row = end - 1; row > 0 && end - row < most_tokens; --row) {
+      if (paging.sequences[row - 1] != paging.sequences[row]) break;
+    }
+    for (int kv_head = 0; kv_head < paging.kv_heads; ++kv_head) {
+      for (int head = 0; head < group; head += heads) {
+        const Index at = Index{kv_head * group + head} * dim;
+        tasks_.push_back({paging.head(row, kv_head, layer), q[row] + at, out[row] + at, q.width,
+                          paging.positions + row, int(end - row), std::min(heads, group - head),
+                          window});
+      }
+    }
+  }
+  pool.run(tasks_.size(), [&](Index i) {
+    thread_local const auto scratch = std::make_unique<AttentionScratch>();
+    kernels.attend(tasks_[i], *scratch);
+  });
+}
+
+void Ops::keep_rows(Rows x, const int32_t* rows, Index count) {
+  for (Index i = 0; i < count; ++i) std::memmove(x[i], x[rows[i]], x.width * sizeof(float));
+}
+
+}  // namespace kvrelay

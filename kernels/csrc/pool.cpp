@@ -1,0 +1,115 @@
+#include "pool.h"
+
+#include <chrono>
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+namespace kvrelay {
+namespace {
+
+constexpr std::chrono::microseconds kSpin{200};
+
+// Subnormal floats, such as the weights of ignored tokens, cost x86 a hundred cycles each. Every
+// thread must treat them alike, or a result would depend on which thread computed it.
+#if defined(__x86_64__)
+constexpr unsigned kFlushSubnormals = 0x9fc0;
+unsigned swap_float_mode(unsigned mode) {
+  const unsigned before = _mm_getcsr();
+  _mm_setcsr(mode);
+  return before;
+}
+void pause() { _mm_pause(); }
+#else
+constexpr unsigned kFlushSubnormals = 0;
+unsigned swap_float_mode(unsigned) { return 0; }
+void pause() {}
+#endif
+
+// Spins for a microsecond or so, then offers the core to whichever thread is being waited for.
+template <class Ready> bool wait_a_moment(Ready ready) {
+  for (int i = 0; i < 64; ++i) {
+    if (ready()) return true;
+    pause();
+  }
+  std::this_thread::yield();
+  return false;
+}
+
+}  // namespace
+
+Pool::Step::Step(Pool& pool) : pool_(pool), float_mode_(swap_float_mode(kFlushSubnormals)) {
+  pool_.in_step_ = true;
+}
+
+Pool::Step::~Step() {
+  pool_.in_step_ = false;
+  swap_float_mode(float_mode_);
+}
+
+void Pool::resize(int wanted) {
+  if (wanted < threads()) {
+    {
+      std::lock_guard lock(mutex_);
+      stopping_ = true;
+    }
+    wake_.notify_all();
+    for (std::thread& helper : helpers_) helper.join();
+    helpers_.clear();
+    stopping_ = false;
+  }
+  while (threads() < wanted) helpers_.emplace_back([this] { help(); });
+}
+
+void Pool::run(Index items, const std::function<void(Index)>& work) {
+  if (items <= 1 || helpers_.empty()) {
+    for (Index i = 0; i < items; ++i) work(i);
+    return;
+  }
+  work_ = &work;
+  items_ = items;
+  unfinished_ = items;
+  unclaimed_ = items;
+  if (sleepers_ > 0) {
+    // Taking the mutex could mean waiting for a helper. Without it, one that is just falling asleep
+    // may miss this run, which costs only its help.
+    wake_.notify_all();
+  }
+  work_while_unclaimed();
+  while (!wait_a_moment([this] { return unfinished_ == 0; })) {
+  }
+}
+
+void Pool::work_while_unclaimed() {
+  for (Index left = unclaimed_; left > 0;) {
+    if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
+    (*work_)(items_ - left);
+    --unfinished_;
+    left = unclaimed_;
+  }
+}
+
+bool Pool::spin_for_work() const {
+  const auto deadline = std::chrono::steady_clock::now() + kSpin;
+  while (in_step_ && std::chrono::steady_clock::now() < deadline) {
+    if (wait_a_moment([this] { return unclaimed_ > 0; })) return true;
+  }
+  return false;
+}
+
+void Pool::help() {
+  swap_float_mode(kFlushSubnormals);
+  while (true) {
+    do work_while_unclaimed();
+    while (spin_for_work());
+
+    std::unique_lock lock(mutex_);
+    ++sleepers_;
+    wake_.wait(lock, [this] { return stopping_ || unclaimed_ > 0; });
+    --sleepers_;
+    if (stopping_) return;
+  }
+}
+
+}  // namespace kvrelay

@@ -1,0 +1,60 @@
+// Threads that help the caller through a list of items.
+//
+// Items are claimed one at a time, and the caller claims them too. It waits only for items that
+// were claimed, so a helper that the system does not schedule holds nothing up.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "kernels.h"
+
+namespace kvrelay {
+
+// One thread at a time may call into a pool.
+class Pool {
+ public:
+  ~Pool() { resize(1); }
+
+  int threads() const { return static_cast<int>(helpers_.size()) + 1; }
+  void resize(int threads);
+
+  // Calls work(i) for every i below `items`, and returns when all are done. `work` must not throw.
+  void run(Index items, const std::function<void(Index)>& work);
+
+  // While one of these lives, helpers spin briefly between runs. Otherwise they sleep at once.
+  class Step {
+   public:
+    explicit Step(Pool& pool);
+    ~Step();
+
+   private:
+    Pool& pool_;
+    unsigned float_mode_;
+  };
+
+ private:
+  void help();
+  void work_while_unclaimed();
+  bool spin_for_work() const;
+
+  // Read only by a thread that holds a claim, which keeps `run` from returning and changing them.
+  const std::function<void(Index)>* work_ = nullptr;
+  Index items_ = 0;
+
+  alignas(64) std::atomic<Index> unclaimed_{0};
+  alignas(64) std::atomic<Index> unfinished_{0};
+  alignas(64) std::atomic<bool> in_step_{false};
+  std::atomic<int> sleepers_{0};
+
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  bool stopping_ = false;
+  std::vector<std::thread> helpers_;
+};
+
+}  // namespace kvrelay

@@ -1,0 +1,58 @@
+import enum
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Floats = NDArray[np.float32]
+_Indices = NDArray[np.int32]
+
+PANEL: int
+MAX_HEAD_DIM: int
+
+def instruction_sets() -> list[str]: ...
+def burn(instruction_set: str, rounds: int, /) -> float: ...
+
+class WeightType(enum.Enum):
+    bfloat16 = 0
+    float16 = 1
+    float32 = 2
+
+class Matrix:
+    def __init__(
+        self,
+        weights: NDArray[np.uint8],
+        type: WeightType,
+        bias: _Floats | None,
+        memory: NDArray[np.uint8],
+    ) -> None: ...
+
+class Paging:
+    def __init__(
+        self, cache: NDArray[np.uint16], tables: _Indices, sequences: _Indices, positions: _Indices
+    ) -> None: ...
+
+class Queue:
+    def __init__(self, instruction_set: str, /) -> None: ...
+    def embed(self, table: Matrix, ids: _Indices, out: _Floats) -> None: ...
+    def linear(self, x: _Floats, matrix: Matrix, out: _Floats) -> None: ...
+    def add_rms_norm(
+        self, residual: _Floats, delta: _Floats | None, weight: _Floats, eps: float, out: _Floats
+    ) -> None: ...
+    def silu_mul(self, gate_up: _Floats, out: _Floats) -> None: ...
+    def rotate_and_store(
+        self,
+        qkv: _Floats,
+        cos_sin: _Floats,
+        q_norm: _Floats | None,
+        k_norm: _Floats | None,
+        eps: float,
+        paging: Paging,
+        layer: int,
+        q: _Floats,
+    ) -> None: ...
+    def attend(
+        self, q: _Floats, paging: Paging, layer: int, window: int | None, out: _Floats
+    ) -> None: ...
+    def keep_rows(self, x: _Floats, rows: _Indices) -> None: ...
+    def run(self, threads: int) -> None: ...
+    def clear(self) -> None: ...

@@ -1,0 +1,117 @@
+"""The ops from which every model is built. A backend brings its own three opaque types.
+
+Ops write into arrays that the caller owns, and may run as late as the end of the enclosing
+`queue()`. Activations are [rows, width]; a range of an array's rows is an array too.
+"""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Indices = NDArray[np.int32]
+
+Array = TypeVar("Array")
+Matrix = TypeVar("Matrix")
+Paging = TypeVar("Paging")
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """Where a batch's rows belong. A sequence's rows are adjacent, and their positions ascend."""
+
+    tables: Indices
+    """[sequences, width]: block tables, padded with any valid block."""
+    sequences: Indices
+    """[rows]: which table."""
+    positions: Indices
+    """[rows]."""
+
+    def select(self, rows: Indices) -> "Placement":
+        return Placement(self.tables, self.sequences[rows], self.positions[rows])
+
+
+def block_shape(kv_heads: int, layers: int, block_size: int, head_dim: int) -> tuple[int, ...]:
+    """One block of the cache. Axis 2 is keys, then values.
+
+    Keys are stored transposed: their last two axes really are [head_dim, block_size].
+    """
+    return (kv_heads, layers, 2, block_size, head_dim)
+
+
+class Backend(Protocol[Array, Matrix, Paging]):
+    """One thread at a time may use a backend."""
+
+    device: torch.device
+    kv_dtype: torch.dtype
+    threads: int
+    """May be changed between two queues."""
+
+    @property
+    def description(self) -> str: ...
+
+    def weight_bytes(self, dtype: torch.dtype) -> int:
+        """What one weight of this type occupies once packed."""
+
+    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Matrix:
+        """Copy a linear layer's [outputs, inputs] weights. No reference to them is kept."""
+
+    def upload(self, values: Floats) -> Array:
+        """Copy a norm's weights or a rotary table, which stay fp32."""
+
+    def empty(self, rows: int, width: int) -> Array: ...
+
+    def download(self, x: Array) -> Floats:
+        """Read an array after its queue has ended. The result may be a view."""
+
+    def page(self, cache: torch.Tensor, placement: Placement) -> Paging:
+        """Prepare a batch's addressing once for all layers. `cache` is [blocks, *block_shape]."""
+
+    def queue(self) -> AbstractContextManager[object]:
+        """Enclose ops. After an exception, those that have not run never will."""
+
+    def embed(self, table: Matrix, ids: Indices, out: Array) -> None:
+        """out[i] = row ids[i] of the weights."""
+
+    def linear(self, x: Array, matrix: Matrix, out: Array) -> None: ...
+
+    def add_rms_norm(
+        self, residual: Array, delta: Array | None, weight: Array, eps: float, out: Array
+    ) -> None:
+        """residual += delta; out = norm(residual). `out` may be `delta`."""
+
+    def silu_mul(self, gate_up: Array, out: Array) -> None:
+        """out = silu(the left half of each row) * its right half."""
+
+    def rotate_and_store(
+        self,
+        qkv: Array,
+        cos_sin: Array,
+        q_norm: Array | None,
+        k_norm: Array | None,
+        eps: float,
+        paging: Paging,
+        layer: int,
+        q: Array,
+    ) -> None:
+        """Norm and rotate each query and key head. Queries go to `q`, the rest to the cache.
+
+        A row of `cos_sin` is head_dim / 2 cosines, then as many sines. Stored numbers saturate. A
+        NaN value is stored as 0 with a NaN key, so that it cannot reach an earlier position.
+        """
+
+    def attend(self, q: Array, paging: Paging, layer: int, window: int | None, out: Array) -> None:
+        """Each row attends to its own position and those before it: at most `window` in all.
+
+        Whatever the cache holds past a sequence's last row has no effect.
+        """
+
+    def keep_rows(self, x: Array, rows: Indices) -> None:
+        """Move these rows, which ascend, to the top of `x`."""
+
+
+AnyBackend = Backend[Any, Any, Any]

@@ -1,0 +1,83 @@
+"""The CPU backend: packed weights, fp32 activations, fp16 KV, and the same bits in any batch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from kvrelay.kernels import _cpu
+from kvrelay.kernels.backend import Floats, Placement
+from kvrelay.kernels.pages import Arena
+
+MAX_HEAD_DIM = _cpu.MAX_HEAD_DIM
+
+_WEIGHT_TYPES = {
+    torch.bfloat16: _cpu.WeightType.bfloat16,
+    torch.float16: _cpu.WeightType.float16,
+    torch.float32: _cpu.WeightType.float32,
+}
+
+
+def instruction_sets() -> list[str]:
+    """Those that this machine runs, fastest first."""
+    return _cpu.instruction_sets()
+
+
+class NativeBackend:
+    """Implements `Backend`. Arrays are numpy's, which cross into C++ far faster than tensors."""
+
+    def __init__(self, threads: int = 1, instruction_set: str | None = None) -> None:
+        self.device = torch.device("cpu")
+        self.kv_dtype = torch.float16
+        self.threads = threads
+        self.instruction_set = instruction_set or instruction_sets()[0]
+        self._weights = Arena()
+        self._activations = Arena()
+        self._queue = queue = _cpu.Queue(self.instruction_set)
+        self.embed = queue.embed
+        self.linear = queue.linear
+        self.add_rms_norm = queue.add_rms_norm
+        self.silu_mul = queue.silu_mul
+        self.rotate_and_store = queue.rotate_and_store
+        self.attend = queue.attend
+        self.keep_rows = queue.keep_rows
+
+    @property
+    def description(self) -> str:
+        plural = "s" if self.threads > 1 else ""
+        return f"native kernels, {self.instruction_set}, {self.threads} thread{plural}"
+
+    def weight_bytes(self, dtype: torch.dtype) -> int:
+        return dtype.itemsize
+
+    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None) -> _cpu.Matrix:
+        raw = weight.contiguous().view(torch.uint8).numpy()
+        outputs, row_bytes = raw.shape
+        return _cpu.Matrix(
+            raw,
+            _WEIGHT_TYPES[weight.dtype],
+            None if bias is None else bias.float().contiguous().numpy(),
+            self._weights.take((outputs + -outputs % _cpu.PANEL) * row_bytes),
+        )
+
+    def upload(self, values: Floats) -> Floats:
+        return values.copy()
+
+    def empty(self, rows: int, width: int) -> Floats:
+        return self._activations.take(4 * rows * width).view(np.float32).reshape(rows, width)
+
+    def download(self, x: Floats) -> Floats:
+        return x
+
+    def page(self, cache: torch.Tensor, placement: Placement) -> _cpu.Paging:
+        halves = cache.numpy().view(np.uint16)
+        return _cpu.Paging(halves, placement.tables, placement.sequences, placement.positions)
+
+    @contextmanager
+    def queue(self) -> Iterator[None]:
+        try:
+            yield
+            self._queue.run(self.threads)
+        finally:
+            self._queue.clear()

@@ -1,0 +1,152 @@
+"""The decoder that Llama, Mistral, Qwen2 and Qwen3 share, written in a backend's ops."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from kvrelay.kernels.backend import AnyBackend, Floats, Indices, Placement
+from kvrelay.models.config import Architecture
+from kvrelay.models.rotary import Rotary
+from kvrelay.models.weights import EMBEDDING, HEAD, Weights
+
+# Scoring a prompt needs logits for every row, so they are computed this many bytes at a time.
+_LOGITS_BYTES = 32 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    tokens: Indices
+    """[rows]."""
+    placement: Placement
+    wanted: Indices
+    """The rows whose logits are needed, ascending."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Layer:
+    """The backend's arrays and matrices."""
+
+    attention_norm: Any
+    qkv: Any
+    q_norm: Any | None
+    k_norm: Any | None
+    output: Any
+    mlp_norm: Any
+    gate_up: Any
+    down: Any
+
+
+class _Activations(NamedTuple):
+    """The backend's arrays, a row for each token. They are reused from step to step."""
+
+    residual: Any
+    hidden: Any
+    """A sublayer's input, and then its output."""
+    qkv: Any
+    q: Any
+    attended: Any
+    gate_up: Any
+    gated: Any
+
+    def top(self, rows: int) -> "_Activations":
+        return _Activations(*(array[:rows] for array in self))
+
+
+def _widths(model: Architecture) -> tuple[int, ...]:
+    """Of the fields of `_Activations`."""
+    hidden, inner, q = model.hidden_size, model.intermediate_size, model.heads * model.head_dim
+    return hidden, hidden, q + 2 * model.kv_heads * model.head_dim, q, q, 2 * inner, inner
+
+
+def activation_bytes(model: Architecture, rows: int) -> int:
+    return 4 * rows * sum(_widths(model)) + _LOGITS_BYTES
+
+
+class Decoder:
+    def __init__(self, model: Architecture, weights: Weights, ops: AnyBackend, rows: int) -> None:
+        """`rows` is the largest batch to prepare for. A larger one is still served."""
+        self._model = model
+        self._ops = ops
+        self._rotary = Rotary(model)
+        self._embedding = ops.pack(weights.read(EMBEDDING), None)
+        self._layers = [self._load_layer(weights, index) for index in range(model.layers)]
+        self._norm = ops.upload(weights.read("model.norm.weight").numpy())
+        self._head = ops.pack(weights.read(HEAD), None) if HEAD in weights else self._embedding
+        self._activations = self._allocate(rows)
+        logit_rows = max(1, _LOGITS_BYTES // (4 * model.vocab_size))
+        self._logits = ops.empty(min(rows, logit_rows), model.vocab_size)
+
+    def forward(self, batch: Batch, cache: torch.Tensor) -> None:
+        """Write the batch's keys and values into `cache`, and prepare for `logits`."""
+        model, ops, eps = self._model, self._ops, self._model.norm_eps
+        rows, wanted = len(batch.tokens), len(batch.wanted)
+        if rows > len(self._activations.hidden):
+            self._activations = self._allocate(rows)
+        x = self._activations.top(rows)
+        paging = ops.page(cache, batch.placement)
+        cos_sin = ops.upload(self._rotary.cos_sin(batch.placement.positions))
+
+        with ops.queue():
+            ops.embed(self._embedding, batch.tokens, x.residual)
+            for index, layer in enumerate(self._layers):
+                delta = x.hidden if index else None
+                ops.add_rms_norm(x.residual, delta, layer.attention_norm, eps, x.hidden)
+                ops.linear(x.hidden, layer.qkv, x.qkv)
+                ops.rotate_and_store(
+                    x.qkv, cos_sin, layer.q_norm, layer.k_norm, eps, paging, index, x.q
+                )
+                if index == model.layers - 1 and wanted < rows:
+                    # The cache is complete, so a row that needs no logits has nothing left to do.
+                    ops.keep_rows(x.residual, batch.wanted)
+                    ops.keep_rows(x.q, batch.wanted)
+                    x = x.top(wanted)
+                    paging = ops.page(cache, batch.placement.select(batch.wanted))
+                ops.attend(x.q, paging, index, model.windows[index], x.attended)
+                ops.linear(x.attended, layer.output, x.hidden)
+                ops.add_rms_norm(x.residual, x.hidden, layer.mlp_norm, eps, x.hidden)
+                ops.linear(x.hidden, layer.gate_up, x.gate_up)
+                ops.silu_mul(x.gate_up, x.gated)
+                ops.linear(x.gated, layer.down, x.hidden)
+            ops.add_rms_norm(x.residual, x.hidden, self._norm, eps, x.hidden)
+
+    def logits(self, batch: Batch) -> Iterator[Floats]:
+        """After `forward`: [vocab_size] for each wanted row, valid until the next is asked for."""
+        hidden = self._activations.hidden[: len(batch.wanted)]
+        for first in range(0, len(hidden), len(self._logits)):
+            rows = hidden[first : first + len(self._logits)]
+            logits = self._logits[: len(rows)]
+            with self._ops.queue():
+                self._ops.linear(rows, self._head, logits)
+            yield from self._ops.download(logits)
+
+    def _allocate(self, rows: int) -> _Activations:
+        return _Activations(*(self._ops.empty(rows, width) for width in _widths(self._model)))
+
+    def _load_layer(self, weights: Weights, index: int) -> _Layer:
+        prefix = f"model.layers.{index}"
+
+        def norm(module: str) -> Any:
+            name = f"{prefix}.{module}.weight"
+            return self._ops.upload(weights.read(name).numpy()) if name in weights else None
+
+        def stack(modules: tuple[str, ...], part: str) -> torch.Tensor:
+            tensors = [weights.read(f"{prefix}.{module}.{part}") for module in modules]
+            return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+
+        def linear(*modules: str) -> Any:
+            """Layers that read the same input become one, with their outputs side by side."""
+            bias = stack(modules, "bias") if f"{prefix}.{modules[0]}.bias" in weights else None
+            return self._ops.pack(stack(modules, "weight"), bias)
+
+        return _Layer(
+            attention_norm=norm("input_layernorm"),
+            qkv=linear("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+            q_norm=norm("self_attn.q_norm"),
+            k_norm=norm("self_attn.k_norm"),
+            output=linear("self_attn.o_proj"),
+            mlp_norm=norm("post_attention_layernorm"),
+            gate_up=linear("mlp.gate_proj", "mlp.up_proj"),
+            down=linear("mlp.down_proj"),
+        )
