@@ -55,7 +55,7 @@ BAD_ANYWHERE = {
     "frequency_penalty": [-2.5],
     "repetition_penalty": [0, 1e-40, 1e40],
     "logit_bias": [{"328": 1}, {"-1": 1}, {"x": 1}, {"²": 1}, {"9" * 5000: 1}, {"1": 101}, [1]],
-    "stop": [1, ["x"] * 257, "x" * 1025, "\ud800"],
+    "stop": [1, ["x", 1], ["x"] * 257, "x" * 1025, "\ud800"],
     "stop_token_ids": [[328], [-1], [2**63]],
     "stream": ["yes", 1],
     "stream_options": [{"include_usage": True}],
@@ -68,7 +68,20 @@ BAD_ANYWHERE = {
     "anything": [nested(limits.MAX_NESTING + 1)],
 }
 BAD_IN_COMPLETIONS = {
-    "prompt": [None, "", [], [""], [[]], [328], [-1], [1, "a"], 5, "\udc00", "\x01" * 2048],
+    "prompt": [
+        None,
+        "",
+        [],
+        [""],
+        [[]],
+        [328],
+        [-1],
+        [1, "a"],
+        [[True]],
+        5,
+        "\udc00",
+        "\x01" * 2048,
+    ],
     "logprobs": [True, 21, -1],
     "suffix": ["x"],
 }
@@ -134,6 +147,11 @@ def test_a_body_that_is_not_a_json_object_is_refused(body):
     with pytest.raises(ApiError) as caught:
         parse(body)
     assert caught.value.status == 400
+
+
+def test_a_swarm_of_tiny_arrays_is_refused_before_it_is_parsed(model):
+    with pytest.raises(ApiError, match="brackets"):
+        completion(model, unknown=[[]] * limits.MAX_BRACKETS)
 
 
 def test_null_is_the_default_and_fields_that_ask_for_nothing_are_accepted(model):
@@ -212,7 +230,7 @@ def test_only_a_default_max_tokens_shrinks_to_fit(model):
     assert max_tokens(completion(model, prompt=[5] * 2048, max_tokens=0)) == 0
     assert max_tokens(chat(model)) == 2048 - len(chat(model).prompts[0].tokens)
     assert max_tokens(chat(model), fits=100) == 100
-    assert max_tokens(chat(model, n=4), fits=100) <= 25
+    assert max_tokens(chat(model, n=4), fits=100) == 100
     assert max_tokens(chat(model), fits=0) == 1
     assert max_tokens(chat(model, max_tokens=500), fits=100) == 500
 

@@ -2,7 +2,6 @@
 
 import time
 from functools import partial
-from typing import TYPE_CHECKING
 
 import msgspec
 from fastapi import Depends, FastAPI, Request, Response
@@ -17,15 +16,13 @@ from kvrelay.frontend.api.job import chat_job, completion_job
 from kvrelay.frontend.api.model import ServedModel
 from kvrelay.frontend.api.responses import bytes_response, error_response, json_response
 from kvrelay.frontend.api.shapes import ChatShape, CompletionShape
+from kvrelay.frontend.cluster import Cluster
 from kvrelay.frontend.errors import ApiError
 from kvrelay.runtime.settings import FrontendSettings
 from kvrelay.state.records import RequestRecord
 
-if TYPE_CHECKING:
-    from kvrelay.frontend.cluster import Cluster
 
-
-def create_app(settings: FrontendSettings, model: ServedModel, cluster: "Cluster") -> FastAPI:
+def create_app(settings: FrontendSettings, model: ServedModel, cluster: Cluster) -> FastAPI:
     keys = Keys(settings.api_key, settings.admin_key)
     app = FastAPI(
         openapi_url=None,

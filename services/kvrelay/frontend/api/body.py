@@ -10,7 +10,12 @@ from typing import Any, TypeVar
 import orjson
 from starlette.requests import ClientDisconnect, Request
 
-from kvrelay.frontend.api.limits import MAX_BODY_BYTES, MAX_NESTING, MAX_PREPARING_BYTES
+from kvrelay.frontend.api.limits import (
+    MAX_BODY_BYTES,
+    MAX_BRACKETS,
+    MAX_NESTING,
+    MAX_PREPARING_BYTES,
+)
 from kvrelay.frontend.api.responses import invalid
 from kvrelay.frontend.errors import ApiError
 
@@ -57,6 +62,8 @@ async def _receive(request: Request) -> bytearray:
 
 def parse(body: bytes | bytearray) -> dict[str, Any]:
     """Every number in the result is finite, and every string can be encoded as UTF-8."""
+    if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
+        raise ApiError(400, f"The body has more than {MAX_BRACKETS} opening brackets and braces.")
     try:
         fields = orjson.loads(body)
     except orjson.JSONDecodeError as error:

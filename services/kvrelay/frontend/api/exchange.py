@@ -6,7 +6,6 @@ Both happen inside the response's own ASGI call, so there is no way to do one wi
 import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -15,17 +14,15 @@ from kvrelay.frontend.api import limits
 from kvrelay.frontend.api.answer import Answer, Piece
 from kvrelay.frontend.api.responses import bytes_response, error_response
 from kvrelay.frontend.api.shapes import Shape
+from kvrelay.frontend.cluster import Cluster
 from kvrelay.frontend.errors import ApiError
-
-if TYPE_CHECKING:
-    from kvrelay.frontend.cluster import Cluster
 
 _INLINE_ENTRIES = 2048
 """A few milliseconds of encoding. More goes to a thread, so that other streams keep flowing."""
 
 
 class Exchange(Response):
-    def __init__(self, cluster: "Cluster", shape: Shape) -> None:
+    def __init__(self, cluster: Cluster, shape: Shape) -> None:
         super().__init__()
         self._cluster = cluster
         self._shape = shape

@@ -66,7 +66,7 @@ class Job:
             sampling, fits = prompt.sampling, max_tokens_that_fit(len(prompt.tokens))
             if fits is not None:
                 # If not even the least that makes sense fits, the cluster refuses it and says why.
-                most = max(fits // self.n, sampling.min_tokens, 1)
+                most = max(fits, sampling.min_tokens, 1)
                 sampling = structs.replace(sampling, max_tokens=min(sampling.max_tokens, most))
             prompts.append(replace(prompt, sampling=sampling))
         return replace(self, prompts=tuple(prompts))

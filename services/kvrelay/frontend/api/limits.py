@@ -2,6 +2,8 @@
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_NESTING = 64
+MAX_BRACKETS = 2**18
+"""Parsing holds the GIL, and millions of tiny arrays would hold it for seconds."""
 MAX_CHOICES = 2048
 """Prompts times n."""
 MAX_N = 128

@@ -83,6 +83,8 @@ def _locate(report: str) -> tuple[str, str]:
     path = path.removesuffix("`").removesuffix("[...]")
     if missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):
         return f"{path}.{missing[1]}".lstrip("."), "this field is required"
+    if item := re.fullmatch(r"(.+?)((?:\[\d+\])+)", path):
+        return item[1], f"{problem:.200} at {item[2]}"
     return path, problem[:200]
 
 
