@@ -15,8 +15,7 @@ from kvrelay.runtime.settings import ServiceSettings
 def begin(kind: str, settings: ServiceSettings) -> str:
     """Set up this process, and return its instance id, which no other start will have."""
     own_id = f"{kind}-{secrets.token_hex(6)}"
-    logging.basicConfig(format=f"%(asctime)s %(levelname)s {own_id}: %(message)s")
-    logging.getLogger("kvrelay").setLevel(settings.log_level.upper())
+    configure_logs(own_id, settings)
     if not (is_loopback(settings.host) or settings.cluster_secret or settings.allow_insecure):
         raise StartupError(
             f"--host {settings.host} is beyond loopback: give every service the same "
@@ -28,6 +27,11 @@ def begin(kind: str, settings: ServiceSettings) -> str:
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     return own_id
+
+
+def configure_logs(name: str, settings: ServiceSettings) -> None:
+    logging.basicConfig(format=f"%(asctime)s %(levelname)s {name}: %(message)s")
+    logging.getLogger("kvrelay").setLevel(settings.log_level.upper())
 
 
 def resolve(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:

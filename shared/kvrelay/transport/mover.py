@@ -51,7 +51,7 @@ _NOTICE = struct.Struct("<QI")  # room, index
 _ERRORS: tuple[type[Exception], ...] = tuple(
     getattr(nixl, name) for name in dir(nixl) if name.endswith("Error")
 )
-_CONNECT_ERRORS = (msgspec.DecodeError, *_ERRORS)
+_CONNECT_ERRORS: tuple[type[Exception], ...] = (msgspec.DecodeError, *_ERRORS)
 
 
 class _Agent(msgspec.Struct, frozen=True, array_like=True):

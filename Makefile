@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: install run test lint format chaos clean
+
+install: $(INSTALLED)
+	@scripts/provide-redis.sh .venv
+
+$(INSTALLED): pyproject.toml constraints.txt $(wildcard kernels/csrc/*)
+	@scripts/check-tools.sh "$(PYTHON)" "$(CXX)"
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+# For example: make run ARGS="--decode 2 --port 9000"
+run: install
+	exec $(BIN)/kvrelay up $(ARGS)
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+chaos: install
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+clean:
+	rm -rf .venv build dist

@@ -1,0 +1,3 @@
+from kvrelay.cli.main import main
+
+main()

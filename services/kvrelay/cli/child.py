@@ -1,0 +1,82 @@
+"""One process under `kvrelay up`, restarted whenever it dies."""
+
+import asyncio
+import contextlib
+import ctypes
+import logging
+import os
+import signal
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from kvrelay.runtime.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+CAUSE_FILE_VARIABLE = "_KVRELAY_CAUSE_FILE"
+"""A child that cannot start says why in this file, so that one cause is printed only once."""
+
+_FIRST_DELAY_S, _LONGEST_DELAY_S = 0.1, 30.0
+_PR_SET_PDEATHSIG = 1
+
+
+def _die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+class Child:
+    def __init__(
+        self, name: str, arguments: Sequence[str], variables: Mapping[str, str], folder: Path
+    ) -> None:
+        self.name = name
+        self._arguments = arguments
+        self._cause_file = folder / f"{name}.cause"
+        self._variables = {**os.environ, **variables, CAUSE_FILE_VARIABLE: str(self._cause_file)}
+        self._process: asyncio.subprocess.Process | None = None
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
+
+    async def keep_alive(self, has_been_ready: Callable[[], bool]) -> None:
+        """Run until cancelled. A death before the cluster was ever ready is a StartupError."""
+        delay_s = _FIRST_DELAY_S
+        while True:
+            started_s = time.monotonic()
+            self._process = await asyncio.create_subprocess_exec(
+                *self._arguments,
+                env=self._variables,
+                stdin=asyncio.subprocess.DEVNULL,
+                # In a session of its own it misses Ctrl-C, and so can be stopped in its turn.
+                start_new_session=True,
+                preexec_fn=_die_with_parent,
+            )
+            code = await self._process.wait()
+            cause = self._cause(code)
+            if not has_been_ready():
+                raise StartupError(cause)
+            failing = code > 0 and time.monotonic() - started_s < _LONGEST_DELAY_S
+            delay_s = min(4 * delay_s, _LONGEST_DELAY_S) if failing else _FIRST_DELAY_S
+            log.warning("%s; restarting %s", cause, self.name)
+            await asyncio.sleep(delay_s)
+
+    def send_signal(self, number: signal.Signals) -> None:
+        if self._process and self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._process.pid, number)
+
+    async def wait(self) -> None:
+        if self._process:
+            await self._process.wait()
+
+    def _cause(self, code: int) -> str:
+        if self._cause_file.exists():
+            cause = self._cause_file.read_text()
+            self._cause_file.unlink()
+            return cause
+        if code == -signal.SIGKILL:
+            return f"{self.name} was killed, perhaps for lack of memory"
+        if code < 0:
+            return f"{self.name} died: {signal.strsignal(-code)}"
+        return f"{self.name} exited with status {code}"
