@@ -19,6 +19,7 @@ from kvrelay.protocol.messages import (
     Output,
     Peer,
     Ping,
+    Severed,
     Started,
     Status,
     Submit,
@@ -55,7 +56,9 @@ class WorkerCore:
         self._outbox = Outbox()
         self.scheduler = Scheduler(BlockPool(info.num_blocks), info.block_size, policy.limits)
         greeting = Greeting(info.fingerprint, agent)
-        self._peers = Peers(greeting, policy.heartbeat_timeout_s, self._outbox)
+        # Restarting a prefill worker moves no stream.
+        restarts = info.role == "prefill"
+        self._peers = Peers(greeting, policy.heartbeat_timeout_s, self._outbox, restarts=restarts)
         self._owners: dict[int, Peer] = {}
         self._parts = Parts(
             info,
@@ -91,6 +94,8 @@ class WorkerCore:
                 self._abort(message)
             case Greeting():
                 return self._peers.on_greeting(sender, message, now_s)
+            case Severed():
+                return self._peers.on_severed(sender)
             case Output() | Status():
                 return False
             case _:
@@ -102,7 +107,7 @@ class WorkerCore:
             case Linked():
                 self._peers.on_linked(event.peer_id, now_s)
             case Gone():
-                self._peers.on_gone(event.peer_id, now_s)
+                self._peers.on_gone(event.peer_id)
                 reason = f"NIXL lost its connection to worker {event.peer_id}"
                 self._role.on_peer_lost(event.peer_id, reason, gone=True)
             case _:

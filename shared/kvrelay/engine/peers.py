@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from kvrelay.engine.outbox import Outbox
 from kvrelay.engine.recent import Recent
 from kvrelay.protocol.actions import Connect
-from kvrelay.protocol.messages import Greeting, Peer
+from kvrelay.protocol.messages import Greeting, Peer, Severed
 
 DATA_PATH_PATIENCE = 8
 """In heartbeat timeouts. The mover's probes can queue behind large writes."""
@@ -20,18 +20,23 @@ class _Link:
 
 
 class Peers:
-    def __init__(self, greeting: Greeting, timeout_s: float, outbox: Outbox) -> None:
+    def __init__(
+        self, greeting: Greeting, timeout_s: float, outbox: Outbox, *, restarts: bool
+    ) -> None:
+        """One restart mends a severed pair, and `restarts` says whether it falls to this side."""
         self._greeting = greeting
         self._timeout_s = timeout_s
         self._outbox = outbox
+        self._restarts = restarts
         self._links: dict[str, _Link] = {}
-        self._gone_s: Recent[str, float] = Recent(4096)
+        self._gone: Recent[str, None] = Recent(4096)
         self.severed = False
         """A peer lives on although the data path to it broke. Only a restart can reconnect."""
 
     def meet(self, peer: Peer, now_s: float) -> bool:
         """Keep in touch with a peer from now on. False if it is gone."""
-        if peer.id in self._gone_s:
+        if peer.id in self._gone:
+            self._outbox.send(peer, Severed())
             return False
         if peer.id not in self._links:
             self._links[peer.id] = _Link(peer, heard_s=now_s, linked_s=now_s)
@@ -50,17 +55,26 @@ class Peers:
             link.heard_s = now_s
             if not link.linked:
                 self._outbox.do(Connect(sender.id, greeting.agent))
-        elif now_s - self._gone_s[sender.id] > DATA_PATH_PATIENCE * self._timeout_s:
+        return True
+
+    def on_severed(self, sender: Peer) -> bool:
+        """False if the sender is a stranger."""
+        if sender.id not in self._links and sender.id not in self._gone:
+            return False
+        if self._restarts:
             self.severed = True
+        else:
+            self._outbox.send(sender, Severed())
         return True
 
     def on_linked(self, peer_id: str, now_s: float) -> None:
         if link := self._links.get(peer_id):
             link.linked, link.linked_s = True, now_s
 
-    def on_gone(self, peer_id: str, now_s: float) -> None:
-        self._links.pop(peer_id, None)
-        self._gone_s[peer_id] = now_s
+    def on_gone(self, peer_id: str) -> None:
+        self._gone[peer_id] = None
+        if link := self._links.pop(peer_id, None):
+            self._outbox.send(link.peer, Severed())
 
     def tick(self, now_s: float) -> dict[str, str]:
         """Greet everyone, and return the peers that have just been lost, with the reasons."""

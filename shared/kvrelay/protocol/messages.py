@@ -145,6 +145,10 @@ class Greeting(_Tagged, frozen=True):
     """What the other side's mover needs in order to connect."""
 
 
+class Severed(_Tagged, frozen=True):
+    """The data path between us has broken for good. Only a live peer can ever read this."""
+
+
 class Offer(_Tagged, frozen=True):
     room: Room
 
@@ -177,4 +181,4 @@ class Settle(_Tagged, frozen=True):
 
 
 Handoff = Offer | Grant | Seal | Close | Settle
-Message = Ping | Submit | Abort | Output | Status | Greeting | Handoff
+Message = Ping | Submit | Abort | Output | Status | Greeting | Severed | Handoff
