@@ -9,6 +9,7 @@ import transformers
 
 from tests.cluster.requests import prompt
 from tests.support.streams import answer_of
+from tests.support.waiting import wait_until
 
 PROMPTS = [
     "The capital of France is",
@@ -85,8 +86,6 @@ def test_a_stop_string_ends_the_answer_before_it(smol):
 
 def test_only_blocks_that_decode_lacks_are_moved(smol):
     def moved():
-        smol.wait_until_idle()
-        smol.complete(prompt="a", max_tokens=1)  # Moves nothing, and lets a heartbeat pass.
         workers = smol.workers()
         return [sum(w[field] for w in workers) for field in ("kv_bytes_sent", "kv_bytes_received")]
 
@@ -94,10 +93,10 @@ def test_only_blocks_that_decode_lacks_are_moved(smol):
     request = {"prompt": prompt(70), "max_tokens": 30, "n": 3, "ignore_eos": True}
     start, _ = moved()
 
-    smol.complete(**request)
-    assert moved() == [start + 5 * block_bytes] * 2
-    smol.complete(**request)
-    assert moved() == [start + 6 * block_bytes] * 2
+    for blocks in (5, 5 + 1):
+        smol.complete(**request)
+        expected = [start + blocks * block_bytes] * 2
+        wait_until(lambda: moved() == expected, f"{blocks} blocks to be reported")  # noqa: B023
 
 
 def test_each_service_is_a_process_and_the_frontend_has_no_torch(smol):

@@ -6,12 +6,14 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import httpx
 import openai
 import psutil
 
+from kvrelay.runtime.clock import HEARTBEAT_S
 from kvrelay.runtime.http import free_port
 from tests.support.waiting import wait_until
 
@@ -63,7 +65,12 @@ class Service:
 
     @property
     def probe_url(self):
-        return "http://127.0.0.1:" + self.wait_for_log(r"probes on port (\d+)")[1]
+        host, port = self.wait_for_log(r"tcp://([\d.]+):\d+ with probes on port (\d+)").groups()
+        return f"http://{host}:{port}"
+
+    def metric(self, name):
+        """Of a worker. See `Endpoint.metric`."""
+        return _metric(httpx.get(f"{self.probe_url}/metrics", trust_env=False), name)
 
     def send(self, number):
         self.process.send_signal(number)
@@ -102,8 +109,7 @@ class Endpoint:
 
     def metric(self, name):
         """The sum of the samples whose name and labels start with `name`."""
-        lines = self.http.get("/metrics").text.splitlines()
-        return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
+        return _metric(self.http.get("/metrics"), name)
 
     def wait_for_pools(self, prefill, decode):
         """Wait until exactly this many workers are known, and all of them are ready and awake."""
@@ -120,18 +126,31 @@ class Endpoint:
     def wait_until_idle(self):
         """Wait until no worker has a request or holds a block."""
         seen = []
+        # The figures come with heartbeats, so the first ones seen may predate the last request.
+        fresh_s = time.monotonic() + 2 * HEARTBEAT_S
 
         def idle():
             seen[:] = self.workers()
-            return seen and not any(
-                w["running"] or w["waiting"] or w["blocks"]["held"] or w["blocks"]["quarantined"]
-                for w in seen
+            return (
+                time.monotonic() > fresh_s
+                and seen
+                and not any(
+                    w["running"]
+                    or w["waiting"]
+                    or w["blocks"]["held"]
+                    or w["blocks"]["quarantined"]
+                    for w in seen
+                )
             )
 
         try:
             wait_until(idle, "every block to return", timeout_s=30)
         except TimeoutError as error:
             raise AssertionError(f"blocks or requests are left: {seen}") from error
+
+
+def _metric(reply, name):
+    return sum(float(line.split()[-1]) for line in reply.text.splitlines() if line.startswith(name))
 
 
 def _awake(pid):
@@ -165,8 +184,9 @@ class Cluster(contextlib.AbstractContextManager):
 
     def _serve(self, command, ready_line, key, options):
         service = self.start(command, **{"port": free_port()} | options)
+        host = (self._options | options).get("host", "127.0.0.1")
         service.wait_for_log(ready_line)
-        endpoint = Endpoint(service.port, key)
+        endpoint = Endpoint(service.port, key, host)
         endpoint.service = service
         return endpoint
 

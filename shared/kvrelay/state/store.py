@@ -49,7 +49,7 @@ class Store:
             socket_connect_timeout=_TIMEOUT_S,
             timeout=_TIMEOUT_S,
         )
-        self._redis = Redis.from_pool(pool)
+        self.redis = Redis.from_pool(pool)
         parts = urlsplit(url)
         self._where = parts.netloc.rpartition("@")[2] or parts.path
 
@@ -57,8 +57,8 @@ class Store:
     async def connect(cls, url: str) -> Self:
         try:
             store = cls(url)
-            with store._errors():
-                await store._redis.ping()
+            with store.errors():
+                await store.redis.ping()
         except (ValueError, TypeError) as error:
             raise StartupError(
                 "--redis-url must look like redis://[[user]:password@]host:port/db, "
@@ -69,31 +69,31 @@ class Store:
         return store
 
     async def close(self) -> None:
-        await self._redis.aclose()
+        await self.redis.aclose()
 
     # Workers.
 
     async def renew_worker(self, worker_id: str, address: str) -> None:
-        with self._errors():
-            pipe = self._redis.pipeline()
+        with self.errors():
+            pipe = self.redis.pipeline()
             pipe.set(f"{PREFIX}worker:{worker_id}", address, ex=LEASE_S)
             pipe.sadd(f"{PREFIX}workers", worker_id)
             await pipe.execute()
 
     async def worker_addresses(self) -> list[str]:
-        with self._errors():
-            ids = sorted(map(str, await self._redis.smembers(f"{PREFIX}workers")))
+        with self.errors():
+            ids = sorted(map(str, await self.redis.smembers(f"{PREFIX}workers")))
             if not ids:
                 return []
-            addresses = await self._redis.mget([f"{PREFIX}worker:{each}" for each in ids])
+            addresses = await self.redis.mget([f"{PREFIX}worker:{each}" for each in ids])
             if lapsed := [each for each, found in zip(ids, addresses, strict=True) if not found]:
-                await self._redis.srem(f"{PREFIX}workers", *lapsed)
+                await self.redis.srem(f"{PREFIX}workers", *lapsed)
         return [str(address) for address in addresses if address]
 
     async def take_restart_turn(self, role: str, worker_id: str) -> bool:
-        with self._errors():
+        with self.errors():
             key = f"{PREFIX}restart:{role}"
-            return bool(await self._redis.set(key, worker_id, nx=True, ex=RESTART_TURN_S))
+            return bool(await self.redis.set(key, worker_id, nx=True, ex=RESTART_TURN_S))
 
     # Requests.
 
@@ -101,8 +101,8 @@ class Store:
         self, frontend_id: str, records: Iterable[RequestRecord]
     ) -> tuple[bool, list[str]]:
         """Renew the lease and save records. Return whether it still held, and the ids to abort."""
-        with self._errors():
-            pipe = self._redis.pipeline()
+        with self.errors():
+            pipe = self.redis.pipeline()
             pipe.set(f"{PREFIX}frontend:{frontend_id}", 1, ex=LEASE_S, get=True)
             pipe.lpop(f"{PREFIX}aborts:{frontend_id}", 1024)
             for record in records:
@@ -113,30 +113,31 @@ class Store:
 
     async def read_record(self, request_id: str) -> RequestRecord | None:
         """A record whose frontend has lost its lease reads as failed."""
-        with self._errors():
+        with self.errors():
             stored = await self._read(request_id)
             if stored is None:
                 return None
             if stored.record.state in FINAL_STATES:
                 return stored.record
-            alive = await self._redis.exists(f"{PREFIX}frontend:{stored.frontend}")
+            alive = await self.redis.exists(f"{PREFIX}frontend:{stored.frontend}")
         return stored.record if alive else _orphaned(stored.record)
 
     async def request_abort(self, request_id: str) -> None:
-        with self._errors():
+        with self.errors():
             if stored := await self._read(request_id):
                 key = f"{PREFIX}aborts:{stored.frontend}"
-                pipe = self._redis.pipeline()
+                pipe = self.redis.pipeline()
                 pipe.rpush(key, request_id)
                 pipe.expire(key, RECORD_TTL_S)
                 await pipe.execute()
 
     async def _read(self, request_id: str) -> _StoredRecord | None:
-        data = await self._redis.get(f"{PREFIX}request:{request_id}")
+        data = await self.redis.get(f"{PREFIX}request:{request_id}")
         return msgspec.json.decode(data, type=_StoredRecord) if data else None
 
     @contextlib.contextmanager
-    def _errors(self) -> Iterator[None]:
+    def errors(self) -> Iterator[None]:
+        """Every use of `redis` belongs inside this."""
         try:
             yield
         except (RedisError, OSError) as error:
