@@ -14,6 +14,7 @@ using Half = uint16_t;  // the bits of an IEEE fp16
 enum class WeightType { bfloat16, float16, float32 };
 
 constexpr int kPanel = 32;  // output columns that are packed, and computed, together
+constexpr int kMaxStrip = 2 * kPanel;  // the most columns that any tile covers
 
 // A product is cut into slices along its inputs, so that one slice of a batch stays in L2.
 constexpr int kSliceDepth = 576;
@@ -56,20 +57,23 @@ struct AttentionTask {
   int window;
 };
 
-struct alignas(64) AttentionScratch {
+// Each thread has one.
+struct alignas(64) Scratch {
+  float strip[kSliceDepth * kMaxStrip];  // widened weights, keys or values
+  // The rest is attention's, by query.
   float q[kMaxQueries][kMaxHeadDim + 16];
   float out[kMaxQueries][kMaxHeadDim + 16];
   float scores[kMaxQueries][kSegment + 16];
   float sum[kMaxQueries][16];
-  float panel[kMaxHeadDim][kPanel];
   float max[kMaxQueries], decay[kMaxQueries];
-  int begin[kMaxQueries], end[kMaxQueries];  // the positions that a query attends to
+  int end[kMaxQueries];  // one past the query's position
 };
+static_assert(kMaxHeadDim <= kSliceDepth && kSegment <= kSliceDepth);
 
 struct Kernels {
   const char* name;
-  void (*linear)(const LinearSlice& slice, Index first_panel, Index end_panel);
-  void (*attend)(const AttentionTask& task, AttentionScratch& scratch);
+  void (*linear)(const LinearSlice& slice, Index first_panel, Index end_panel, Scratch& scratch);
+  void (*attend)(const AttentionTask* tasks, Index count, Scratch& scratch);
   // The rest work on one row, or on one head of one row.
   void (*add)(float* x, const float* delta, Index n);
   void (*rms_norm)(const float* x, const float* weight, float eps, float* out, Index n);
@@ -77,8 +81,9 @@ struct Kernels {
   void (*rotate)(const float* x, const float* cos_sin, float* out, int head_dim);
   void (*store_kv)(const float* k, const float* v, const HeadCache& cache, int position);
   void (*widen)(const Half* halves, float* out, Index n);
-  // Multiply-adds on registers alone, to measure the machine's limit. Returns the FLOPs done.
+  // For measuring the machine's limits. They return the FLOPs done and the bytes read.
   double (*burn)(Index rounds);
+  double (*drain)(const uint8_t* memory, Index size);
 };
 
 extern const Kernels baseline, avx2, avx512;

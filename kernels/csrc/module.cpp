@@ -207,6 +207,10 @@ NB_MODULE(_cpu, module) {
   module.def(
       "burn", [](const std::string& name, Index rounds) { return kernels_named(name).burn(rounds); },
       nb::call_guard<nb::gil_scoped_release>());
+  module.def("drain", [](const std::string& name, Array<const uint8_t, 1> memory) {
+    nb::gil_scoped_release unlocked;
+    return kernels_named(name).drain(memory.data(), memory.size());
+  });
 
   nb::enum_<WeightType>(module, "WeightType")
       .value("bfloat16", WeightType::bfloat16)

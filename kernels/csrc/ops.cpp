@@ -7,9 +7,14 @@ namespace kvrelay {
 namespace {
 
 // Several items for each thread, so that a slow or absent thread's share goes to the others.
-constexpr Index kItemsPerThread = 4;
+constexpr Index kItemsPerThread = 8;
 // An item that touches fewer elements than this is not worth handing to another thread.
 constexpr Index kMinItemCost = 16384;
+
+Scratch& scratch() {
+  thread_local const auto mine = std::make_unique<Scratch>();
+  return *mine;
+}
 
 }  // namespace
 
@@ -56,8 +61,10 @@ void Ops::linear(Rows x, const Matrix& matrix, Rows out) {
       const LinearSlice slice{
           slice_->x[0], int(rows), int(depth), panels, matrix.type, bias, first == 0,
           out[top],     out.width};
-      share(matrix.panels(), depth * kPanel,
-            [&](Index first_panel, Index end) { kernels.linear(slice, first_panel, end); });
+      constexpr Index kPanels = kMaxStrip / kPanel;
+      share(ceil_div(matrix.panels(), kPanels), depth * kMaxStrip, [&](Index strip, Index end) {
+        kernels.linear(slice, strip * kPanels, std::min(end * kPanels, matrix.panels()), scratch());
+      });
     });
   }
 }
@@ -112,9 +119,8 @@ void Ops::attend(Rows q, const Paging& paging, int layer, int window, Rows out) 
       }
     }
   }
-  pool.run(tasks_.size(), [&](Index i) {
-    thread_local const auto scratch = std::make_unique<AttentionScratch>();
-    kernels.attend(tasks_[i], *scratch);
+  share(tasks_.size(), kMinItemCost, [&](Index first, Index end) {
+    kernels.attend(&tasks_[first], end - first, scratch());
   });
 }
 

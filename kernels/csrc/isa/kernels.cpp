@@ -22,10 +22,25 @@ double burn(Index rounds) {
   return 2.0 * kLanes * kChains * rounds;
 }
 
+double drain(const uint8_t* memory, Index size) {
+  constexpr int kStreams = 8, kLine = 64;
+  const Index stream_bytes = (size / kStreams / kLine - 17) * kLine;  // not a power of two
+  Bits seen = {};
+  for (Index at = 0; at < stream_bytes; at += kLine) {
+    UNROLL for (int s = 0; s < kStreams; ++s) {
+      prefetch(memory + s * stream_bytes + at + 16 * kLine);
+      seen |= load<Bits>(memory + s * stream_bytes + at);
+    }
+  }
+  [[maybe_unused]] volatile Bits used = seen;
+  return greater<Index>(0, kStreams * stream_bytes);
+}
+
 }  // namespace
 
 const Kernels KVRELAY_ISA = {
-    NAME_OF(KVRELAY_ISA), linear, attend, add, rms_norm, silu_mul, rotate, store_kv, widen_run, burn,
+    NAME_OF(KVRELAY_ISA), linear, attend, add, rms_norm, silu_mul, rotate, store_kv, widen_run,
+    burn, drain,
 };
 
 }  // namespace kvrelay

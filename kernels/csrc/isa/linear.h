@@ -6,55 +6,102 @@
 namespace kvrelay {
 namespace {
 
-constexpr Index kPrefetchBytes = 4096;
+constexpr int kHalfPanel = kPanel / 2;
 
-template <class Row> void multiply_panel(const LinearSlice& slice, Index panel) {
-  const Row* weights = static_cast<const Row*>(slice.panels) + panel * slice.depth;
+// From this many rows on, it pays to widen the weights once, and not in each tile.
+constexpr int kWidenFromRows = 64;
 
-  // Every tile passes over the panel. If there is one pass, it prefetches just ahead of itself.
-  // Several passes share the next panel between them, which keeps memory busy all the time.
-  const Index passes = count_tiles(slice.rows) * (kHalfPanel / kLanes);
-  const Index pace = (sizeof(Row) + passes - 1) / passes;
-  const char* ahead = passes == 1 ? reinterpret_cast<const char*>(weights) + kPrefetchBytes
-                                  : reinterpret_cast<const char*>(weights + slice.depth);
+// One row of a panel. get(c, half) widens kLanes columns from column c + half * kHalfPanel on.
+struct Float32Row {
+  float column[kPanel];
+  INLINE Vec get(int c, int half) const { return load(column + c + half * kHalfPanel); }
+};
 
-  for_each_tile(slice.rows, [&](int first_row, int rows) {
-    for (int c = 0; c < kHalfPanel; c += kLanes, ahead += pace * slice.depth) {
-      const Index column = panel * kPanel + c, stride = slice.columns, left = stride - column;
+struct Float16Row {
+  Half column[kPanel];
+  INLINE Vec get(int c, int half) const { return widen(load<Halves>(column + c + half * kHalfPanel)); }
+};
+
+// Word c holds columns c and c + kHalfPanel, so that a shift or a mask widens either.
+struct BFloat16Row {
+  uint32_t word[kHalfPanel];
+  INLINE Vec get(int c, int half) const {
+    const Bits words = load<Bits>(word + c);
+    return (Vec)(half ? words & 0xffff0000 : words << 16);
+  }
+};
+
+// Walks through the next panels at several places at once. One core reads memory about a third
+// faster that way than in order, because the hardware runs ahead in each page by itself.
+template <int Streams> struct Lookahead {
+  const char* at;
+  Index stream_bytes, pace;
+
+  INLINE void operator()(Index quad) const {
+    UNROLL for (int s = 0; s < Streams; ++s) prefetch(at + s * stream_bytes + quad * pace);
+  }
+};
+
+// Multiplies Vecs / 2 panels. Vector i of a tile covers half i % 2 of panel i / 2.
+template <class Row, int Vecs, bool Widen>
+void multiply(const LinearSlice& slice, Index panel, float* scratch) {
+  const Index depth = slice.depth, stride = slice.columns;
+  const Row* weights = static_cast<const Row*>(slice.panels) + panel * depth;
+
+  // The passes over these panels share the prefetching of the next, so that memory is never idle.
+  constexpr int kStreams = Widen ? 2 : sizeof(Row) / 16;
+  const Index stream_bytes = Vecs / 2 * depth * sizeof(Row) / kStreams;
+  const Index passes = count_tiles<Vecs>(slice.rows) * (kHalfPanel / kLanes);
+  const Index pace = (4 * Vecs / 2 * sizeof(Row) / kStreams + passes - 1) / passes;
+  Lookahead<kStreams> ahead{reinterpret_cast<const char*>(weights + Vecs / 2 * depth), stream_bytes,
+                            pace};
+
+  for (int c = 0; c < kHalfPanel; c += kLanes) {
+    const auto packed = [=](Index k, int i) { return weights[i / 2 * depth + k].get(c, i % 2); };
+    if constexpr (Widen) {
+      for (Index k = 0; k < depth; ++k) {
+        UNROLL for (int i = 0; i < Vecs; ++i) store(scratch + k * kStrip + i * kLanes, packed(k, i));
+      }
+    }
+    for_each_tile<Vecs>(slice.rows, [&](int first_row, int rows) {
+      const Index column = panel * kPanel + c, left = stride - column;
+      const float* x = slice.x + first_row * kSliceStride;
       float* out = slice.out + first_row * stride + column;
       for (int r = 0; r < rows; ++r) {
-        prefetch(out + r * stride);
-        prefetch(out + r * stride + kHalfPanel);
+        UNROLL for (int i = 0; i < Vecs; ++i) prefetch(out + r * stride + i * kHalfPanel);
       }
       // What the sums are added to: the earlier slices' sums, the bias, or nothing.
       const float* base = !slice.first ? out : slice.bias ? slice.bias + column : nullptr;
       const Index base_stride = slice.first ? 0 : stride;
-      tile<kSliceStride>(
-          slice.x + first_row * kSliceStride, rows, slice.depth,
-          [=](Index k) {
-            prefetch(ahead + k * pace);
-            if (sizeof(Row) > 64) prefetch(ahead + k * pace + 64);
-            return weights[k].strip(c);
-          },
-          [=](int r, Strip sum) {
-            if (base) {
-              sum.low += load(base + r * base_stride, left);
-              sum.high += load(base + r * base_stride + kHalfPanel, left - kHalfPanel);
-            }
-            store(out + r * stride, sum.low, left);
-            store(out + r * stride + kHalfPanel, sum.high, left - kHalfPanel);
-          });
-    }
-  });
+      const auto finish = [=](int r, int i, Vec sum) {
+        const int at = i * kHalfPanel;
+        if (base) sum += load(base + r * base_stride + at, left - at);
+        store(out + r * stride + at, sum, left - at);
+      };
+      if constexpr (Widen) {
+        tile<kSliceStride, Vecs>(x, rows, depth, WidenedStrip{scratch}, ahead, finish);
+      } else {
+        tile<kSliceStride, Vecs>(x, rows, depth, packed, ahead, finish);
+      }
+      ahead.at += depth / 4 * pace;
+    });
+  }
 }
 
-void linear(const LinearSlice& slice, Index first_panel, Index end_panel) {
-  for (Index panel = first_panel; panel < end_panel; ++panel) {
-    switch (slice.type) {
-      case WeightType::bfloat16: multiply_panel<BFloat16Row>(slice, panel); break;
-      case WeightType::float16: multiply_panel<Float16Row>(slice, panel); break;
-      case WeightType::float32: multiply_panel<Float32Row>(slice, panel); break;
+template <class Row> void multiply_all(const LinearSlice& slice, Index panel, Index end, float* scratch) {
+  if (slice.rows >= kWidenFromRows) {
+    for (; panel + kStripVecs / 2 <= end; panel += kStripVecs / 2) {
+      multiply<Row, kStripVecs, true>(slice, panel, scratch);
     }
+  }
+  for (; panel < end; ++panel) multiply<Row, 2, false>(slice, panel, scratch);
+}
+
+void linear(const LinearSlice& slice, Index first, Index end, Scratch& scratch) {
+  switch (slice.type) {
+    case WeightType::bfloat16: return multiply_all<BFloat16Row>(slice, first, end, scratch.strip);
+    case WeightType::float16: return multiply_all<Float16Row>(slice, first, end, scratch.strip);
+    case WeightType::float32: return multiply_all<Float32Row>(slice, first, end, scratch.strip);
   }
 }
 

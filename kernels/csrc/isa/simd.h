@@ -18,15 +18,15 @@
 namespace kvrelay {
 namespace {
 
-// A tile keeps two vectors of sums for each row; a few registers must be left for its operands.
+// A tile keeps kSums vectors of sums in registers, and leaves the rest for its operands.
 #if defined(__AVX512F__)
-constexpr int kLanes = 16, kTileRows = 12;
+constexpr int kLanes = 16, kSums = 24, kStripVecs = 4;
 #elif defined(__AVX2__)
-constexpr int kLanes = 8, kTileRows = 6;
+constexpr int kLanes = 8, kSums = 12, kStripVecs = 2;
 #elif defined(__aarch64__)
-constexpr int kLanes = 4, kTileRows = 8;
+constexpr int kLanes = 4, kSums = 16, kStripVecs = 2;
 #else
-constexpr int kLanes = 4, kTileRows = 4;
+constexpr int kLanes = 4, kSums = 8, kStripVecs = 2;
 #endif
 
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
@@ -50,19 +50,24 @@ template <class V = Vec, class T> INLINE V load(const T* from) {
 
 template <class V, class T> INLINE void store(T* to, V v) { __builtin_memcpy(to, &v, sizeof v); }
 
+// Out of line, since they are rare and would otherwise be copied into every unrolled loop.
+template <class V, class T> __attribute__((noinline, cold)) V load_part(const T* from, Index n) {
+  V v = {};
+  if (n > 0) __builtin_memcpy(&v, from, n * sizeof(T));
+  return v;
+}
+
+template <class V, class T> __attribute__((noinline, cold)) void store_part(T* to, V v, Index n) {
+  if (n > 0) __builtin_memcpy(to, &v, n * sizeof(T));
+}
+
 // These two touch only the first `n` elements, where n may be any integer. Other lanes read as 0.
 template <class V = Vec, class T> INLINE V load(const T* from, Index n) {
-  if (__builtin_expect(n >= kLanes, 1)) return load<V>(from);
-  T padded[kLanes] = {};
-  if (n > 0) __builtin_memcpy(padded, from, n * sizeof(T));
-  return load<V>(padded);
+  return n >= kLanes ? load<V>(from) : load_part<V>(from, n);
 }
 
 template <class V, class T> INLINE void store(T* to, V v, Index n) {
-  if (__builtin_expect(n >= kLanes, 1)) return store(to, v);
-  T padded[kLanes];
-  store(padded, v);
-  if (n > 0) __builtin_memcpy(to, padded, n * sizeof(T));
+  n >= kLanes ? store(to, v) : store_part(to, v, n);
 }
 
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }  // into L2

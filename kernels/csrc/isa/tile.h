@@ -1,4 +1,4 @@
-// The one inner loop behind every product: the linear layers, Q times K, and scores times V.
+// The one inner loop behind every product: the linear layers, Q times K, and weights times V.
 #pragma once
 
 #include "simd.h"
@@ -6,62 +6,53 @@
 namespace kvrelay {
 namespace {
 
-// A strip of a panel: kLanes columns from some column c, and as many from column c + kHalfPanel.
-constexpr int kHalfPanel = kPanel / 2;
-struct Strip {
-  Vec low, high;
-};
-
-// Calls finish(r, the sum over k of x[r][k] * operand(k)) for each of `rows` rows.
+// Calls finish(r, i, the sum over k of x[r][k] * operand(k, i)) for `rows` rows and Vecs vectors.
+// At every fourth k it calls prefetcher(k / 4), which spreads memory traffic among the arithmetic.
 //
 // Each sum has a lane to itself and runs over k in order. That is all that batch invariance takes.
-template <int Stride, int Rows = kTileRows, class Operand, class Finish>
+template <int Stride, int Vecs, int Rows = kSums / Vecs, class Operand, class Prefetch, class Finish>
 __attribute__((noinline)) void tile(const float* x, int rows, Index depth, Operand operand,
-                                    Finish finish) {
+                                    Prefetch prefetcher, Finish finish) {
   if constexpr (Rows > 1) {
-    if (rows < Rows) return tile<Stride, Rows - 1>(x, rows, depth, operand, finish);
+    if (rows < Rows) return tile<Stride, Vecs, Rows - 1>(x, rows, depth, operand, prefetcher, finish);
   }
-  Vec low[Rows], high[Rows];
-  UNROLL for (int r = 0; r < Rows; ++r) low[r] = high[r] = Vec{};
-  for (Index k = 0; k < depth; ++k) {
-    const Strip strip = operand(k);
+  Vec sums[Rows][Vecs];
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    UNROLL for (int i = 0; i < Vecs; ++i) sums[r][i] = Vec{};
+  }
+  const auto step = [&](Index k) __attribute__((always_inline)) {
+    Vec operands[Vecs];
+    UNROLL for (int i = 0; i < Vecs; ++i) operands[i] = operand(k, i);
     UNROLL for (int r = 0; r < Rows; ++r) {
       const Vec factor = splat(x[r * Stride + k]);
-      low[r] = fma(factor, strip.low, low[r]);
-      high[r] = fma(factor, strip.high, high[r]);
+      UNROLL for (int i = 0; i < Vecs; ++i) sums[r][i] = fma(factor, operands[i], sums[r][i]);
     }
+  };
+  for (Index quad = 0; quad < depth / 4; ++quad) {
+    prefetcher(quad);
+    UNROLL for (int k = 0; k < 4; ++k) step(4 * quad + k);
   }
-  UNROLL for (int r = 0; r < Rows; ++r) finish(r, Strip{low[r], high[r]});
+  _Pragma("GCC unroll 1") for (Index k = depth / 4 * 4; k < depth; ++k) step(k);
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    UNROLL for (int i = 0; i < Vecs; ++i) finish(r, i, sums[r][i]);
+  }
 }
 
-INLINE int count_tiles(int rows) { return (rows + kTileRows - 1) / kTileRows; }
+template <int Vecs> INLINE int count_tiles(int rows) { return (rows - 1) / (kSums / Vecs) + 1; }
 
 // Calls visit(first row, rows) for tiles of nearly equal height: 16 rows are 8 + 8, not 12 + 4.
-template <class Visit> INLINE void for_each_tile(int rows, Visit visit) {
-  const int tiles = count_tiles(rows), height = rows / tiles, taller = rows % tiles;
+template <int Vecs, class Visit> INLINE void for_each_tile(int rows, Visit visit) {
+  const int tiles = count_tiles<Vecs>(rows), height = rows / tiles, taller = rows % tiles;
   for (int t = 0; t < tiles; ++t) visit(t * height + lesser(t, taller), height + (t < taller));
 }
 
-// One row of a panel. `strip(c)` widens the strip that starts at column c.
-struct Float32Row {
-  float column[kPanel];
-  INLINE Strip strip(int c) const { return {load(column + c), load(column + c + kHalfPanel)}; }
-};
+// An operand that many tiles share is first widened to fp32, a strip of columns at a time.
+constexpr int kStrip = kStripVecs * kLanes;
+static_assert(kStrip <= kMaxStrip);
 
-struct Float16Row {
-  Half column[kPanel];
-  INLINE Strip strip(int c) const {
-    return {widen(load<Halves>(column + c)), widen(load<Halves>(column + c + kHalfPanel))};
-  }
-};
-
-// Word c holds columns c and c + kHalfPanel, so that a shift and a mask widen them both.
-struct BFloat16Row {
-  uint32_t word[kHalfPanel];
-  INLINE Strip strip(int c) const {
-    const Bits words = load<Bits>(word + c);
-    return {(Vec)(words << 16), (Vec)(words & 0xffff0000)};
-  }
+struct WidenedStrip {
+  const float* strip;  // [depth][kStrip]
+  INLINE Vec operator()(Index k, int i) const { return load(strip + k * kStrip + i * kLanes); }
 };
 
 }  // namespace

@@ -143,10 +143,11 @@ def _check(entries: dict[str, _Entry], expected: dict[str, Shape]) -> None:
         if names:
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
             raise StartupError(f"the checkpoint {problem} {names[0]}{more}")
-    for name, entry in entries.items():
+    for name, shape in expected.items():
+        entry = entries[name]
         if entry.dtype not in _DTYPES:
             raise StartupError(f"tensor {name} is {entry.dtype}: only BF16, F16 and F32 are served")
-        if entry.shape != expected[name]:
+        if entry.shape != shape:
             raise StartupError(
-                f"tensor {name} has shape {entry.shape}, but the config implies {expected[name]}"
+                f"tensor {name} has shape {entry.shape}, but the config implies {shape}"
             )

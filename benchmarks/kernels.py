@@ -1,0 +1,242 @@
+"""Time each native kernel, and whole steps, beside this machine's measured limits.
+
+python benchmarks/kernels.py [--threads 1] [--model M] [--only linear attention rows sampler steps]
+"""
+
+import argparse
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from kvrelay.engine.runner import Runner
+from kvrelay.engine.sampler import Distribution
+from kvrelay.kernels import _cpu, pages
+from kvrelay.kernels.backend import Floats, Placement, block_shape
+from kvrelay.kernels.native import NativeBackend
+from kvrelay.models.checkpoint import locate
+from kvrelay.models.config import read_config
+from kvrelay.protocol.sampling import Sampling
+from kvrelay.runtime.settings import DEFAULT_MODEL, EngineSettings
+from kvrelay.scheduling.step import Chunk, Draw, Step
+
+SECTIONS = ("linear", "attention", "rows", "sampler", "steps")
+BLOCK_SIZE = 16
+CHUNK = 256
+POOL_BLOCKS = 512
+# Data that a real step reads once must come from memory here too, and not from the last cache.
+STREAM_BYTES = 512 << 20
+
+
+class Bench:
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self.repeats: int = arguments.repeats
+        self.clock = time.process_time if arguments.cpu_time else time.perf_counter
+        self.settings = EngineSettings(
+            model=arguments.model, threads=arguments.threads, kv_blocks=POOL_BLOCKS
+        )
+        self.runner = Runner(self.settings)
+        assert isinstance(self.runner.backend, NativeBackend)
+        self.ops: NativeBackend = self.runner.backend
+        self.model = m = read_config(locate(arguments.model, None, weights=False)).architecture
+        self.random = np.random.default_rng(0)
+        q, kv = m.heads * m.head_dim, m.kv_heads * m.head_dim
+        self.layer_shapes = {
+            "qkv": (q + 2 * kv, m.hidden_size),
+            "output": (m.hidden_size, q),
+            "gate_up": (2 * m.intermediate_size, m.hidden_size),
+            "down": (m.hidden_size, m.intermediate_size),
+        }
+        for block in self.runner.cache:
+            block.normal_()
+        self.flop_limit, self.byte_limit = self.measure_limits()
+
+    def best_s(self, work: Callable[[], object]) -> float:
+        times = []
+        for _ in range(self.repeats):
+            start = self.clock()
+            work()
+            times.append(self.clock() - start)
+        return min(times)
+
+    def measure_limits(self) -> tuple[float, float]:
+        """FLOPs and bytes per second, from loops that only multiply and that only read."""
+        threads = self.ops.threads
+        memory = pages.reserve(STREAM_BYTES)
+        memory[:] = 1
+
+        def rate(loop: Callable[[str, Any], float], shares: list[Any]) -> float:
+            with ThreadPoolExecutor(threads) as pool:
+                work = partial(pool.map, partial(loop, self.ops.instruction_set), shares)
+                return sum(work()) / self.best_s(lambda: sum(work()))
+
+        flops = rate(_cpu.burn, [20_000_000] * threads)
+        return flops, rate(_cpu.drain, np.array_split(memory, threads))
+
+    def report(self, name: str, seconds: float, flops: float = 0, size: float = 0) -> None:
+        line = f"{name:<44}{seconds * 1e3:>10.3f} ms"
+        if flops:
+            line += (
+                f"{flops / seconds / 1e9:>8.1f} GFLOP/s {flops / seconds / self.flop_limit:4.0%}"
+            )
+        if size:
+            line += f"{size / seconds / 1e9:>8.1f} GB/s {size / seconds / self.byte_limit:4.0%}"
+        print(line, flush=True)
+
+    def each_s(self, op: Callable[[Any], None], items: list[Any]) -> float:
+        """The time of one op, from a queue that runs it for each item."""
+
+        def work() -> None:
+            with self.ops.queue():
+                for item in items:
+                    op(item)
+
+        return self.best_s(work) / len(items)
+
+    def noise(self, rows: int, width: int) -> Floats:
+        array = self.ops.empty(rows, width)
+        array[:] = self.random.standard_normal(array.shape, np.float32)
+        return array
+
+    def tables(self, sequences: int, context: int) -> list[list[int]]:
+        """Scattered blocks, as in a pool that has been in use."""
+        blocks = self.random.permutation(POOL_BLOCKS)[: sequences * math.ceil(context / BLOCK_SIZE)]
+        tables: list[list[int]] = blocks.reshape(sequences, -1).tolist()
+        return tables
+
+    def paging(self, sequences: int, rows: int, context: int) -> _cpu.Paging:
+        placement = Placement(
+            np.array(self.tables(sequences, context), np.int32),
+            np.arange(sequences, dtype=np.int32).repeat(rows),
+            np.tile(np.arange(context - rows, context, dtype=np.int32), sequences),
+        )
+        return self.ops.page(self.runner.cache, placement)
+
+    def attention_cost(self, rows: int, context: int) -> tuple[float, float]:
+        """FLOPs and bytes, for one layer of one sequence."""
+        m = self.model
+        pairs = rows * (context - (rows - 1) / 2)
+        block = math.prod(block_shape(m.kv_heads, 1, context, m.head_dim))
+        return 4 * pairs * m.heads * m.head_dim, 2 * block
+
+    def linear(self) -> None:
+        head = {"head": (self.model.vocab_size, self.model.hidden_size)}
+        for name, (outputs, inputs) in (self.layer_shapes | head).items():
+            weight = torch.randn(outputs, inputs).bfloat16()
+            copies = math.ceil(STREAM_BYTES / weight.nbytes)
+            matrices = [self.ops.pack(weight, None) for _ in range(copies)]
+            for rows in (1, 8, 16, 32) if name == "head" else (1, 8, 16, 32, 128, CHUNK):
+                x, out = self.noise(rows, inputs), self.ops.empty(rows, outputs)
+                op = partial(self.ops.linear, x, out=out)
+                seconds = self.each_s(op, matrices[: math.ceil(copies / math.ceil(rows / 64))])
+                label = f"linear {name} {inputs}x{outputs}, {rows} rows"
+                self.report(label, seconds, 2 * rows * weight.numel(), weight.nbytes)
+
+    def attention(self) -> None:
+        width, layers = self.model.heads * self.model.head_dim, list(range(self.model.layers))
+        for sequences, rows, context in (
+            (16, 1, 330),
+            (1, 1, 8000),
+            (1, CHUNK, CHUNK),
+            (1, CHUNK, 1536),
+            (1, CHUNK, 8000),
+        ):
+            q, out = self.noise(sequences * rows, width), self.ops.empty(sequences * rows, width)
+            paging = self.paging(sequences, rows, context)
+            seconds = self.each_s(partial(self.ops.attend, q, paging, window=None, out=out), layers)
+            flops, size = self.attention_cost(rows, context)
+            label = f"attention {sequences} x {rows} rows, context {context}"
+            self.report(label, seconds, sequences * flops, sequences * size)
+
+    def rows(self) -> None:
+        m, ops = self.model, self.ops
+        residual, hidden = self.noise(CHUNK, m.hidden_size), self.noise(CHUNK, m.hidden_size)
+        gate_up = self.noise(CHUNK, 2 * m.intermediate_size)
+        gated = ops.empty(CHUNK, m.intermediate_size)
+        qkv, q = (
+            self.noise(CHUNK, self.layer_shapes["qkv"][0]),
+            ops.empty(CHUNK, m.heads * m.head_dim),
+        )
+        cos_sin, paging = self.noise(CHUNK, m.head_dim), self.paging(1, CHUNK, CHUNK)
+        norm = np.ones(m.hidden_size, np.float32)
+        kernels: dict[str, Callable[[int], None]] = {
+            "add_rms_norm": lambda _: ops.add_rms_norm(residual, hidden, norm, 1e-5, hidden),
+            "silu_mul": lambda _: ops.silu_mul(gate_up, gated),
+            "rotate_and_store": lambda layer: ops.rotate_and_store(
+                qkv, cos_sin, None, None, 0, paging, layer, q
+            ),
+        }
+        for name, op in kernels.items():
+            self.report(f"{name}, {CHUNK} rows", self.each_s(op, list(range(m.layers))))
+
+    def sampler(self) -> None:
+        logits, draw = 3 * self.noise(1, self.model.vocab_size)[0], Draw(0, (1,), ())
+
+        def sample(sampling: Sampling) -> None:
+            for _ in range(100):
+                Distribution(logits).draw(sampling, draw)
+
+        for name, sampling in {
+            "greedy": Sampling(1, temperature=0),
+            "default": Sampling(1),
+            "top_p 0.9": Sampling(1, top_p=0.9),
+            "top_k 50": Sampling(1, top_k=50),
+            "5 logprobs": Sampling(1, logprobs=5),
+        }.items():
+            self.report(f"sampler, {name}", self.best_s(partial(sample, sampling)) / 100)
+
+    def chunk(self, blocks: list[int], start: int, end: int, *, draws: bool) -> Chunk:
+        tokens = tuple(self.random.integers(self.model.vocab_size, size=end - start).tolist())
+        return Chunk(tokens, start, tuple(blocks), Sampling(1), (Draw(0, tokens, ()),) * draws)
+
+    def run_steps(self, steps: list[Step]) -> None:
+        for step in steps:
+            assert not any(result.error for result in self.runner.run(step))
+
+    def steps(self) -> None:
+        m = self.model
+        layer = sum(math.prod(shape) for shape in self.layer_shapes.values())
+        head = m.vocab_size * m.hidden_size
+        weights = m.layers * layer + head
+        for sequences, context in ((1, 128), (8, 330), (16, 330)):
+            tables = self.tables(sequences, context)
+            step = Step(tuple(self.chunk(t, context - 1, context, draws=True) for t in tables))
+            flops, size = (sequences * m.layers * x for x in self.attention_cost(1, context))
+            seconds = min(self.best_s(partial(self.run_steps, [step])) for _ in range(5))
+            label = f"decode step, {sequences} sequences, context {context}"
+            self.report(label, seconds, 2 * sequences * weights + flops, 2 * weights + size)
+        for length in (226, 1536):
+            (table,) = self.tables(1, length)
+            steps = [
+                Step((self.chunk(table, at, min(at + CHUNK, length), draws=at + CHUNK >= length),))
+                for at in range(0, length, CHUNK)
+            ]
+            # Only the last row goes through the last layer, beyond its keys and values.
+            products = (m.layers - 1) * layer + math.prod(self.layer_shapes["qkv"])
+            flops = 2 * length * products + (m.layers - 1) * self.attention_cost(length, length)[0]
+            seconds = self.best_s(partial(self.run_steps, steps))
+            self.report(f"prompt of {length} tokens, chunks of {CHUNK}", seconds, flops + 2 * head)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--repeats", type=int, default=5, help="report the best of this many")
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
+    parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
+    arguments = parser.parse_args()
+    bench = Bench(arguments)
+    print(f"{arguments.model}: {bench.runner.description}")
+    print(f"Limits: {bench.flop_limit / 1e9:.0f} GFLOP/s, {bench.byte_limit / 1e9:.1f} GB/s read")
+    for section in arguments.only:
+        getattr(bench, section)()
+
+
+if __name__ == "__main__":
+    main()

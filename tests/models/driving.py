@@ -1,0 +1,59 @@
+"""Drive a Runner by hand, as the scheduler would."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kvrelay.engine.runner import Runner
+from kvrelay.protocol.sampling import Sampling, Token
+from kvrelay.runtime.settings import EngineSettings
+from kvrelay.scheduling.step import Chunk, Draw, Step
+from tests.support.checkpoints import VOCAB_SIZE
+
+SAMPLING = Sampling(max_tokens=99, seed=5, logprobs=3)
+
+
+def start(model: Path | str, **settings: Any) -> Runner:
+    return Runner(EngineSettings(model=str(model), **({"threads": 1, "kv_blocks": 400} | settings)))
+
+
+def random_tokens(count: int, seed: int = 0) -> tuple[int, ...]:
+    """Ids from 10 up, which leaves the lower ones for a test's special purposes."""
+    return tuple(np.random.default_rng(seed).integers(10, VOCAB_SIZE, count).tolist())
+
+
+def whole_prompt(prompt: tuple[int, ...], blocks: Sequence[int], **fields: Any) -> Chunk:
+    defaults = {"sampling": SAMPLING, "draws": (Draw(0, prompt, ()),)}
+    return Chunk(prompt, 0, tuple(blocks), **(defaults | fields))
+
+
+def score(
+    runner: Runner, tokens: tuple[int, ...], chunk_size: int, crowd: tuple[Chunk, ...] = ()
+) -> list[Token]:
+    """Score every token but the first, in the upper half of the pool. `crowd` joins every step."""
+    blocks = tuple(range(runner.num_blocks - 1, runner.num_blocks // 2, -1))
+    scores: list[Token] = []
+    for at in range(0, len(tokens) - 1, chunk_size):
+        end = at + chunk_size
+        chunk = Chunk(tokens[at:end], at, blocks, SAMPLING, scored=tokens[at + 1 : end + 1])
+        results = runner.run(Step((*crowd[:1], chunk, *crowd[1:])))
+        assert not any(result.error for result in results)
+        scores += results[len(crowd[:1])].scores
+    return scores
+
+
+def generate(
+    runner: Runner, prompt: tuple[int, ...], count: int, sampling: Sampling = SAMPLING
+) -> list[Token]:
+    blocks = tuple(range(runner.num_blocks))
+    drawn: list[Token] = []
+    for _ in range(count):
+        ids = tuple(token.id for token in drawn)
+        new = ids[-1:] or prompt
+        chunk = Chunk(new, len(prompt + ids) - len(new), blocks, sampling, (Draw(0, prompt, ids),))
+        (result,) = runner.run(Step((chunk,)))
+        (token,) = result.drawn
+        drawn.append(token)
+    return drawn

@@ -1,0 +1,142 @@
+"""Logprobs against those of transformers in fp32."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM
+
+from kvrelay.engine import loading
+from kvrelay.kernels.native import instruction_sets
+from kvrelay.kernels.reference import TorchBackend
+from kvrelay.models.checkpoint import locate
+from kvrelay.protocol.sampling import Sampling, Token
+from kvrelay.runtime.settings import DEFAULT_MODEL
+from tests.models.driving import generate, random_tokens, score, start
+from tests.support.checkpoints import write_tiny_checkpoint
+
+TOKENS = random_tokens(200)
+# The fp16 KV cache is the only rounding that transformers does not share.
+TOLERANCE = 0.02
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+WINDOW = {"use_sliding_window": True, "sliding_window": 21}
+VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
+    "llama": ("llama", {}),
+    "llama3 scaling": ("llama", {"rope_parameters": LLAMA3 | {"rope_theta": 5e4}}),
+    "llama biases": ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.01}),
+    "llama tied": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4}),
+    "llama odd sizes": ("llama", {"head_dim": 10, "vocab_size": 331, "intermediate_size": 601}),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "mistral window": ("mistral", {"sliding_window": 21}),
+    "qwen2": ("qwen2", {"sliding_window": 21}),
+    "qwen2 window": ("qwen2", WINDOW | {"max_window_layers": 1}),
+    "qwen3": ("qwen3", {"tie_word_embeddings": True}),
+    "qwen3 window and biases": (
+        "qwen3",
+        WINDOW | {"layer_types": ["sliding_attention", "full_attention"], "attention_bias": True},
+    ),
+}
+
+
+def expected_logprobs(folder: Path, tokens: tuple[int, ...]) -> Any:
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1).numpy()
+
+
+def worst_error(tokens: list[Token], expected: Any) -> float:
+    errors = [
+        abs(logprob - row[token_id])
+        for token, row in zip(tokens, expected, strict=True)
+        for token_id, logprob in ((token.id, token.logprob), *token.top)
+    ]
+    return float(np.max(errors))
+
+
+def assert_matches_transformers(folder: Path) -> None:
+    expected = expected_logprobs(folder, TOKENS)
+    for backend in ("native", "torch"):
+        runner = start(folder, backend=backend)
+        assert worst_error(score(runner, TOKENS, 77), expected) < TOLERANCE
+        assert worst_error(score(runner, TOKENS[:40], 1), expected[:39]) < TOLERANCE
+        (token,) = generate(runner, TOKENS[:-1], 1)
+        assert worst_error([token], expected[-1:]) < TOLERANCE
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_architecture(tmp_path: Path, variant: str) -> None:
+    architecture, config = VARIANTS[variant]
+    assert_matches_transformers(write_tiny_checkpoint(tmp_path, architecture, **config))
+
+
+def test_a_config_from_transformers_4(tmp_path: Path) -> None:
+    config = json.loads((write_tiny_checkpoint(tmp_path, "qwen2") / "config.json").read_text())
+    for key in ("rope_parameters", "layer_types", "dtype"):
+        del config[key]
+    config |= WINDOW | {"max_window_layers": 1, "rope_theta": 500, "rope_scaling": LLAMA3}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"torch_dtype": "bfloat16"}))
+    assert_matches_transformers(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_checkpoints_of_other_types_keep_their_precision(
+    tmp_path: Path, dtype: torch.dtype
+) -> None:
+    file = write_tiny_checkpoint(tmp_path) / "model.safetensors"
+    # Scaled so that bf16 cannot hold them.
+    save_file({name: (t.float() * 1.003).to(dtype) for name, t in load_file(file).items()}, file)
+    assert_matches_transformers(tmp_path)
+    assert str(dtype).removeprefix("torch.") + " weights" in start(tmp_path).description
+    rounded = score(start(tmp_path, dtype="bfloat16"), TOKENS, 77)
+    assert worst_error(rounded, expected_logprobs(tmp_path, TOKENS)) > TOLERANCE
+
+
+@pytest.mark.parametrize("scale", [1, -1])
+def test_a_tied_checkpoint_that_also_stores_a_head(tmp_path: Path, scale: int) -> None:
+    file = write_tiny_checkpoint(tmp_path, tie_word_embeddings=True) / "model.safetensors"
+    tensors = load_file(file)
+    save_file(tensors | {"lm_head.weight": scale * tensors["model.embed_tokens.weight"]}, file)
+    assert_matches_transformers(tmp_path)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 0.1), (torch.bfloat16, 0.8)])
+def test_the_torch_backend_in_the_types_that_it_has_on_a_gpu(
+    tiny_llama: Path, monkeypatch: pytest.MonkeyPatch, dtype: torch.dtype, tolerance: float
+) -> None:
+    backend = TorchBackend(torch.device("cpu"), dtype, dtype)
+    monkeypatch.setattr(loading, "_backend", lambda *_: backend)
+    scores = score(start(tiny_llama), TOKENS, 77)
+    assert worst_error(scores, expected_logprobs(tiny_llama, TOKENS)) < tolerance
+
+
+def test_the_default_model_on_every_instruction_set(monkeypatch: pytest.MonkeyPatch) -> None:
+    folder = locate(DEFAULT_MODEL, None, weights=True)
+    question = "Name the planets of the solar system in order, and say which is the largest."
+    text = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+    prompt = tuple(Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids)
+    runner = start(DEFAULT_MODEL)
+    answer = generate(runner, prompt, 120, Sampling(max_tokens=120, temperature=0, logprobs=3))
+    tokens = prompt + tuple(token.id for token in answer)
+    expected = expected_logprobs(folder, tokens)
+
+    for token, row in zip(answer, expected[len(prompt) - 1 :], strict=True):
+        assert row.max() - row[token.id] < 0.05, "greedy text may differ only at a near tie"
+    scores = score(runner, tokens, 100)
+    assert worst_error(scores, expected) < 0.05
+    assert scores[len(prompt) - 1 :] == answer
+
+    for instruction_set in instruction_sets()[1:]:
+        monkeypatch.setenv("KVRELAY_CPU_ISA", instruction_set)
+        scores = score(start(DEFAULT_MODEL), prompt, 100)
+        assert worst_error(scores, expected[: len(prompt) - 1]) < 0.05
