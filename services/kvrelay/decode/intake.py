@@ -1,6 +1,7 @@
 """The receiving side of the handoff: grant blocks, and hold them until no write can touch them."""
 
-from collections import Counter
+import itertools
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -35,6 +36,8 @@ class _Room:
     sequence: Sequence
     prefill: Peer
     state: State = State.EXPECTING
+    turn: int = 0
+    """Its place among all offers."""
     grant: Grant | None = None
     writes: int | None = None
     landed: set[int] = field(default_factory=set)
@@ -47,8 +50,9 @@ class Intake:
         self._parts = parts
         self._deliver = deliver
         self._rooms: dict[int, _Room] = {}
-        self._waiting: dict[int, _Room] = {}
-        """Offered and not granted, oldest first."""
+        self._waiting: dict[str, OrderedDict[int, _Room]] = {}
+        """Offered and not granted: for each prefill worker, oldest first."""
+        self._turns = itertools.count()
         self._granted: dict[int, _Room] = {}
         self._early_s: Recent[tuple[Peer, int], float] = Recent(_EARLY_OFFERS)
 
@@ -106,8 +110,8 @@ class Intake:
         for room in self._granted.values():
             hanging[room.prefill.id] += len(room.sequence.blocks)
             seats += len(room.sequence.choices) if room.state in _OPEN else 0
-        passed_over = set()
-        for room in list(self._waiting.values()):
+        passed_over: set[str] = set()
+        while room := self._oldest_offer(passed_over):
             sequence, peer_id = room.sequence, room.prefill.id
             length, choices = len(sequence.tokens), len(sequence.choices)
             count = blocks_to_fork(length, choices, scheduler.block_size)
@@ -115,7 +119,6 @@ class Intake:
             # Only the end of a connection that was once up is evidence that its peer is gone.
             if (hanging[peer_id] and over_share) or not self._parts.peers.is_linked(peer_id):
                 passed_over.add(peer_id)
-            if peer_id in passed_over:
                 continue
             if seats and seats + choices > scheduler.max_seqs:
                 return
@@ -144,17 +147,26 @@ class Intake:
             if room.state in _CLOSED:
                 yield from room.sequence.blocks
 
+    def _oldest_offer(self, passed_over: set[str]) -> _Room | None:
+        queues = (queue for peer_id, queue in self._waiting.items() if peer_id not in passed_over)
+        heads = (next(iter(queue.values())) for queue in queues)
+        return min(heads, key=lambda room: room.turn, default=None)
+
     def _fire(self, room: _Room, event: Event, writes: int | None = None) -> None:
         following = TRANSITIONS.get((room.state, event))
         if following is None:
             return
+        if room.state is State.WAITING:
+            del self._waiting[room.prefill.id][room.id]
+            if not self._waiting[room.prefill.id]:
+                del self._waiting[room.prefill.id]
         room.state = following
         if writes is not None:
             room.writes = writes
         self._announce(room)
-        self._waiting.pop(room.id, None)
         if following is State.WAITING:
-            self._waiting[room.id] = room
+            room.turn = next(self._turns)
+            self._waiting.setdefault(room.prefill.id, OrderedDict())[room.id] = room
         elif following is State.GRANTED:
             self._granted[room.id] = room
         elif following is State.LANDING:

@@ -76,8 +76,9 @@ class Dispatcher:
             choices = range(prompt.n)
             subrequest = Subrequest(job, index, prompt, [[] for _ in choices], set(choices))
             job.subrequests.append(subrequest)
-            self._park(Room(self._mint_room(), subrequest, set(choices), (), now_s))
-        self._place_parked(now_s)
+            room = Room(self._mint_room(), subrequest, set(choices), (), now_s)
+            self._park(room)
+            self._place(room, now_s)
         return job
 
     def abort(self, request_id: str, reason: str) -> None:
@@ -95,18 +96,21 @@ class Dispatcher:
 
     def on_message(self, sender: Peer, message: Message, now_s: float) -> bool:
         """False if the message makes no sense here."""
-        if isinstance(message, Status):
+        worker = self.roster.workers.get(sender.id)
+        if isinstance(message, Status) and message.info.peer == sender:
+            was_available = worker is not None and worker.available
             if worker := self.roster.update(message, now_s):
                 self._reconcile(worker, now_s)
-            self._place_parked(now_s)
+                if worker.available and not was_available:
+                    self._place_parked(now_s)
         elif not isinstance(message, Output):
             return False
-        elif worker := self.roster.workers.get(sender.id):
+        elif worker:
             worker.heard_s = now_s
             for report in message.reports:
                 if report.room in worker.confirmed_s:
                     self._on_report(worker, self._placed[report.room], report, now_s)
-            if self._on_probation and self._parked:
+            if self._end_probation():
                 self._place_parked(now_s)
         return True
 
@@ -169,31 +173,42 @@ class Dispatcher:
         self._changed[room.job] = None
 
     def _place_parked(self, now_s: float) -> None:
+        """This visits every parked room, so call it only when a new place may have opened."""
+        self._end_probation()
+        for room in list(self._parked.values()):
+            self._place(room, now_s)
+
+    def _place(self, room: Room, now_s: float) -> None:
         # Last attempts run one request at a time. Else a request that kills workers would take
         # its neighbours' last attempts with it.
+        last = self._is_last_attempt(room)
+        if last and self._on_probation not in (None, room.job):
+            room.waiting_since_s = now_s
+            return
+        pair = self.roster.choose(room.need())
+        if pair is None:
+            return
+        if last:
+            self._on_probation = room.job
+        room.prefill, room.decode = pair
+        self._placed[room.id] = self._parked.pop(room.id)
+        room.job.placed += 1
+        room.job.fingerprint = room.workers[0].info.fingerprint
+        order = room.order()
+        for worker in room.workers:
+            tokens = len(order.prompt) + len(order.generated)
+            charge = tokens if worker is room.prefill else len(order.choices)
+            self.roster.assign(worker, room.id, charge, now_s)
+            self._sends.append(Send(worker.info.peer, order))
+        self._changed[room.job] = None
+
+    def _end_probation(self) -> bool:
+        """True if the request on its last attempt has just made progress or ended."""
         suspect = self._on_probation
-        if suspect and not any(map(self._is_last_attempt, suspect.rooms.values())):
-            self._on_probation = None
-        for room in list(self._parked.values()):
-            pair = self.roster.choose(room.need())
-            if pair is None:
-                continue
-            if self._is_last_attempt(room):
-                self._on_probation = self._on_probation or room.job
-                if self._on_probation is not room.job:
-                    room.waiting_since_s = now_s
-                    continue
-            room.prefill, room.decode = pair
-            self._placed[room.id] = self._parked.pop(room.id)
-            room.job.placed += 1
-            room.job.fingerprint = room.workers[0].info.fingerprint
-            order = room.order()
-            for worker in room.workers:
-                tokens = len(order.prompt) + len(order.generated)
-                charge = tokens if worker is room.prefill else len(order.choices)
-                self.roster.assign(worker, room.id, charge, now_s)
-                self._sends.append(Send(worker.info.peer, order))
-            self._changed[room.job] = None
+        if suspect is None or any(map(self._is_last_attempt, suspect.rooms.values())):
+            return False
+        self._on_probation = None
+        return True
 
     def _is_last_attempt(self, room: Room) -> bool:
         return 0 < room.losses == self._policy.max_attempts - 1

@@ -128,7 +128,8 @@ class Room:
     def accept(self, report: Opening | Delta, now_s: float) -> list[int]:
         """Pass on each position once, in order. Return the choices that the listener has ended."""
         if isinstance(report, Delta):
-            return self._accept_delta(report, now_s)
+            # Position 0 counts only in an opening, so that no token precedes its prompt.
+            return self._accept_delta(report, now_s) if report.position else []
         subrequest = self.subrequest
         if not subrequest.opened:
             subrequest.opened = self.job.answered = True

@@ -37,6 +37,10 @@ class Worker:
     def doubted(self) -> bool:
         return self.status.ping_s < self.doubted_s
 
+    @property
+    def available(self) -> bool:
+        return self.state == "ready" and not self.doubted
+
     def charge(self, room: int, amount: int) -> None:
         """Set what a room adds to the load. 0 takes it off."""
         self.load += amount - self.charges.pop(room, 0)
@@ -147,8 +151,7 @@ class Roster:
         able = [
             worker
             for worker in self.pool(role)
-            if worker.state == "ready"
-            and not worker.doubted
+            if worker.available
             and need.fingerprint in (None, worker.info.fingerprint)
             and need.fits(worker)
         ]

@@ -23,6 +23,9 @@ from kvrelay.scheduling.sequence import Sequence
 from kvrelay.scheduling.sizing import blocks_for
 from kvrelay.scheduling.step import ChunkResult
 
+_REPEATED_OFFERS = 16
+"""For each decode worker. It grants in order, so a lost offer matters only near the front."""
+
 
 @dataclass(slots=True, eq=False)
 class _Room:
@@ -45,6 +48,7 @@ class PrefillRole:
         # Rooms with blocks. A settled one stays until its last write has ended.
         self._rooms: dict[int, _Room] = {}
         self._queued: dict[int, _Room] = {}
+        self._writing: dict[int, _Room] = {}
         self._blocks_in_flight: Counter[str] = Counter()
 
     def submit(self, order: Submit, now_s: float) -> None:
@@ -116,16 +120,19 @@ class PrefillRole:
             self.end(room.id)
 
     def advance(self) -> None:
-        for room in self._rooms.values():
-            if room.state is State.WRITING:
-                self._write(room)
-                if room.opening and not room.targets:
-                    self._fire(room, Event.WRITTEN)
-                    self._parts.scheduler.remove(room.sequence)
+        for room in list(self._writing.values()):
+            self._write(room)
+            if room.opening and not room.targets:
+                self._fire(room, Event.WRITTEN)
+                self._parts.scheduler.remove(room.sequence)
 
     def repeat(self, now_s: float) -> None:
+        offers: Counter[Peer | None] = Counter()
         for room in self._rooms.values():
-            if room.state is not State.SETTLED:
+            if room.state is State.OFFERED and offers[room.decode] < _REPEATED_OFFERS:
+                offers[room.decode] += 1
+                self._announce(room)
+            elif room.state is State.SEALED:
                 self._announce(room)
 
     def waiting(self) -> int:
@@ -148,6 +155,10 @@ class PrefillRole:
         if following is None:
             return False
         room.state = following
+        if following is State.WRITING:
+            self._writing[room.id] = room
+        else:
+            self._writing.pop(room.id, None)
         self._announce(room)
         return True
 

@@ -1,7 +1,10 @@
 """A worker's logic, with no I/O and no clock: events go in, steps and actions come out."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+
+from msgspec.structs import astuple
 
 from kvrelay.engine.outbox import Outbox
 from kvrelay.engine.peers import Peers
@@ -240,16 +243,24 @@ class WorkerCore:
 
 def _problem_with(order: Submit, info: WorkerInfo) -> str | None:
     """Frontends check all this. A worker checks again what could otherwise bring it down."""
+    sampling = order.sampling
     known = len(order.prompt) + len(order.generated)
-    to_come = order.sampling.max_tokens - len(order.generated)
+    to_come = sampling.max_tokens - len(order.generated)
+    biased = [token_id for token_id, _ in sampling.logit_bias]
+    masked = sampling.stop_token_ids if sampling.min_tokens else ()
+    numbers = [*astuple(sampling), *(bias for _, bias in sampling.logit_bias)]
     if getattr(order, info.role) != info.peer:
         return "the request names another worker"
-    if max(order.prompt + order.generated) >= info.vocab_size:
+    if max([*order.prompt, *order.generated, *biased, *masked]) >= info.vocab_size:
         return "a token id is outside the vocabulary"
+    if any(isinstance(number, float) and not math.isfinite(number) for number in numbers):
+        return "a sampling parameter is not finite"
     if len(set(order.choices)) != len(order.choices):
         return "a choice is named twice"
     if order.prefill is None and len(order.choices) > 1:
         return "only a handoff can fork a prompt"
+    if order.prefill and order.decode and to_come <= 1:
+        return "nothing would be left to do after the handoff"
     if not fits(info, known, to_come, len(order.choices)):
         return "the request does not fit this worker's context length or KV pool"
     return None
