@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install run test lint format chaos clean
+.PHONY: install run test lint format chaos gpu-check image clean
 
 install: $(INSTALLED)
 	@scripts/provide-redis.sh .venv
@@ -10,7 +10,7 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt $(wildcard kernels/csrc/*)
 	@scripts/check-tools.sh "$(PYTHON)" "$(CXX)"
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,gpu]'
 	@touch $@
 
 # For example: make run ARGS="--decode 2 --port 9000"
@@ -32,6 +32,14 @@ format: install
 
 chaos: install
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+gpu-check: install
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
+
+# TARGET is cpu or cuda.
+TARGET ?= cpu
+image:
+	docker build --target $(TARGET) --tag kvrelay:$(TARGET) $(ARGS) .
 
 clean:
 	rm -rf .venv build dist

@@ -78,7 +78,7 @@ def _parameter(settings: type[ServiceSettings], name: str, field: FieldInfo) -> 
         kind = list[str]
     elif get_origin(field.annotation) is Literal:
         description += f" One of: {', '.join(get_args(field.annotation))}."
-    if field.default not in (None, []) and kind is not bool:
+    if field.default not in (None, [], "") and not field.default_factory and kind is not bool:
         description += f" Default: {field.default}."
     panels = (
         panel

@@ -107,9 +107,9 @@ class Intake:
             return
         hanging: Counter[str] = Counter()
         seats = len(scheduler.running)
-        for room in self._granted.values():
-            hanging[room.prefill.id] += len(room.sequence.blocks)
-            seats += len(room.sequence.choices) if room.state in _OPEN else 0
+        for held in self._granted.values():
+            hanging[held.prefill.id] += len(held.sequence.blocks)
+            seats += len(held.sequence.choices) if held.state in _OPEN else 0
         passed_over: set[str] = set()
         while room := self._oldest_offer(passed_over):
             sequence, peer_id = room.sequence, room.prefill.id

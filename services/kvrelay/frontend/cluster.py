@@ -54,7 +54,9 @@ class Cluster:
         finally:
             await self._ledger.close()
 
-    async def submit(self, request_id: str, prompts: Sequence[Prompt], listener: Listener) -> None:
+    async def submit(
+        self, request_id: str, prompts: Sequence[Prompt], listener: Listener, traceparent: str = ""
+    ) -> None:
         """Return once the request is on workers. Whatever happens, `release` must follow."""
         job = self._dispatcher.submit(request_id, prompts, listener, self._clock.now_s())
         placed = self._unplaced[job] = asyncio.Event()
@@ -117,6 +119,7 @@ class Cluster:
     def _flush(self) -> None:
         for send in self._dispatcher.take_sends():
             self._channel.send(send.to, send.message)
+        self._dispatcher.take_moves()
         for job in self._dispatcher.take_changed():
             self._ledger.note(job)
             if job.outcome:

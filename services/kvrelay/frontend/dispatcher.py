@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from kvrelay.frontend.errors import ApiError
-from kvrelay.frontend.job import Job, Room, Subrequest
+from kvrelay.frontend.job import Job, Move, Room, Subrequest
 from kvrelay.frontend.order import Listener, Prompt
 from kvrelay.frontend.roster import Need, Roster, Worker
 from kvrelay.protocol.actions import Send
@@ -57,11 +57,17 @@ class Dispatcher:
         self._on_probation: Job | None = None
         self._sends: list[Send] = []
         self._changed: dict[Job, None] = {}
+        self._moves: list[Move] = []
 
     # From the HTTP side.
 
     def submit(
-        self, request_id: str, prompts: Sequence[Prompt], listener: Listener, now_s: float
+        self,
+        request_id: str,
+        prompts: Sequence[Prompt],
+        listener: Listener,
+        now_s: float,
+        trace: str = "",
     ) -> Job:
         """Start a request, or raise ApiError with nothing sent."""
         size = sum(prompt.n for prompt in prompts)
@@ -69,7 +75,7 @@ class Dispatcher:
             self._check_pools(Need(len(prompt.tokens), prompt.sampling.max_tokens, prompt.n))
         if self.pending and self.pending + size > self._policy.max_pending:
             raise _overloaded(f"{self.pending} choices are already pending")
-        job = Job(request_id, listener, now_s + self._policy.request_timeout_s, size)
+        job = Job(request_id, listener, now_s + self._policy.request_timeout_s, size, trace=trace)
         self.jobs[request_id] = job
         self.pending += size
         for index, prompt in enumerate(prompts):
@@ -147,6 +153,10 @@ class Dispatcher:
         changed, self._changed = self._changed, {}
         return list(changed)
 
+    def take_moves(self) -> list[Move]:
+        moves, self._moves = self._moves, []
+        return moves
+
     # Placing.
 
     def _check_pools(self, need: Need) -> None:
@@ -170,6 +180,7 @@ class Dispatcher:
 
     def _park(self, room: Room) -> None:
         self._parked[room.id] = room.job.rooms[room.id] = room.subrequest.latest = room
+        self._moves.append(Move(room, "queued"))
         self._changed[room.job] = None
 
     def _place_parked(self, now_s: float) -> None:
@@ -271,6 +282,7 @@ class Dispatcher:
     def _reach(self, room: Room, stage: State) -> None:
         if not room.reach(stage):
             return
+        self._moves.append(Move(room, stage))
         self._changed[room.job] = None
         if room.prefill and stage != "prefilling":
             room.prefill.charge(room.id, 0)
@@ -279,7 +291,9 @@ class Dispatcher:
 
     # Ending.
 
-    def _close(self, room: Room) -> None:
+    def _close(self, move: Move) -> None:
+        room = move.room
+        self._moves.append(move)
         del room.job.rooms[room.id]
         self._changed[room.job] = None
         if self._parked.pop(room.id, None):
@@ -292,7 +306,7 @@ class Dispatcher:
                 self._sends.append(Send(worker.info.peer, Abort(room.id)))
 
     def _complete(self, room: Room) -> None:
-        self._close(room)
+        self._close(Move(room, "done"))
         subrequest, job = room.subrequest, room.job
         if not subrequest.unfinished:
             subrequest.outcome = "done"
@@ -318,7 +332,7 @@ class Dispatcher:
             return
         log.info("retrying %s-p%d (room %d): %s", room.job.id, subrequest.index, room.id, reason)
         self.retries["moved" if free else "lost"] += 1
-        self._close(room)
+        self._close(Move(room, "retried", reason))
         groups = [[c] for c in sorted(room.choices)] if subrequest.opened else [[*room.choices]]
         for choices in groups:
             generated = tuple(subrequest.accepted[choices[0]])
@@ -342,11 +356,11 @@ class Dispatcher:
         if job.outcome is not None:
             return
         job.outcome, job.error = outcome, error
-        for room in list(job.rooms.values()):
-            self._close(room)
         for subrequest in job.subrequests:
             if subrequest.outcome is None:
                 subrequest.outcome, subrequest.reason = others or outcome, reason
+        for room in list(job.rooms.values()):
+            self._close(Move(room, room.subrequest.outcome or outcome, room.subrequest.reason))
         job.listener.on_end(error)
 
 

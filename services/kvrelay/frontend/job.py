@@ -1,6 +1,7 @@
 """A request inside the frontend: its sub-requests, their rooms, and the tokens accepted. Pure."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -28,6 +29,7 @@ class Job:
     fingerprint: str | None = None
     """Of the first workers used. One answer never mixes two sets of weights."""
     answered: bool = False
+    trace: str = ""
     outcome: State | None = None
     error: ApiError | None = None
 
@@ -103,6 +105,7 @@ class Room:
             resumed=bool(self.generated),
             fingerprint=job.fingerprint if job.answered or job.placed else None,
             avoid=self.avoid,
+            home=prompt.home,
         )
 
     def order(self) -> Submit:
@@ -116,6 +119,8 @@ class Room:
             prefill=self.prefill.info.peer if self.prefill else None,
             decode=self.decode.info.peer if self.decode else None,
             cache_salt=prompt.cache_salt,
+            request=f"{self.job.id}-p{self.subrequest.index}",
+            trace=self.job.trace,
         )
 
     def reach(self, stage: State) -> bool:
@@ -165,3 +170,12 @@ class Room:
         if not self._ahead:
             self.gap_since_s = None
         return stopped
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    """A room has been made (`queued`), has reached a stage, or has closed."""
+
+    room: Room
+    state: State | Literal["retried"]
+    reason: str | None = None

@@ -8,6 +8,16 @@ from kvrelay.protocol.sampling import Finish, Sampling, Token
 
 
 @dataclass(frozen=True, slots=True)
+class Home:
+    """The workers, by id, that last computed the start of a prompt. Only ever a hint."""
+
+    prefill: str | None = None
+    decode: str | None = None
+    decode_tokens: int = 0
+    """How many of the prompt's leading tokens that decode worker has seen."""
+
+
+@dataclass(frozen=True, slots=True)
 class Prompt:
     """One validated prompt. It becomes one sub-request."""
 
@@ -15,6 +25,7 @@ class Prompt:
     sampling: Sampling
     n: int = 1
     cache_salt: str = ""
+    home: Home | None = None
 
 
 class Listener(Protocol):

@@ -3,10 +3,16 @@
 import logging
 from dataclasses import dataclass, field
 
+from kvrelay.frontend.order import Home
 from kvrelay.protocol.messages import RoleName, Status, WorkerInfo
 from kvrelay.scheduling.sizing import fits
 
 log = logging.getLogger(__name__)
+
+SHORT_PIECE_TOKENS = 512
+"""Decode itself computes a prompt that adds at most this, or at most as much as it holds."""
+NEARBY_TOKENS = 2048
+"""A prefill worker on decode's node is preferred until it has this much more work queued."""
 
 
 @dataclass(slots=True, eq=False)
@@ -58,6 +64,7 @@ class Need:
     resumed: bool = False
     fingerprint: str | None = None
     avoid: frozenset[str] = frozenset()
+    home: Home | None = None
 
     @property
     def roles(self) -> tuple[RoleName, ...]:
@@ -65,6 +72,11 @@ class Need:
 
     def fits(self, worker: Worker) -> bool:
         return fits(worker.info, self.known, self.to_come, self.choices)
+
+    def rank(self, worker: Worker) -> tuple[bool, bool]:
+        """What counts before load. Lower is better."""
+        at_home = self.home is not None and worker.id in (self.home.prefill, self.home.decode)
+        return worker.id in self.avoid, not at_home
 
 
 Pair = tuple[Worker | None, Worker | None]
@@ -129,6 +141,11 @@ class Roster:
     def choose(self, need: Need) -> Pair | None:
         """The least loaded workers that can take a room together."""
         prefills, decodes = self._able("prefill", need), self._able("decode", need)
+        home = need.home
+        if home and need.choices == 1 and decodes and decodes[0].id == home.decode:
+            added = need.known - home.decode_tokens
+            if added <= max(SHORT_PIECE_TOKENS, home.decode_tokens):
+                return None, decodes[0]
         pool = self.pool("prefill")
         if need.resumed and pool and not any(map(need.fits, pool)):
             # The answer has outgrown the prefill pool, so decode recomputes it.
@@ -136,9 +153,8 @@ class Roster:
         if "decode" not in need.roles:
             return (prefills[0], None) if prefills else None
         for decode in decodes:
-            for prefill in prefills:
-                if prefill.info.fingerprint == decode.info.fingerprint:
-                    return prefill, decode
+            if alike := [w for w in prefills if w.info.fingerprint == decode.info.fingerprint]:
+                return _nearest(alike, decode, need), decode
         return None
 
     def assign(self, worker: Worker, room: int, charge: int, now_s: float) -> None:
@@ -155,4 +171,14 @@ class Roster:
             and need.fingerprint in (None, worker.info.fingerprint)
             and need.fits(worker)
         ]
-        return sorted(able, key=lambda w: (w.id in need.avoid, w.load, w.last_turn))
+        return sorted(able, key=lambda w: (*need.rank(w), w.load, w.last_turn))
+
+
+def _nearest(prefills: list[Worker], decode: Worker, need: Need) -> Worker:
+    """The first, unless one that is nearly as good spares the blocks a trip between nodes."""
+    best = prefills[0]
+    for prefill in prefills if decode.info.node else ():
+        nearly = need.rank(prefill) == need.rank(best) and prefill.load <= best.load + NEARBY_TOKENS
+        if nearly and prefill.info.node == decode.info.node:
+            return prefill
+    return best

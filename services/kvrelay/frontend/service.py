@@ -29,7 +29,7 @@ async def _serve(own_id: str, settings: FrontendSettings, listener: socket.socke
     store = await Store.connect(settings.redis_url) if settings.redis_url else None
     model = ServedModel.load(settings)
     cluster = Cluster(own_id, settings, model.tokenizer_digest, store)
-    server = HttpServer(create_app(settings, model, cluster), listener)
+    server = HttpServer(create_app(settings, model, cluster, store), listener)
     stop = stop_signal()
     async with asyncio.TaskGroup() as tasks:
         background = tasks.create_task(cluster.run())

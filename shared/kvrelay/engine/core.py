@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from kvrelay.engine.outbox import Outbox
 from kvrelay.engine.peers import Peers
@@ -108,7 +108,7 @@ class WorkerCore:
     def on_mover(self, event: MoverEvent, now_s: float) -> None:
         match event:
             case Linked():
-                self._peers.on_linked(event.peer_id, now_s)
+                self._peers.on_linked(event, now_s)
             case Gone():
                 self._peers.on_gone(event.peer_id)
                 reason = f"NIXL lost its connection to worker {event.peer_id}"
@@ -158,7 +158,9 @@ class WorkerCore:
         self._role.advance()
         return step
 
-    def finish_step(self, results: list[ChunkResult]) -> None:
+    def finish_step(self, results: list[ChunkResult], now_s: float) -> None:
+        assert self._step_started_s is not None
+        self.scheduler.work.busy_s += now_s - self._step_started_s
         self._step_started_s, self._stuck = None, False
         for sequence, result in self.scheduler.complete(results):
             room = sequence.order.room
@@ -197,6 +199,9 @@ class WorkerCore:
             blocks=Blocks(
                 pool.total, pool.total - pool.free - quarantined, pool.cached, quarantined
             ),
+            queued_tokens=self.scheduler.queued_tokens(),
+            work=replace(self.scheduler.work),
+            links=self._peers.paths(),
         )
 
     def restart_reason(self, now_s: float) -> str | None:
@@ -229,6 +234,7 @@ class WorkerCore:
         elif other and not self._peers.meet(other, now_s):
             self._parts.close(room, Failure(room, "lost", f"worker {other.id} is gone"))
         else:
+            self.scheduler.work.rooms += 1
             self._role.submit(order, now_s)
 
     def _abort(self, abort: Abort) -> None:

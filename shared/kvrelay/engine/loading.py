@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from rich.console import Console
@@ -32,6 +33,7 @@ _LOG_INTERVAL_S = 2.0
 
 @dataclass(frozen=True, slots=True)
 class LoadedModel:
+    folder: Path
     decoder: Decoder
     backend: AnyBackend
     cache: torch.Tensor
@@ -77,6 +79,7 @@ def load_model(settings: EngineSettings) -> LoadedModel:
     layout = (_BLOCK_LAYOUT_VERSION, shape, backend.kv_dtype)
     identity = (weights.digest(), model, weights.dtype, settings.quantization, layout)
     return LoadedModel(
+        folder=folder,
         decoder=decoder,
         backend=backend,
         cache=cache,

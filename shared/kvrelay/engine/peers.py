@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from kvrelay.engine.outbox import Outbox
 from kvrelay.engine.recent import Recent
-from kvrelay.protocol.actions import Connect
-from kvrelay.protocol.messages import Greeting, Peer, Severed
+from kvrelay.protocol.actions import Connect, Linked
+from kvrelay.protocol.messages import Greeting, Link, Peer, Severed
 
 DATA_PATH_PATIENCE = 8
 """In heartbeat timeouts. The mover's probes can queue behind large writes."""
@@ -16,7 +16,8 @@ class _Link:
     peer: Peer
     heard_s: float
     linked_s: float
-    linked: bool = False
+    path: Link | None = None
+    """None until the data path has carried a round trip."""
 
 
 class Peers:
@@ -44,7 +45,10 @@ class Peers:
         return True
 
     def is_linked(self, peer_id: str) -> bool:
-        return peer_id in self._links and self._links[peer_id].linked
+        return peer_id in self._links and self._links[peer_id].path is not None
+
+    def paths(self) -> tuple[Link, ...]:
+        return tuple(link.path for link in self._links.values() if link.path)
 
     def on_greeting(self, sender: Peer, greeting: Greeting, now_s: float) -> bool:
         """False if the sender's blocks cannot be ours."""
@@ -53,7 +57,7 @@ class Peers:
         if self.meet(sender, now_s):
             link = self._links[sender.id]
             link.heard_s = now_s
-            if not link.linked:
+            if link.path is None:
                 self._outbox.do(Connect(sender.id, greeting.agent))
         return True
 
@@ -67,9 +71,10 @@ class Peers:
             self._outbox.send(sender, Severed())
         return True
 
-    def on_linked(self, peer_id: str, now_s: float) -> None:
-        if link := self._links.get(peer_id):
-            link.linked, link.linked_s = True, now_s
+    def on_linked(self, event: Linked, now_s: float) -> None:
+        if link := self._links.get(event.peer_id):
+            link.path = Link(event.peer_id, event.transport, event.bytes_per_s)
+            link.linked_s = now_s
 
     def on_gone(self, peer_id: str) -> None:
         self._gone[peer_id] = None

@@ -11,6 +11,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from kvrelay.engine.core import WorkerCore
+from kvrelay.engine.observer import Observer
 from kvrelay.transport.channel import Channel
 
 
@@ -32,7 +33,7 @@ class _LoadCollector(Collector):
         yield CounterMetricFamily("kvrelay_preemptions", "Sequences preempted.", preemptions)
 
 
-def probe_app(core: WorkerCore, channel: Channel) -> Starlette:
+def probe_app(core: WorkerCore, channel: Channel, observer: Observer) -> Starlette:
     registry = CollectorRegistry()
     registry.register(_LoadCollector(core))
     registry.register(channel.dropped_metric())

@@ -7,7 +7,7 @@ from typing import Protocol
 from kvrelay.engine.outbox import Outbox
 from kvrelay.engine.peers import Peers
 from kvrelay.engine.recent import Recent
-from kvrelay.protocol.actions import Landed, Written
+from kvrelay.protocol.actions import Closed, Landed, Written
 from kvrelay.protocol.messages import Failure, Handoff, Peer, Submit, WorkerInfo
 from kvrelay.scheduling.scheduler import Scheduler
 from kvrelay.scheduling.sequence import Sequence
@@ -36,6 +36,8 @@ class Parts:
         """Strike a room from the open ones, and tell its frontend if it failed."""
         self.tombstones[room] = writes
         frontend = self.owners.pop(room, None)
+        if frontend:
+            self.outbox.do(Closed(room, failure))
         if frontend and failure:
             self.outbox.report(frontend, failure)
 

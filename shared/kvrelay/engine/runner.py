@@ -1,11 +1,12 @@
 """Runs the scheduler's steps on the model: tokens in, KV blocks written, sampled tokens out."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 
+from kvrelay.engine.grammar import Grammars
 from kvrelay.engine.loading import load_model
 from kvrelay.engine.sampler import Distribution, SamplingError
 from kvrelay.kernels.backend import Floats, Placement
@@ -36,7 +37,24 @@ class Runner:
         """The KV pool: contiguous, and indexed by block."""
         self.num_blocks = len(self.cache)
         self.block_bytes = self.cache[0].nbytes
+        self.grammars = Grammars(loaded.folder, loaded.vocab_size)
+        self._last_results: list[ChunkResult] = []
         self._warm_up()
+
+    def launch(self, step: Step) -> Callable[[], list[ChunkResult]]:
+        """Start a step. The function returned waits for its results, and may be called on any
+        thread while the next step is launched. By then every block that the step writes is final.
+        """
+        chunks = tuple(map(self._resolve, step.chunks))
+        results = self._last_results = self.run(Step(chunks, step.copies))
+        return lambda: results
+
+    def _resolve(self, chunk: Chunk) -> Chunk:
+        if chunk.follows is None or not (drawn := self._last_results[chunk.follows].drawn):
+            return chunk
+        token, (draw,) = (drawn[0].id,), chunk.draws
+        draw = Draw(draw.choice, draw.prompt, draw.generated[:-1] + token)
+        return Chunk(token, chunk.start, chunk.blocks, chunk.sampling, (draw,))
 
     def run(self, step: Step) -> list[ChunkResult]:
         """Return a result for each chunk. By then every block that the step writes is final."""
@@ -60,7 +78,7 @@ class Runner:
         batch = _batch(chunks, self._block_size)
         self._decoder.forward(batch, cache)
         logits = self._decoder.logits(batch)
-        return [_sample(chunk, logits) for chunk in chunks]
+        return [_sample(chunk, logits, self.grammars) for chunk in chunks]
 
     def _warm_up(self) -> None:
         """Run one token in a block of its own, which leaves the pool's pages untouched."""
@@ -98,7 +116,7 @@ def _batch(chunks: Sequence[Chunk], block_size: int) -> Batch:
     return Batch(np.array(tokens, np.int32), placement, np.array(wanted, np.int32))
 
 
-def _sample(chunk: Chunk, logits: Iterator[Floats]) -> ChunkResult:
+def _sample(chunk: Chunk, logits: Iterator[Floats], grammars: Grammars) -> ChunkResult:
     """Take all of this chunk's rows from `logits`, even after an error: the next chunk's follow."""
     scores: list[Token] = []
     drawn: list[Token] = []
@@ -109,7 +127,10 @@ def _sample(chunk: Chunk, logits: Iterator[Floats]) -> ChunkResult:
             if row < len(chunk.scored):
                 scores.append(distribution.score(chunk.scored[row], chunk.sampling.logprobs or 0))
             if row == len(chunk.tokens) - 1:
-                drawn = [distribution.draw(chunk.sampling, draw) for draw in chunk.draws]
+                sampling = chunk.sampling
+                for draw in chunk.draws:
+                    allowed = grammars.allowed(sampling, draw) if sampling.grammar else None
+                    drawn.append(distribution.draw(sampling, draw, allowed))
         except SamplingError as failure:
             error = str(failure)
     return ChunkResult(error=error) if error else ChunkResult(tuple(drawn), tuple(scores))

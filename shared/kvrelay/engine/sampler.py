@@ -41,8 +41,12 @@ class Distribution:
         self._log_total: float | None = None
         self._top: dict[int, tuple[tuple[int, float], ...]] = {}
 
-    def draw(self, sampling: Sampling, draw: Draw) -> Token:
+    def draw(
+        self, sampling: Sampling, draw: Draw, allowed: NDArray[np.bool_] | None = None
+    ) -> Token:
         logits = _adjust(self._logits, sampling, draw)
+        if allowed is not None:
+            logits = np.where(allowed, logits, np.float32(-np.inf))
         token_id = _choose(logits, sampling, _uniform(sampling.seed, draw))
         if sampling.logprobs is None:
             return Token(token_id)

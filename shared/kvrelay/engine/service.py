@@ -86,7 +86,7 @@ async def _work(
     worker: "Worker", settings: WorkerSettings, store: Store | None, listener: socket.socket
 ) -> int:
     stop = stop_signal()
-    server = HttpServer(probe_app(worker.core, worker.channel), listener)
+    server = HttpServer(probe_app(worker.core, worker.channel, worker.observer), listener)
     info = worker.core.info
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(worker.run()), group.create_task(server.run())]

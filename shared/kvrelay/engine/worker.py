@@ -11,10 +11,11 @@ import threading
 from collections.abc import Callable
 
 from kvrelay.engine.core import Policy, WorkerCore
+from kvrelay.engine.observer import Observer
 from kvrelay.engine.role import Parts, Role
 from kvrelay.engine.runner import Runner
-from kvrelay.protocol.actions import MoverEvent, Send
-from kvrelay.protocol.messages import PROTOCOL_VERSION, Message, Peer, RoleName, WorkerInfo
+from kvrelay.protocol.actions import Closed, MoverEvent, Send
+from kvrelay.protocol.messages import PROTOCOL_VERSION, Message, Peer, RoleName, Submit, WorkerInfo
 from kvrelay.runtime.clock import HEARTBEAT_S, AwakeClock
 from kvrelay.runtime.settings import WorkerSettings
 from kvrelay.scheduling.scheduler import Limits
@@ -36,6 +37,7 @@ class Worker:
         self._loop = asyncio.get_running_loop()
         self._inbox: asyncio.Queue[MoverEvent | list[ChunkResult] | Exception] = asyncio.Queue()
         self._steps: queue.SimpleQueue[Step] = queue.SimpleQueue()
+        self._launched: queue.SimpleQueue[Callable[[], list[ChunkResult]]] = queue.SimpleQueue()
         self.channel = Channel(own_id, settings.cluster_secret, self._on_message)
         self.channel.listen(settings.host, settings.control_port, advertise_host)
         self.runner = runner = Runner(settings)
@@ -51,6 +53,7 @@ class Worker:
             block_size=settings.block_size,
             block_bytes=runner.block_bytes,
             num_blocks=runner.num_blocks,
+            node=settings.node,
         )
         policy = Policy(
             Limits(settings.max_num_seqs, settings.max_num_batched_tokens, max_prompt_tokens),
@@ -59,11 +62,12 @@ class Worker:
             step_timeout_s=settings.step_timeout_s,
         )
         self.core = WorkerCore(info, self._mover.agent, policy, role)
+        self.observer = Observer(info)
         self.clock = AwakeClock()
 
     async def run(self) -> None:
         """Work until cancelled. A fault on any thread is raised here."""
-        for body in (self._compute, self._mover.run):
+        for body in (self._launch, self._collect, self._mover.run):
             threading.Thread(target=self._guard, args=(body,), daemon=True).start()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.channel.run())
@@ -78,12 +82,24 @@ class Worker:
         if step := self.core.next_step(self.clock.now_s()):
             self._steps.put(step)
         for action in self.core.take_actions():
+            self.observer.see(action)
             if isinstance(action, Send):
                 self.channel.send(action.to, action.message)
-            else:
+            elif not isinstance(action, Closed):
                 self._mover.do(action)
 
     def _on_message(self, sender: Peer, message: Message) -> bool:
+        grammar = message.sampling.grammar if isinstance(message, Submit) else ""
+        if grammar and not self.runner.grammars.is_prepared(grammar):
+            # Compiling on the compute thread would pause every stream. To the core, the message
+            # is merely late.
+            compiled = self._loop.run_in_executor(None, self.runner.grammars.prepare, grammar)
+            compiled.add_done_callback(lambda _: self._deliver(sender, message))
+            return True
+        return self._deliver(sender, message)
+
+    def _deliver(self, sender: Peer, message: Message) -> bool:
+        self.observer.see(message)
         understood = self.core.on_message(sender, message, self.clock.now_s())
         self.flush()
         return understood
@@ -94,8 +110,9 @@ class Worker:
             if isinstance(item, Exception):
                 raise item
             if isinstance(item, list):
-                self.core.finish_step(item)
+                self.core.finish_step(item, self.clock.now_s())
             else:
+                self.observer.see(item)
                 self.core.on_mover(item, self.clock.now_s())
             self.flush()
 
@@ -104,9 +121,13 @@ class Worker:
     def _post(self, item: MoverEvent | list[ChunkResult] | Exception) -> None:
         self._loop.call_soon_threadsafe(self._inbox.put_nowait, item)
 
-    def _compute(self) -> None:
+    def _launch(self) -> None:
         while True:
-            self._post(self.runner.run(self._steps.get()))
+            self._launched.put(self.runner.launch(self._steps.get()))
+
+    def _collect(self) -> None:
+        while True:
+            self._post(self._launched.get()())
 
     def _guard(self, body: Callable[[], None]) -> None:
         try:

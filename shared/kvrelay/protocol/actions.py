@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvrelay.protocol.messages import Message, Peer
+from kvrelay.protocol.messages import Failure, Message, Peer
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,8 +33,16 @@ class Watch:
     """A write is about to land: look for it closely."""
 
 
+@dataclass(frozen=True, slots=True)
+class Closed:
+    """A room is over on this worker. Nothing need be done: this is for logs and traces."""
+
+    room: int
+    failure: Failure | None
+
+
 MoverAction = Connect | Write | Watch
-Action = Send | MoverAction
+Action = Send | Closed | MoverAction
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +50,8 @@ class Linked:
     """The data path to this peer has just carried a round trip."""
 
     peer_id: str
+    transport: str = ""
+    bytes_per_s: float | None = None
 
 
 @dataclass(frozen=True, slots=True)

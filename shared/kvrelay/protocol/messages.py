@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from kvrelay.protocol.sampling import Count, Finish, Sampling, Token
 
@@ -47,6 +47,10 @@ class Submit(_Tagged, frozen=True):
     decode: Peer | None
     """None when the first token is also the last."""
     cache_salt: str = ""
+    request: str = ""
+    """The sub-request's id, for logs."""
+    trace: str = ""
+    """A W3C traceparent, if the request is traced."""
 
 
 class Abort(_Tagged, frozen=True):
@@ -105,6 +109,7 @@ class WorkerInfo(Struct, frozen=True):
     block_size: Annotated[int, Meta(ge=1)]
     block_bytes: int
     num_blocks: Count
+    node: str = ""
 
 
 class Blocks(Struct, frozen=True):
@@ -116,12 +121,41 @@ class Blocks(Struct, frozen=True):
     quarantined: int
 
 
+class Work(Struct):
+    """What a worker has done since it started. Differences give its load and its speed."""
+
+    rooms: int = 0
+    prompt_tokens: int = 0
+    """Of the sequences admitted, cached or not. On decode these are recomputed or local ones."""
+    cached_tokens: int = 0
+    computed_tokens: int = 0
+    """Rows of all steps."""
+    generated_tokens: int = 0
+    context_tokens: int = 0
+    """Summed over all chunks: the length of the sequence at the chunk's end."""
+    steps: int = 0
+    busy_s: float = 0.0
+
+
+class Link(Struct, frozen=True):
+    """A data path to one peer."""
+
+    peer_id: str
+    transport: str
+    bytes_per_s: float | None = None
+    """As measured. None until something has been written."""
+
+
 class Load(Struct, frozen=True):
     running: int
     waiting: int
     kv_bytes_sent: int
     kv_bytes_received: int
     blocks: Blocks
+    queued_tokens: int = 0
+    """Known tokens of the scheduler's sequences that are still to be computed."""
+    work: Work = field(default_factory=Work)
+    links: tuple[Link, ...] = ()
 
 
 class Status(_Tagged, frozen=True):

@@ -36,6 +36,8 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     """How many of the likeliest tokens to report. With None, no logprob is computed at all."""
     score_prompt: bool = False
     """Report logprobs for the prompt's tokens as well."""
+    grammar: str = ""
+    """In llguidance's form. Each draw is limited to the tokens that it allows next."""
 
 
 class Token(Struct, frozen=True, array_like=True):

@@ -1,6 +1,7 @@
 """Every option, declared once. A field `a_b` is the flag `--a-b` and the variable `KVRELAY_A_B`."""
 
-from typing import Annotated, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -11,6 +12,10 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def _split_commas(value: str | list[str]) -> list[str]:
     joined = value if isinstance(value, str) else ",".join(value)
     return [item.strip() for item in joined.split(",") if item.strip()]
+
+
+def _by_device(cpu: int, gpu: int) -> Callable[[dict[str, Any]], int]:
+    return lambda given: cpu if given.get("device") == "cpu" else gpu
 
 
 Several = Annotated[list[str], NoDecode, BeforeValidator(_split_commas)]
@@ -49,6 +54,8 @@ class ServiceSettings(BaseSettings):
     """After SIGTERM, how long to go on with running requests."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe messages to log."""
+    log_format: Literal["text", "json"] = "text"
+    """json writes one object per line, with the request and room where there is one."""
 
 
 class FrontendSettings(ServiceSettings):
@@ -74,6 +81,8 @@ class FrontendSettings(ServiceSettings):
     """How long a request waits while a pool has no worker that can take it."""
     request_timeout_s: float = Field(3600, gt=0)
     """The deadline of each request."""
+    session_ttl_s: int = Field(3600, ge=1)
+    """How long a session outlives its last use."""
 
 
 class EngineSettings(ServiceSettings):
@@ -81,8 +90,16 @@ class EngineSettings(ServiceSettings):
 
     device: str = Field("cpu", pattern=r"^(cpu|cuda(:\d+)?)$")
     """cpu, cuda or cuda:N."""
-    backend: Literal["auto", "native", "torch"] = "auto"
-    """The kernels. auto is native on the CPU, and torch on CUDA."""
+    backend: Literal["auto", "native", "triton", "torch"] = "auto"
+    """The kernels. auto is native on the CPU, and triton on CUDA."""
+    deterministic: bool = False
+    """On a GPU, give the same bits in any batch, at some cost in speed. The CPU always does."""
+    enforce_eager: bool = False
+    """Use no CUDA graphs."""
+    load_format: Literal["safetensors", "dummy"] = "safetensors"
+    """dummy makes random weights from config.json alone, for benchmarks."""
+    tensor_parallel_size: int = Field(1, ge=1)
+    """How many processes, each with a GPU of its own on CUDA, share one worker's model."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The type in which weights are kept. auto follows the checkpoint."""
     quantization: Literal["none"] = "none"
@@ -92,11 +109,15 @@ class EngineSettings(ServiceSettings):
     block_size: int = Field(16, ge=1, le=1024)
     """Tokens per KV block."""
     kv_blocks: int | None = Field(None, ge=2)
-    """KV blocks per worker. Default: four full contexts, or what memory allows."""
-    max_num_seqs: int = Field(64, ge=1)
-    """The most sequences that a worker runs at once."""
-    max_num_batched_tokens: int = Field(256, ge=1)
-    """The most tokens in one step. Longer prompts are computed in chunks."""
+    """KV blocks per worker. Default: four full contexts on the CPU, and what fits on a GPU."""
+    gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
+    """The share of a GPU's memory for the model and the KV pool."""
+    refuse_tcp: bool = False
+    """Pair with no worker that KV blocks could reach only over TCP."""
+    max_num_seqs: int = Field(default_factory=_by_device(64, 512), ge=1)
+    """The most sequences that a worker runs at once. Default: 64, or 512 on a GPU."""
+    max_num_batched_tokens: int = Field(default_factory=_by_device(256, 8192), ge=1)
+    """The most tokens in one step; longer prompts go in chunks. Default: 256, or 8192 on a GPU."""
     max_waiting: int = Field(2048, ge=1)
     """The most sub-requests that wait on one worker."""
     step_timeout_s: float = Field(120, gt=0)
@@ -110,6 +131,8 @@ class WorkerSettings(EngineSettings):
     """The ZeroMQ port. 0 takes a free one."""
     advertise_host: str | None = None
     """The address at which other services reach this one. Default: --host, or this machine's."""
+    node: str = ""
+    """The machine's name. Frontends prefer a pair of workers on one."""
 
 
 class UpSettings(FrontendSettings, EngineSettings):
@@ -117,5 +140,9 @@ class UpSettings(FrontendSettings, EngineSettings):
     """How many prefill workers to run."""
     decode: int = Field(1, ge=1)
     """How many decode workers to run."""
+    prefill_tensor_parallel_size: int | None = Field(None, ge=1)
+    """--tensor-parallel-size for the prefill pool alone."""
+    decode_tensor_parallel_size: int | None = Field(None, ge=1)
+    """--tensor-parallel-size for the decode pool alone."""
     frontends: int = Field(1, ge=1)
     """How many frontends to run. Frontend k listens on port + k."""

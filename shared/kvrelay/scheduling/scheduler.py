@@ -8,6 +8,7 @@ gets blocks for all its known tokens on admission, so one that only prefills is 
 from collections import deque
 from dataclasses import dataclass
 
+from kvrelay.protocol.messages import Work
 from kvrelay.scheduling.pool import BlockPool
 from kvrelay.scheduling.sequence import Sequence
 from kvrelay.scheduling.sizing import blocks_for
@@ -32,6 +33,7 @@ class Scheduler:
         self.running: dict[Sequence, None] = {}
         """Oldest first."""
         self.preemptions = 0
+        self.work = Work()
         self._refused: Sequence | None = None
         self._copies: list[tuple[int, int]] = []
         self._in_step: dict[Sequence, Chunk] = {}
@@ -42,6 +44,9 @@ class Scheduler:
     def owes_blocks(self) -> bool:
         """Whether the next in line was preempted or refused. Then nothing newer may reserve."""
         return bool(self.waiting) and (self.waiting[0].opened or self.waiting[0] is self._refused)
+
+    def queued_tokens(self) -> int:
+        return sum(each.remaining for each in (*self.waiting, *self.running) if each.remaining > 1)
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -129,7 +134,11 @@ class Scheduler:
     def complete(self, results: list[ChunkResult]) -> list[tuple[Sequence, ChunkResult]]:
         """Account for the step, and return the results of the sequences that are still wanted."""
         wanted = []
+        self.work.steps += 1
         for (sequence, chunk), result in zip(self._in_step.items(), results, strict=True):
+            self.work.computed_tokens += len(chunk.tokens)
+            self.work.context_tokens += chunk.start + len(chunk.tokens)
+            self.work.generated_tokens += len(result.drawn)
             if sequence not in self.running:
                 continue
             if result.error is None:
@@ -171,6 +180,8 @@ class Scheduler:
             self._refused = sequence
             return None
         self.running[self.waiting.popleft()] = None
+        self.work.prompt_tokens += length
+        self.work.cached_tokens += sequence.computed
         return sequence
 
     def _publish(self, sequence: Sequence) -> None:

@@ -3,13 +3,12 @@
 Everything here is immutable, since the runner reads it on another thread.
 """
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from kvrelay.protocol.sampling import Sampling, Token
 
 
-@dataclass(frozen=True, slots=True)
-class Draw:
+class Draw(Struct, frozen=True, gc=False):
     """A token to sample from a chunk's last row, at position `len(generated)`."""
 
     choice: int
@@ -17,8 +16,7 @@ class Draw:
     generated: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
+class Chunk(Struct, frozen=True, gc=False):
     """Consecutive tokens of one sequence. The cache already holds its first `start` tokens."""
 
     tokens: tuple[int, ...]
@@ -30,17 +28,22 @@ class Chunk:
     """Empty in the middle of a prompt; one for each choice at its end."""
     scored: tuple[int, ...] = ()
     """Report the logprob that row i gives to `scored[i]`. May be shorter than `tokens`."""
+    follows: int | None = None
+    """If set, the chunk's one token was not known when the step was planned.
+
+    It is what the chunk at this index of the step before draws. `tokens` holds a stand-in, and so
+    does the end of the draw's `generated`. If that chunk failed or drew a stop token, nobody
+    reads this one's result.
+    """
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
+class Step(Struct, frozen=True, gc=False):
     chunks: tuple[Chunk, ...]
     copies: tuple[tuple[int, int], ...] = ()
     """(source, destination) blocks, copied before the chunks run."""
 
 
-@dataclass(frozen=True, slots=True)
-class ChunkResult:
+class ChunkResult(Struct, frozen=True, gc=False):
     drawn: tuple[Token, ...] = ()
     scores: tuple[Token, ...] = ()
     error: str | None = None

@@ -8,7 +8,7 @@ from fastapi import Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from kvrelay.frontend.api import tokenizing
+from kvrelay.frontend.api import page, pools, sessions, tokenizing
 from kvrelay.frontend.api.access import Keys
 from kvrelay.frontend.api.body import BodyReader
 from kvrelay.frontend.api.exchange import Exchange
@@ -20,9 +20,12 @@ from kvrelay.frontend.cluster import Cluster
 from kvrelay.frontend.errors import ApiError
 from kvrelay.runtime.settings import FrontendSettings
 from kvrelay.state.records import RequestRecord
+from kvrelay.state.store import Store
 
 
-def create_app(settings: FrontendSettings, model: ServedModel, cluster: Cluster) -> FastAPI:
+def create_app(
+    settings: FrontendSettings, model: ServedModel, cluster: Cluster, store: Store | None = None
+) -> FastAPI:
     keys = Keys(settings.api_key, settings.admin_key)
     app = FastAPI(
         openapi_url=None,
@@ -91,6 +94,9 @@ def create_app(settings: FrontendSettings, model: ServedModel, cluster: Cluster)
     async def metrics() -> Response:
         return bytes_response(cluster.metrics(), CONTENT_TYPE_LATEST)
 
+    sessions.add_routes(app, settings, model, cluster, store, bodies)
+    pools.add_routes(app, cluster, store, bodies)
+    page.add_routes(app, model, cluster)
     return app
 
 

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
 
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -29,12 +30,14 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with asyncio.TaskGroup() as tasks:
-            serving = tasks.create_task(self._serve(send))
+            serving = tasks.create_task(
+                self._serve(Headers(scope=scope).get("traceparent", ""), send)
+            )
             watching = tasks.create_task(_disconnect(receive))
             serving.add_done_callback(lambda _: watching.cancel())
             watching.add_done_callback(lambda _: serving.cancel())
 
-    async def _serve(self, send: Send) -> None:
+    async def _serve(self, traceparent: str, send: Send) -> None:
         request_id, job = self._shape.request_id, self._shape.job
         # Until generation ends the cluster keeps the deadline. After that nothing else would
         # take a request's share of --max-pending back from a client that has stopped reading.
@@ -49,7 +52,7 @@ class Exchange(Response):
         with contextlib.suppress(TimeoutError):
             async with patience:
                 try:
-                    await self._cluster.submit(request_id, job.prompts, answer)
+                    await self._cluster.submit(request_id, job.prompts, answer, traceparent)
                     await (self._stream if job.stream else self._send_whole)(answer, send)
                 except ApiError as error:
                     await _send_response(error_response(error, request_id), send)

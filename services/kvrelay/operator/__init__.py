@@ -1,0 +1,1 @@
+"""Sizes the two pools."""

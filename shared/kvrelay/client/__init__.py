@@ -1,0 +1,1 @@
+"""A client for what the `openai` package lacks."""
