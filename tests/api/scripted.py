@@ -74,14 +74,18 @@ class ScriptedCluster:
     def last_prompts(self) -> Sequence[Prompt]:
         return list(self.submitted.values())[-1]
 
-    async def submit(self, request_id: str, prompts: Sequence[Prompt], listener: Listener) -> None:
+    async def submit(
+        self, request_id: str, prompts: Sequence[Prompt], listener: Listener, traceparent: str = ""
+    ) -> None:
         self.submitted[request_id] = prompts
         if self.before_placing:
             await self.before_placing()
         task = asyncio.create_task(self._run(request_id, prompts, listener))
         self._running[request_id] = task, listener
 
-    async def _run(self, request_id: str, prompts: Sequence[Prompt], listener: Listener) -> None:
+    async def _run(
+        self, request_id: str, prompts: Sequence[Prompt], listener: Listener, traceparent: str = ""
+    ) -> None:
         error = None
         try:
             for _ in play(prompts, listener, self.script):

@@ -1,12 +1,12 @@
 """One answer, whatever else is in the step or was in the blocks; and errors that stay put."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from kvrelay.kernels.native import instruction_sets
 from kvrelay.protocol.sampling import Sampling
