@@ -44,7 +44,8 @@ def run_cluster(settings: UpSettings) -> None:
     # The config first, so that an unsupported model is refused before its weights are fetched.
     config = read_config(locate(settings.model, settings.revision, weights=False))
     config.context_len(settings.max_model_len)
-    locate(settings.model, settings.revision, weights=True)
+    if settings.load_format != "dummy":
+        locate(settings.model, settings.revision, weights=True)
     with tempfile.TemporaryDirectory(prefix="kvrelay-") as folder:
         asyncio.run(_LocalCluster(settings, ports, Path(folder)).run())
 
@@ -97,6 +98,7 @@ class _LocalCluster:
     def _worker(self, role: str, number: int, control_port: int) -> Child:
         settings = self._settings
         share = len(os.sched_getaffinity(0)) // (settings.prefill + settings.decode)
+        size = getattr(settings, f"{role}_tensor_parallel_size") or settings.tensor_parallel_size
         variables = environment(
             settings,
             WorkerSettings,
@@ -104,6 +106,7 @@ class _LocalCluster:
             port=0,
             control_port=control_port,
             threads=settings.threads or max(1, share),
+            tensor_parallel_size=size,
             redis_url=self._redis_url,
             cluster_secret=self._secret,
         )
