@@ -4,6 +4,7 @@ Ops write into arrays that the caller owns, and may run as late as the end of th
 `queue()`. Activations are [rows, width]; a range of an array's rows is an array too.
 """
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -14,6 +15,8 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.int32]
+Reduce = Callable[[torch.Tensor], object]
+"""Sums a tensor, in place, across the ranks that share a model."""
 
 Array = TypeVar("Array")
 Matrix = TypeVar("Matrix")
@@ -112,6 +115,9 @@ class Backend(Protocol[Array, Matrix, Paging]):
 
     def keep_rows(self, x: Array, rows: Indices) -> None:
         """Move these rows, which ascend, to the top of `x`."""
+
+    def reduce(self, x: Array, across_ranks: Reduce) -> None:
+        """Apply `across_ranks` to `x`, after the ops before this one and before those after."""
 
 
 AnyBackend = Backend[Any, Any, Any]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from kvrelay.kernels import _cpu
-from kvrelay.kernels.backend import Floats, Placement
+from kvrelay.kernels.backend import Floats, Placement, Reduce
 from kvrelay.kernels.pages import Arena
 
 MAX_HEAD_DIM = _cpu.MAX_HEAD_DIM
@@ -81,3 +81,8 @@ class NativeBackend:
             self._queue.run(self.threads)
         finally:
             self._queue.clear()
+
+    def reduce(self, x: Floats, across_ranks: Reduce) -> None:
+        self._queue.run(self.threads)
+        self._queue.clear()
+        across_ranks(torch.from_numpy(x))

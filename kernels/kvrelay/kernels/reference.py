@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.kernels.backend import Floats, Indices, Placement
+from kvrelay.kernels.backend import Floats, Indices, Placement, Reduce
 
 # Attention is batched up to this many (row, position) pairs, which bounds the scores' memory,
 # and up to this many positions, which bounds that of the gathered keys and values.
@@ -173,6 +173,9 @@ class TorchBackend:
 
     def keep_rows(self, x: Tensor, rows: Indices) -> None:
         x[: len(rows)] = x[self._index(rows)]
+
+    def reduce(self, x: Tensor, across_ranks: Reduce) -> None:
+        across_ranks(x)
 
     def _index(self, indices: Indices) -> Tensor:
         return torch.tensor(indices, dtype=torch.int64, device=self.device)

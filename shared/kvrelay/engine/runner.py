@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from kvrelay.engine.grammar import Grammars
-from kvrelay.engine.loading import load_model
+from kvrelay.engine.loading import LoadedModel, load_model
 from kvrelay.engine.sampler import Distribution, SamplingError
 from kvrelay.kernels.backend import Floats, Placement
 from kvrelay.models.decoder import Batch
@@ -21,9 +21,9 @@ log = logging.getLogger(__name__)
 class Runner:
     """Any thread may call `run`, but only one at a time."""
 
-    def __init__(self, settings: EngineSettings) -> None:
-        """Load and warm up the model, or raise StartupError."""
-        loaded = load_model(settings)
+    def __init__(self, settings: EngineSettings, loaded: LoadedModel | None = None) -> None:
+        """Load the model, unless it is given, and warm it up; or raise StartupError."""
+        loaded = loaded or load_model(settings)
         self._decoder = loaded.decoder
         self._block_size = settings.block_size
         self.backend = loaded.backend

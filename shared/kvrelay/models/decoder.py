@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kvrelay.kernels.backend import AnyBackend, Floats, Indices, Placement
+from kvrelay.kernels.backend import AnyBackend, Floats, Indices, Placement, Reduce
 from kvrelay.models.config import Architecture
 from kvrelay.models.rotary import Rotary
 from kvrelay.models.weights import EMBEDDING, HEAD, Weights
@@ -65,9 +65,20 @@ def activation_bytes(model: Architecture, rows: int) -> int:
 
 
 class Decoder:
-    def __init__(self, model: Architecture, weights: Weights, ops: AnyBackend, rows: int) -> None:
-        """`rows` is the largest batch to prepare for. A larger one is still served."""
+    def __init__(
+        self,
+        model: Architecture,
+        weights: Weights,
+        ops: AnyBackend,
+        rows: int,
+        reduce: Reduce | None = None,
+    ) -> None:
+        """`rows` is the largest batch to prepare for. A larger one is still served.
+
+        With `reduce`, `model` and `weights` are one rank's share of the heads and of the MLP.
+        """
         self._model = model
+        self._reduce = reduce
         self._ops = ops
         self._rotary = Rotary(model)
         self._embedding = ops.pack(weights.read(EMBEDDING), None)
@@ -104,11 +115,11 @@ class Decoder:
                     x = x.top(wanted)
                     paging = ops.page(cache, batch.placement.select(batch.wanted))
                 ops.attend(x.q, paging, index, model.windows[index], x.attended)
-                ops.linear(x.attended, layer.output, x.hidden)
+                self._project(x.attended, layer.output, x.hidden)
                 ops.add_rms_norm(x.residual, x.hidden, layer.mlp_norm, eps, x.hidden)
                 ops.linear(x.hidden, layer.gate_up, x.gate_up)
                 ops.silu_mul(x.gate_up, x.gated)
-                ops.linear(x.gated, layer.down, x.hidden)
+                self._project(x.gated, layer.down, x.hidden)
             ops.add_rms_norm(x.residual, x.hidden, self._norm, eps, x.hidden)
 
     def logits(self, batch: Batch) -> Iterator[Floats]:
@@ -120,6 +131,12 @@ class Decoder:
             with self._ops.queue():
                 self._ops.linear(rows, self._head, logits)
             yield from self._ops.download(logits)
+
+    def _project(self, x: Any, matrix: Any, out: Any) -> None:
+        """A linear layer whose inputs are divided among the ranks."""
+        self._ops.linear(x, matrix, out)
+        if self._reduce and len(out):
+            self._ops.reduce(out, self._reduce)
 
     def _allocate(self, rows: int) -> _Activations:
         return _Activations(*(self._ops.empty(rows, width) for width in _widths(self._model)))
