@@ -145,24 +145,24 @@ class WorkerCore:
     # Steps and actions.
 
     def next_step(self, now_s: float) -> Step | None:
-        """Call after every event. There is no step while the last one is running."""
-        step = None
-        if self._step_started_s is None:
-            step, admitted = self.scheduler.schedule()
-            self._step_started_s = None if step is None else now_s
-            for sequence in admitted:
-                if not sequence.opened:
-                    room = sequence.order.room
-                    self._outbox.report(self._owners[room], Started(room))
-                self._role.on_admitted(sequence)
+        """After every event, call until there is none. Steps must run and finish in order."""
+        step, admitted = self.scheduler.schedule()
+        for sequence in admitted:
+            if not sequence.opened:
+                room = sequence.order.room
+                self._outbox.report(self._owners[room], Started(room))
+            self._role.on_admitted(sequence)
+        if step and self._step_started_s is None:
+            self._step_started_s = now_s
         self._role.advance()
         return step
 
     def finish_step(self, results: list[ChunkResult], now_s: float) -> None:
         assert self._step_started_s is not None
         self.scheduler.work.busy_s += now_s - self._step_started_s
-        self._step_started_s, self._stuck = None, False
-        for sequence, result in self.scheduler.complete(results):
+        wanted = self.scheduler.complete(results)
+        self._step_started_s, self._stuck = now_s if self.scheduler.busy else None, False
+        for sequence, result in wanted:
             room = sequence.order.room
             if room not in self._owners:
                 continue  # Another of its choices has just failed.

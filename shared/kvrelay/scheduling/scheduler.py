@@ -3,10 +3,16 @@
 Older sequences come first. One that needs a block when none is free preempts the youngest, which
 is later recomputed. So the oldest always advances, and a full pool cannot deadlock. A sequence
 gets blocks for all its known tokens on admission, so one that only prefills is never preempted.
+
+Two steps can be in flight, so that the device never waits for the host. The second is planned
+before the first one's tokens are known. If one of those ends its sequence, the second step's row
+is wasted: its result is dropped, and its KV is never published.
 """
 
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain, islice
 
 from kvrelay.protocol.messages import Work
 from kvrelay.scheduling.pool import BlockPool
@@ -23,6 +29,15 @@ class Limits:
     """The part of a step that prompts may take. It bounds the pause that they cause streams."""
 
 
+@dataclass(frozen=True, slots=True)
+class _Flight:
+    step: Step
+    index_of: dict[Sequence, int]
+    """The sequence of each chunk, in order."""
+    pinned: list[int]
+    """Blocks that no sequence holds for the step. They are released when it completes."""
+
+
 class Scheduler:
     def __init__(self, pool: BlockPool, block_size: int, limits: Limits) -> None:
         self.pool = pool
@@ -36,9 +51,11 @@ class Scheduler:
         self.work = Work()
         self._refused: Sequence | None = None
         self._copies: list[tuple[int, int]] = []
-        self._in_step: dict[Sequence, Chunk] = {}
-        # The step in flight reads and writes these, so they are released when it completes.
-        self._pinned: list[int] = []
+        self._flights: deque[_Flight] = deque()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._flights)
 
     @property
     def owes_blocks(self) -> bool:
@@ -61,8 +78,8 @@ class Scheduler:
             del self.running[sequence]
         elif not sequence.blocks and sequence in self.waiting:
             self.waiting.remove(sequence)
-        if sequence in self._in_step:
-            self._pinned += sequence.blocks
+        if users := [flight for flight in self._flights if sequence in flight.index_of]:
+            users[-1].pinned.extend(sequence.blocks)
         else:
             self.pool.release(sequence.blocks)
         sequence.blocks = []
@@ -77,7 +94,7 @@ class Scheduler:
         self.pool.retain(hits)
         sequence.blocks = hits + self.pool.allocate(count - len(hits))
         sequence.published = len(hits)
-        sequence.computed = sequence.cached_tokens = len(hits) * self.block_size
+        sequence.computed = sequence.planned = sequence.cached_tokens = len(hits) * self.block_size
         return True
 
     def fork(self, parent: Sequence, first_tokens: dict[int, int]) -> list[Sequence]:
@@ -96,7 +113,8 @@ class Scheduler:
             child.tokens.append(token)
             child.blocks = [*shared, block]
             child.keys = parent.keys[:]
-            child.computed, child.published, child.opened = parent.computed, full, True
+            child.computed = child.planned = parent.computed
+            child.published, child.opened = full, True
             self.pool.retain(child.blocks)
             if block != own[0] and parent.computed % self.block_size:
                 self._copies.append((own[0], block))
@@ -107,54 +125,74 @@ class Scheduler:
         return children
 
     def schedule(self) -> tuple[Step | None, list[Sequence]]:
-        """Plan a step, and say which sequences it admitted. The last step must be complete."""
-        assert not self._in_step and not self._pinned
-        preempted = self._grow()
-        active = list(self.running)[: self.max_seqs]
-        plan = {sequence: 1 for sequence in active if sequence.remaining == 1}
+        """Plan a step, if one can be planned now, and say which sequences it admitted."""
+        preempted = False
+        if not self._flights:
+            preempted = self._grow()
+        elif len(self._flights) > 1 or not self._grow_ahead():
+            return None, []
+        plan: dict[Sequence, Chunk] = {}
+        prompts = []
+        for sequence in self._active():
+            unplanned = len(sequence.tokens) - sequence.planned
+            if unplanned > 1:
+                prompts.append(sequence)
+            elif unplanned:
+                plan[sequence] = sequence.plan(1)
+            elif sequence.goes_on:
+                plan[sequence] = sequence.plan_ahead(self._flights[0].index_of[sequence])
         budget = min(self._limits.max_prompt_tokens, self._limits.max_step_tokens - len(plan))
-        for sequence in active:
-            if sequence not in plan and budget > 0:
-                plan[sequence] = min(sequence.remaining, budget)
-                budget -= plan[sequence]
+        for sequence in prompts:
+            if budget > 0:
+                plan[sequence] = sequence.plan(budget)
+                budget -= len(plan[sequence].tokens)
         admitted = []
         # Admitting no sooner than a step has room lets a prompt reuse the one before it.
         while budget > 0 and not preempted and (newcomer := self._admit()):
-            plan[newcomer] = min(newcomer.remaining, budget)
-            budget -= plan[newcomer]
+            plan[newcomer] = newcomer.plan(budget)
+            budget -= len(plan[newcomer].tokens)
             admitted.append(newcomer)
         if not plan and not self._copies:
             return None, admitted
-        self._in_step = {sequence: sequence.chunk(count) for sequence, count in plan.items()}
-        step = Step(tuple(self._in_step.values()), tuple(self._copies))
-        self._pinned = [block for pair in self._copies for block in pair]
+        step = Step(tuple(plan.values()), tuple(self._copies))
+        index_of = {sequence: index for index, sequence in enumerate(plan)}
+        self._flights.append(_Flight(step, index_of, [*chain.from_iterable(self._copies)]))
         self._copies = []
         return step, admitted
 
     def complete(self, results: list[ChunkResult]) -> list[tuple[Sequence, ChunkResult]]:
-        """Account for the step, and return the results of the sequences that are still wanted."""
-        wanted = []
-        self.work.steps += 1
-        for (sequence, chunk), result in zip(self._in_step.items(), results, strict=True):
-            self.work.computed_tokens += len(chunk.tokens)
-            self.work.context_tokens += chunk.start + len(chunk.tokens)
-            self.work.generated_tokens += len(result.drawn)
+        """Account for the oldest step. Return the results of the sequences still wanted."""
+        flight, wanted = self._flights.popleft(), []
+        rows = context = drawn = 0
+        for sequence, chunk, result in zip(
+            flight.index_of, flight.step.chunks, results, strict=True
+        ):
+            end = chunk.start + len(chunk.tokens)
+            rows, context = rows + len(chunk.tokens), context + end
             if sequence not in self.running:
                 continue
             if result.error is None:
-                sequence.computed += len(chunk.tokens)
+                drawn += len(result.drawn)
+                sequence.computed = end
                 if chunk.scored:
                     sequence.scores[chunk.start :] = result.scores
-                self._publish(sequence)
+                if end // self.block_size > sequence.published:
+                    self._publish(sequence)
             wanted.append((sequence, result))
-        self.pool.release(self._pinned)
-        self._in_step, self._pinned = {}, []
+        self.pool.release(flight.pinned)
+        self.work.steps += 1
+        self.work.computed_tokens += rows
+        self.work.context_tokens += context
+        self.work.generated_tokens += drawn
         return wanted
+
+    def _active(self) -> Iterator[Sequence]:
+        return islice(self.running, self.max_seqs)
 
     def _grow(self) -> bool:
         """Find a block for each sequence that has filled its last. Say if any was preempted."""
         before = self.preemptions
-        for sequence in list(self.running)[: self.max_seqs]:
+        for sequence in list(self._active()):
             while (
                 len(sequence.tokens) > len(sequence.blocks) * self.block_size
                 and sequence in self.running
@@ -167,6 +205,27 @@ class Scheduler:
                     self.waiting.appendleft(youngest)
                     self.preemptions += 1
         return self.preemptions > before and bool(self.running)
+
+    def _grow_ahead(self) -> bool:
+        """Find blocks for a step behind the one in flight. False if that step should wait.
+
+        It waits if it would need a preemption, or has no stream: prompts batch better if they
+        are planned late, and find more in the cache.
+        """
+        if not any(sequence.goes_on for sequence in self._active()):
+            return False
+        size = self.block_size
+        short = [
+            sequence
+            for sequence in self._active()
+            if (room := len(sequence.blocks) * size - len(sequence.tokens)) < 0
+            or (room == 0 and sequence.goes_on)
+        ]
+        if len(short) > self.pool.free:
+            return False
+        for sequence in short:
+            sequence.blocks += self.pool.allocate(1)
+        return True
 
     def _admit(self) -> Sequence | None:
         if not self.waiting or len(self.running) >= self.max_seqs:
@@ -186,8 +245,7 @@ class Scheduler:
 
     def _publish(self, sequence: Sequence) -> None:
         full = sequence.computed // self.block_size
-        if full > sequence.published:
-            keys = sequence.block_keys(full, self.block_size)
-            for index in range(sequence.published, full):
-                self.pool.publish(sequence.blocks[index], keys[index])
-            sequence.published = full
+        keys = sequence.block_keys(full, self.block_size)
+        for index in range(sequence.published, full):
+            self.pool.publish(sequence.blocks[index], keys[index])
+        sequence.published = full

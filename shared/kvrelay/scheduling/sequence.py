@@ -5,6 +5,8 @@ from kvrelay.protocol.sampling import Token, finish_reason
 from kvrelay.scheduling.pool import block_key, root_key
 from kvrelay.scheduling.step import Chunk, Draw
 
+_STAND_IN = 0
+
 
 class Sequence:
     """A room's prompt, shared by its choices, or one choice as it is generated."""
@@ -16,6 +18,8 @@ class Sequence:
         self.blocks: list[int] = []
         self.computed = 0
         """Tokens whose KV is in the blocks. It covers prefill, chunks, caching and decode."""
+        self.planned = 0
+        """What `computed` will be once the steps in flight are complete."""
         self.published = 0
         """Leading blocks that the prefix cache has been told about."""
         self.cached_tokens = 0
@@ -29,6 +33,16 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     @property
+    def goes_on(self) -> bool:
+        """Whether a step in flight draws its next token, and that will not be the last by count."""
+        order, length = self.order, len(self.tokens)
+        return (
+            self.planned == length
+            and self.opened
+            and length + 1 - len(order.prompt) < order.sampling.max_tokens
+        )
+
+    @property
     def scoring(self) -> bool:
         return self.order.sampling.score_prompt and not self.opened
 
@@ -40,10 +54,11 @@ class Sequence:
             self.keys.append(block_key(parent, self.tokens[start : start + block_size]))
         return self.keys
 
-    def chunk(self, count: int) -> Chunk:
-        """Describe the work on the next `count` tokens."""
+    def plan(self, most: int) -> Chunk:
+        """Take the next tokens for a step."""
         prompt, sampling = self.order.prompt, self.order.sampling
-        start, end = self.computed, self.computed + count
+        start = self.planned
+        end = self.planned = min(start + most, len(self.tokens))
         draws: tuple[Draw, ...] = ()
         if end == len(self.tokens) and sampling.max_tokens > 0:
             generated = tuple(self.tokens[len(prompt) :])
@@ -51,6 +66,14 @@ class Sequence:
         scored = prompt[start + 1 : end + 1] if self.scoring else ()
         tokens = tuple(self.tokens[start:end])
         return Chunk(tokens, start, tuple(self.blocks), sampling, draws, scored)
+
+    def plan_ahead(self, follows: int) -> Chunk:
+        """Take the token that this chunk of the step in flight will draw."""
+        prompt, start = self.order.prompt, self.planned
+        self.planned += 1
+        draw = Draw(self.choices[0], prompt, (*self.tokens[len(prompt) :], _STAND_IN))
+        sampling = self.order.sampling
+        return Chunk((_STAND_IN,), start, tuple(self.blocks), sampling, (draw,), (), follows)
 
     def delta(self, choice: int, token: Token) -> Delta:
         """Report a token drawn after the last one."""
