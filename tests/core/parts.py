@@ -1,0 +1,55 @@
+"""Small values from which the pure core's tests are built."""
+
+from kvrelay.engine.core import Policy, WorkerCore
+from kvrelay.protocol.messages import Blocks, Load, Peer, Status, Submit, WorkerInfo
+from kvrelay.protocol.sampling import Sampling, Token
+from kvrelay.scheduling.scheduler import Limits
+from kvrelay.scheduling.step import ChunkResult
+
+FRONTEND = Peer("frontend")
+PREFILL = Peer("prefill", "tcp://prefill")
+DECODE = Peer("decode", "tcp://decode")
+BLOCK_SIZE = 4
+DRAWN = 7
+
+
+def info(peer, *, num_blocks=1000, fingerprint="weights", node=""):
+    role = "prefill" if peer.id.startswith("prefill") else "decode"
+    return WorkerInfo(
+        peer, role, 0, fingerprint, "words", 50, 4000, BLOCK_SIZE, 1, num_blocks, node
+    )
+
+
+def status(peer, *, rooms=(), ping_s=0.0, state="ready", **details):
+    load = Load(0, 0, 0, 0, Blocks(0, 0, 0, 0))
+    return Status(ping_s, info(peer, **details), state, load, rooms)
+
+
+def worker_core(peer, role, *, num_blocks=1000, prompt_tokens=8):
+    policy = Policy(Limits(8, 32, prompt_tokens), 100, heartbeat_timeout_s=1.5, step_timeout_s=10)
+    return WorkerCore(info(peer, num_blocks=num_blocks), b"", policy, role)
+
+
+def local_order(room, prompt, **sampling):
+    """A prompt that the decode worker computes itself."""
+    return Submit(room, tuple(prompt), (), (0,), Sampling(**sampling), None, DECODE)
+
+
+def finish(core, step, token=DRAWN, now_s=0.0):
+    results = [ChunkResult((Token(token),) * len(chunk.draws)) for chunk in step.chunks]
+    core.finish_step(results, now_s)
+
+
+class Recorder:
+    def __init__(self):
+        self.tokens, self.ends = [], []
+
+    def on_prompt(self, prompt_index, cached_tokens, scores):
+        pass
+
+    def on_token(self, prompt_index, choice, token, finish):
+        self.tokens.append(token.id)
+        return False
+
+    def on_end(self, error):
+        self.ends.append(error)

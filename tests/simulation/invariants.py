@@ -1,0 +1,89 @@
+"""What must hold of a worker or a dispatcher. Only this file looks at their private tables."""
+
+from kvrelay.prefill.role import PrefillRole
+from tests.simulation.violation import Violation
+
+
+def check_blocks(core, steps, writes):
+    """Each reference has a holder, and nothing that a step or a write is using is free."""
+    pool = core.scheduler.pool
+    counts = [0] * pool.total
+    for blocks in _holdings(core):
+        for block in blocks:
+            counts[block] += 1
+    if counts != pool.references:
+        raise Violation(f"blocks are not conserved: {pool.references} counted, {counts} held")
+    if counts.count(0) != pool.free:
+        raise Violation(f"blocks are not conserved: {pool.free} are free, and {counts} held")
+    for step in steps:
+        for blocks in [chunk.blocks for chunk in step.chunks] + list(step.copies):
+            for block in blocks:
+                if not counts[block]:
+                    raise Violation(f"block {block} is free while a step uses it")
+    for write in writes:
+        for block in write.sources:
+            if not counts[block]:
+                raise Violation(f"block {block} is free while a write reads it")
+
+
+def _holdings(core):
+    scheduler, role = core.scheduler, core._role
+    held = [*(flight.pinned for flight in scheduler._flights), *scheduler._copies]
+    if isinstance(role, PrefillRole):
+        for room in role._rooms.values():
+            held.append(room.sequence.blocks)
+            held += [write.sources for write in room.in_flight.values()]
+    else:
+        held += [sequence.blocks for sequence in scheduler.running]
+        held += [room.sequence.blocks for room in role._intake._granted.values()]
+    return held
+
+
+def check_granted(core, room_id, block):
+    """A write may land only in a block that its room, and nothing else, still holds."""
+    room = core._role._intake._granted.get(room_id)
+    if not room or block not in room.sequence.blocks:
+        raise Violation(f"a write landed in block {block}, which its room does not hold")
+    if core.scheduler.pool.references[block] != 1:
+        raise Violation(f"a write landed in block {block}, which is shared")
+
+
+def quarantined_rooms(core):
+    rooms = core._role._rooms if isinstance(core._role, PrefillRole) else core._role._intake._rooms
+    return rooms.keys() - core._owners.keys()
+
+
+def worker_leftovers(core, live_ids):
+    """The names of whatever an idle worker should not have. Tombstones may stay."""
+    scheduler, role, pool = core.scheduler, core._role, core.scheduler.pool
+    owners = [core, scheduler, role] + ([] if isinstance(role, PrefillRole) else [role._intake])
+    found = _filled_tables(owners, but="_frontends_heard_s")
+    known = [*core._peers._links, *(frontend.id for frontend in core._frontends_heard_s)]
+    found += [f"a link to {peer_id}" for peer_id in known if peer_id not in live_ids]
+    if pool.free != pool.total:
+        found.append("held blocks")
+    elif pool.cached != len(pool._key_of) or pool.cached != len(pool._block_of):
+        found.append("a wrong count of cached blocks")
+    return found
+
+
+def dispatcher_leftovers(dispatcher, live_ids):
+    workers = dispatcher.roster.workers.values()
+    found = _filled_tables([dispatcher, *workers], but="retries")
+    found += [f"an entry for {worker.id}" for worker in workers if worker.id not in live_ids]
+    found += [f"{worker.id} as {worker.state}" for worker in workers if worker.state != "ready"]
+    if dispatcher.pending or any(worker.load for worker in workers):
+        found.append("load")
+    if dispatcher._on_probation:
+        found.append("a request on probation")
+    return found
+
+
+def _filled_tables(owners, but):
+    """Found by inspection, so that a table which is added later is checked too."""
+    return [
+        f"{type(owner).__name__}.{name}"
+        for owner in owners
+        for name in getattr(owner, "__slots__", None) or vars(owner)
+        if hasattr(value := getattr(owner, name), "clear") and value and name != but
+    ]

@@ -1,0 +1,95 @@
+"""A toy model whose every KV slot depends on the whole prefix, and its answers with no cache.
+
+Values are hashes of tuples of integers, which are the same in every process.
+"""
+
+from itertools import accumulate
+
+from msgspec.structs import replace
+
+from kvrelay.protocol.sampling import Token
+from kvrelay.scheduling.step import ChunkResult
+from tests.simulation.violation import Violation
+
+VOCAB_SIZE = 12
+POISON = VOCAB_SIZE - 1
+"""A chunk with this token gives an error. It is never drawn."""
+
+
+def _extend(value, token):
+    return hash((value, token))
+
+
+def _root(sampling):
+    # Scenarios set top_k from the cache salt, so KV that crosses salts is wrong KV.
+    return sampling.top_k
+
+
+def _true_kv(sampling, tokens):
+    return list(accumulate(tokens, _extend, initial=_root(sampling)))[1:]
+
+
+def _draw(kv, sampling, choice, position):
+    value = hash((*kv, sampling.seed, choice, position))
+    return Token(value % POISON, -float(value % 1009))
+
+
+def _score(value, token):
+    return Token(token, -float(_extend(value, token) % 1009))
+
+
+class Model:
+    """One worker's KV memory, and the forward pass over it."""
+
+    def __init__(self, num_blocks, block_size):
+        self._block_size = block_size
+        self._last = []
+        self.memory = [[0] * block_size for _ in range(num_blocks)]
+
+    def run(self, step):
+        for source, target in step.copies:
+            self.memory[target][:] = self.memory[source]
+        self._last = [self._run_chunk(self._resolve(chunk)) for chunk in step.chunks]
+        return self._last
+
+    def _resolve(self, chunk):
+        if chunk.follows is None:
+            return chunk
+        token, (draw,) = (self._last[chunk.follows].drawn[0].id,), chunk.draws
+        draw = replace(draw, generated=draw.generated[:-1] + token)
+        return replace(chunk, tokens=token, draws=(draw,))
+
+    def _run_chunk(self, chunk):
+        if POISON in chunk.tokens:
+            return ChunkResult(error="the logits are not finite")
+        sampling = chunk.sampling
+        kv = [value for block in chunk.blocks for value in self.memory[block]][: chunk.start]
+        for token in chunk.tokens:
+            index, slot = divmod(len(kv), self._block_size)
+            kv.append(_extend(kv[-1] if kv else _root(sampling), token))
+            self.memory[chunk.blocks[index]][slot] = kv[-1]
+        if chunk.draws:
+            tokens = chunk.draws[0].prompt + chunk.draws[0].generated
+            if kv != _true_kv(sampling, tokens):
+                raise Violation(f"wrong KV was read from blocks {chunk.blocks}")
+        drawn = tuple(_draw(kv, sampling, d.choice, len(d.generated)) for d in chunk.draws)
+        return ChunkResult(drawn, tuple(map(_score, kv[chunk.start :], chunk.scored)))
+
+
+def reference_scores(prompt):
+    if not prompt.sampling.score_prompt:
+        return ()
+    return tuple(map(_score, _true_kv(prompt.sampling, prompt.tokens), prompt.tokens[1:]))
+
+
+def reference_answer(prompt, choice):
+    """Each token of a choice, with its finish reason."""
+    sampling, answer = prompt.sampling, []
+    kv = _true_kv(sampling, prompt.tokens)
+    for position in range(sampling.max_tokens):
+        token = _draw(kv, sampling, choice, position)
+        if token.id in sampling.stop_token_ids:
+            return [*answer, (token, "stop")]
+        answer.append((token, "length" if position == sampling.max_tokens - 1 else None))
+        kv.append(_extend(kv[-1], token.id))
+    return answer

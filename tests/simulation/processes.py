@@ -1,0 +1,201 @@
+"""The real cores, driven as their shells drive them, in processes that can freeze and die."""
+
+from collections import deque
+from dataclasses import replace
+
+from kvrelay.decode.role import DecodeRole
+from kvrelay.engine import core
+from kvrelay.frontend import dispatcher
+from kvrelay.frontend.errors import ApiError
+from kvrelay.frontend.order import Home
+from kvrelay.prefill.role import PrefillRole
+from kvrelay.protocol.actions import Send
+from kvrelay.protocol.messages import Peer, Severed, WorkerInfo
+from tests.simulation import invariants
+from tests.simulation.model import VOCAB_SIZE, Model
+from tests.simulation.mover import Mover
+from tests.simulation.scenario import UNLIMITED
+from tests.simulation.violation import Violation
+
+TICK_S = 0.5
+"""Slower than the real heartbeat, since heartbeats are most of what a run costs."""
+HEARTBEAT_TIMEOUT_S = 1.5
+STEP_TIMEOUT_S = 1.0
+
+
+class Process:
+    def __init__(self, world, role, host, peer):
+        self.world, self.role, self.host = world, role, host
+        self.peer, self.id = peer, peer.id
+        self.alive = True
+        self.frozen = False
+        self._timeline = world.timeline
+        self._backlog = []
+        # No two clocks agree, and a clock stands still while its process is frozen.
+        self._skew_s = world.rng.uniform(0, 100)
+
+    @property
+    def now_s(self):
+        return self._timeline.now_s + self._skew_s
+
+    def later(self, delay_s, call, *args):
+        self._timeline.after(delay_s, self.handle, call, *args)
+
+    def handle(self, call, *args):
+        if self.frozen:
+            self._backlog.append((call, args))
+        elif self.alive:
+            call(*args)
+            self.flush()
+
+    def freeze(self, duration_s):
+        if not self.frozen:
+            self.frozen = True
+            self._timeline.after(duration_s, self._thaw, duration_s)
+
+    def _thaw(self, duration_s):
+        self.frozen = False
+        self._skew_s -= duration_s
+        backlog, self._backlog = self._backlog, []
+        for call, args in backlog:
+            self.handle(call, *args)
+
+    def on_message(self, sender, message):
+        understood = self.core.on_message(sender, message, self.now_s)
+        # A worker forgets a silent peer, which is then a stranger when it reports a broken link.
+        if not understood and not isinstance(message, Severed):
+            raise Violation(f"{self.id} could make no sense of {message} from {sender.id}")
+
+
+class Worker(Process):
+    def __init__(self, world, role, host, own_id):
+        super().__init__(world, role, host, Peer(own_id, f"tcp://{host}"))
+        scenario = world.scenario
+        size, blocks = scenario.block_size, scenario.num_blocks[role]
+        info = WorkerInfo(self.peer, role, 0, "weights", "words", VOCAB_SIZE, 64, size, 1, blocks)
+        policy = core.Policy(
+            scenario.limits, scenario.max_waiting, HEARTBEAT_TIMEOUT_S, STEP_TIMEOUT_S
+        )
+        self.core = core.WorkerCore(
+            info, b"", policy, PrefillRole if role == "prefill" else DecodeRole
+        )
+        self.model = Model(blocks, size)
+        self.mover = Mover(world, self)
+        self.stalled_until_s = 0.0
+        self.draining = self._replaced = False
+        self._drain_deadline_s = None
+        self._steps = deque()
+        self._ever_quarantined = set()
+        self.later(world.rng.random() * TICK_S, self._tick)
+
+    def on_mover(self, event):
+        self.core.on_mover(event, self.now_s)
+
+    def probe(self):
+        for event in self.mover.probe():
+            self.on_mover(event)
+
+    def drain(self, timeout_s, replaced):
+        if not self.draining:
+            self.draining, self._replaced = True, replaced
+            self._drain_deadline_s = self.now_s + timeout_s
+            self.core.drain()
+
+    def flush(self):
+        while step := self.core.next_step(self.now_s):
+            self._steps.append(step)
+            if len(self._steps) == 1:
+                self._start(step)
+            else:
+                self.world.tally["steps planned ahead"] += 1
+        for action in self.core.take_actions():
+            if isinstance(action, Send):
+                self.world.network.send(self, action.to, action.message)
+            else:
+                self.mover.do(action)
+        invariants.check_blocks(self.core, self._steps, self.mover.writes)
+
+    def leftovers(self, live_ids):
+        draining = ["a drain"] if self.draining else []
+        return draining + invariants.worker_leftovers(self.core, live_ids)
+
+    def statistics(self):
+        return {
+            "preemptions": self.core.scheduler.preemptions,
+            "rooms seen in quarantine": len(self._ever_quarantined),
+        }
+
+    def _tick(self):
+        self.later(TICK_S, self._tick)
+        self.probe()
+        self.core.tick(self.now_s)
+        self._ever_quarantined.update(invariants.quarantined_rooms(self.core))
+        if not self.draining and self.core.restart_reason(self.now_s):
+            self.world.tally["restarts asked for"] += 1
+            self.drain(timeout_s=1, replaced=False)
+        deadline_s = self._drain_deadline_s
+        if deadline_s is not None and (not self.core.open_rooms or self.now_s >= deadline_s):
+            self._drain_deadline_s = None
+            self.core.hand_back()
+            self.later(3 * TICK_S, self.world.stop, self, None if self._replaced else 0)
+
+    def _start(self, step):
+        """A step touches memory as it starts or as it ends: each exposes other races."""
+        rng = self.world.rng
+        results = self.model.run(step) if rng.random() < 0.5 else None
+        stall_s = max(0, self.stalled_until_s - self._timeline.now_s)
+        self.later(stall_s + rng.random() * self.world.scenario.step_s, self._finish, results)
+
+    def _finish(self, results):
+        step = self._steps.popleft()
+        self.core.finish_step(self.model.run(step) if results is None else results, self.now_s)
+        if self._steps:
+            self._start(self._steps[0])
+
+
+class Frontend(Process):
+    def __init__(self, world, role, host, own_id):
+        super().__init__(world, role, host, Peer(own_id))
+        policy = dispatcher.Policy(
+            max_attempts=world.scenario.max_attempts,
+            max_pending=UNLIMITED,
+            heartbeat_timeout_s=HEARTBEAT_TIMEOUT_S,
+            pool_wait_s=UNLIMITED,
+            request_timeout_s=UNLIMITED,
+        )
+        self.core = dispatcher.Dispatcher("words", policy, lambda: world.rng.getrandbits(63))
+        self.later(0, self._tick)
+
+    def submit(self, client):
+        prompts = client.request.prompts
+        if client.request.has_home:
+            ids = ([None, *(w.id for w in self.world.live(role))] for role in ("prefill", "decode"))
+            home = Home(*map(self.world.rng.choice, ids))
+            prompts = [replace(prompt, home=home) for prompt in prompts]
+        try:
+            self.core.submit(client.id, prompts, client, self.now_s)
+        except ApiError as error:
+            client.on_end(error)
+        if client.request.leaves_after_s is not None:
+            self.later(client.request.leaves_after_s, self.core.release, client.id)
+
+    def flush(self):
+        for send in self.core.take_sends():
+            self.world.network.send(self, send.to, send.message)
+        for move in self.core.take_moves():
+            move.room.job.listener.on_move(move)
+        for job in self.core.take_changed():
+            job.listener.on_record(job.record())
+            if job.outcome:
+                self.later(0, self.core.release, job.id)
+
+    def leftovers(self, live_ids):
+        return invariants.dispatcher_leftovers(self.core, live_ids)
+
+    def statistics(self):
+        return {f"retries: {cause}": count for cause, count in self.core.retries.items()}
+
+    def _tick(self):
+        self.later(TICK_S, self._tick)
+        addresses = [worker.peer.address for worker in self.world.live("prefill", "decode")]
+        self.core.tick(addresses, self.now_s)

@@ -1,0 +1,120 @@
+"""What a seed decides before the run: the cluster, the requests and the faults."""
+
+from dataclasses import dataclass
+
+from kvrelay.frontend.order import Prompt
+from kvrelay.protocol.sampling import Sampling
+from kvrelay.scheduling.scheduler import Limits
+from kvrelay.scheduling.sizing import blocks_needed
+from tests.simulation.model import POISON
+
+UNLIMITED = 1_000_000
+
+_FAULTS = ("kill",) * 4 + ("freeze", "partition") * 3 + ("drain", "stall")
+_FAULTS_BY_WEATHER = {
+    "calm": (),
+    "drains": ("drain",),
+    # Attempts are unlimited, so no fault may reach a client.
+    "storm": (*_FAULTS, "reset"),
+    "storm with few attempts": _FAULTS,
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    at_s: float
+    prompts: tuple[Prompt, ...]
+    stop_at: int | None = None
+    """The listener ends a choice at this token, as it would at a stop string."""
+    leaves_after_s: float | None = None
+    has_home: bool = False
+    """It names workers, as a session's piece does."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    at_s: float
+    lasts_s: float
+
+
+@dataclass(frozen=True)
+class Noise:
+    """The chance of each mishap, for one message or write."""
+
+    drop: float = 0.0
+    repeat: float = 0.0
+    delay: float = 0.0
+    late_write: float = 0.0
+    until_s: float = 0.0
+
+
+class Scenario:
+    def __init__(self, rng):
+        self.weather = rng.choices(list(_FAULTS_BY_WEATHER), (2, 2, 5, 2))[0]
+        self.stormy = self.weather.startswith("storm")
+        self.counts = {
+            "prefill": rng.choice((1, 1, 1, 2, 2, 3)),
+            "decode": rng.choice((1, 1, 1, 2, 2, 3)),
+            "frontend": rng.choice((1, 1, 1, 2)),
+        }
+        self.block_size = rng.choice((1, 2, 2, 3, 4))
+        self.num_blocks = {
+            "prefill": rng.randint(8, 28) // self.block_size + 1,
+            "decode": rng.randint(12, 36) // self.block_size + 1,
+        }
+        step_tokens = rng.choice((2, 4, 8, 32))
+        self.limits = Limits(rng.choice((1, 2, 4, 8)), step_tokens, rng.randint(2, step_tokens))
+        self.step_s = rng.choice((0.005, 0.02, 0.05))
+        self.max_attempts = UNLIMITED if self.weather == "storm" else rng.randint(1, 3)
+        self.max_waiting = rng.choice((2, UNLIMITED, UNLIMITED, UNLIMITED))
+
+        self._stems = [_tokens(rng, 12) for _ in range(2)]
+        span_s = rng.choice((0.1, 0.5, 1.5))
+        self.requests = [self._request(rng, span_s) for _ in range(rng.randint(1, 5))]
+        kinds = _FAULTS_BY_WEATHER[self.weather]
+        self.faults = [self._fault(rng, kinds) for _ in range(rng.randint(1, 3) if kinds else 0)]
+        self.noise = Noise()
+        if self.stormy:
+            chances = (rng.choice((0, 0.03, 0.15)) for _ in range(3))
+            self.noise = Noise(*chances, rng.choice((0, 0.2, 0.6)), span_s + rng.uniform(0.3, 1.5))
+
+    def _request(self, rng, span_s):
+        return Request(
+            at_s=rng.uniform(0, span_s),
+            prompts=tuple(self._prompt(rng) for _ in range(rng.choice((1, 1, 1, 2, 3)))),
+            stop_at=rng.randrange(POISON) if rng.random() < 0.25 else None,
+            leaves_after_s=rng.uniform(0, 0.4) if rng.random() < 0.2 else None,
+            has_home=rng.random() < 0.15,
+        )
+
+    def _prompt(self, rng):
+        """A prompt that fits, often only just."""
+        while True:
+            stem = rng.choice(self._stems)[: rng.randint(0, 12)]
+            tokens = stem + _tokens(rng, rng.randint(0 if stem else 1, 4))
+            if rng.random() < 0.03:
+                cut = rng.randint(0, len(tokens))
+                tokens = (*tokens[:cut], POISON, *tokens[cut:])
+            salt, n = rng.choice((0, 0, 0, 1)), rng.choice((1, 1, 1, 2, 3))
+            sampling = Sampling(
+                max_tokens=rng.choice((0, 1, 2, 3, 5, 8, 12)),
+                seed=rng.getrandbits(32),
+                top_k=salt,
+                stop_token_ids=_tokens(rng, rng.choice((0, 0, 1, 3))),
+                score_prompt=rng.random() < 0.15,
+            )
+            if all(
+                blocks_needed(role, len(tokens), sampling.max_tokens, n, self.block_size) <= blocks
+                for role, blocks in self.num_blocks.items()
+            ):
+                return Prompt(tokens, sampling, n, "salt" * salt)
+
+    def _fault(self, rng, kinds):
+        """Faults come soon after a request, when there is something to break."""
+        at_s = rng.choice(self.requests).at_s + rng.uniform(0, rng.choice((0.15, 0.6)))
+        return Fault(rng.choice(kinds), at_s, rng.uniform(0, rng.choice((0.5, 2.5, 4))))
+
+
+def _tokens(rng, count):
+    return tuple(rng.choices(range(POISON), k=count))

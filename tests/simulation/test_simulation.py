@@ -1,0 +1,67 @@
+"""The real scheduler, block pool, handoff and dispatcher, under faults that a seed decides."""
+
+import logging
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from kvrelay.protocol.handoff import TRANSITIONS
+from tests.simulation.planted import BUGS
+from tests.simulation.violation import Violation
+from tests.simulation.world import simulate
+
+SEEDS = 1000
+
+
+@pytest.fixture(autouse=True)
+def quiet(caplog):
+    caplog.set_level(logging.CRITICAL, "kvrelay")
+
+
+class _Recorded(dict):
+    def __init__(self, table):
+        super().__init__(table)
+        self.used = set()
+
+    def get(self, key):
+        self.used.add(key)
+        return super().get(key)
+
+
+def test_every_promise_holds_and_every_transition_is_taken(monkeypatch):
+    table, tally = _Recorded(TRANSITIONS), Counter()
+    monkeypatch.setattr("kvrelay.prefill.role.TRANSITIONS", table)
+    monkeypatch.setattr("kvrelay.decode.intake.TRANSITIONS", table)
+    for seed in range(SEEDS):
+        try:
+            tally += simulate(seed)
+        except Exception as error:
+            error.add_note(f"replay: python -m tests.simulation --seeds 1 --start {seed} --verbose")
+            raise
+    assert TRANSITIONS.keys() - table.used == set()
+    faults = ("kill", "freeze", "partition", "drain", "stall", "reset")
+    rare = ("blocks landed from the dead", "preemptions", "steps planned ahead")
+    assert all(tally[name] for name in (*rare, *(f"faults: {kind}" for kind in faults)))
+
+
+def test_a_seed_replays_in_another_process():
+    def report(hash_seed):
+        command = [sys.executable, "-m", "tests.simulation", "--seeds", "30"]
+        env = os.environ | {"PYTHONHASHSEED": hash_seed}
+        lines = subprocess.check_output(command, env=env, text=True).splitlines()
+        return lines[:-1]  # The last gives the time taken.
+
+    first = report("1")
+    assert any(line.endswith("events") for line in first)
+    assert first == report("2")
+
+
+@pytest.mark.parametrize("plant", BUGS, ids=lambda plant: plant.__name__)
+def test_a_planted_bug_is_caught(plant, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(Violation, match=BUGS[plant]):
+        for seed in range(SEEDS):
+            simulate(seed)
