@@ -18,6 +18,7 @@ run: install
 	exec $(BIN)/kvrelay up $(ARGS)
 
 test: install
+	@scripts/provide-tools.sh .venv
 	$(BIN)/pytest $(ARGS)
 
 lint: install
