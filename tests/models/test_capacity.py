@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from kvrelay.engine.capacity import free_host_bytes, size_pool, usable_cores
+from kvrelay.engine.capacity import free_host_bytes, size_gpu_pool, size_pool, usable_cores
 from kvrelay.runtime.errors import StartupError
 
 
@@ -68,3 +68,25 @@ def test_a_pool_that_does_not_fit_is_refused() -> None:
         blocks(2000, asked=101)
     with pytest.raises(StartupError, match="smaller model"):
         blocks(1010)
+
+
+def gpu_blocks(share: float, free_bytes: int, asked: int | None = None) -> int:
+    sizes = {"block_bytes": 10, "model_bytes": 3000, "total_bytes": 10_000}
+    return size_gpu_pool(asked, share=share, free_bytes=free_bytes, **sizes)
+
+
+def test_a_gpu_pool_fills_the_workers_own_share_as_far_as_it_is_free() -> None:
+    assert gpu_blocks(0.9, free_bytes=10_000) == 600
+    assert gpu_blocks(0.9, free_bytes=5000) == 200
+    # Two workers on one GPU get the same, whichever of them starts first.
+    assert gpu_blocks(0.45, free_bytes=10_000) == gpu_blocks(0.45, free_bytes=5500) == 150
+    assert gpu_blocks(0.45, free_bytes=10_000, asked=700) == 700
+
+
+def test_a_gpu_pool_that_does_not_fit_names_the_flag_that_would_help() -> None:
+    with pytest.raises(StartupError, match="share; raise --gpu-memory-utilization"):
+        gpu_blocks(0.3, free_bytes=10_000)
+    with pytest.raises(StartupError, match="free; raise --tensor-parallel-size"):
+        gpu_blocks(0.9, free_bytes=3010)
+    with pytest.raises(StartupError, match="free; lower --kv-blocks"):
+        gpu_blocks(0.9, free_bytes=10_000, asked=701)

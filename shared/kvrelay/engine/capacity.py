@@ -13,6 +13,10 @@ _CONTEXTS_PER_POOL = 4
 # The default pool leaves room for a second worker, and a tenth of the memory for everything else.
 _WORKERS_PER_HOST = 2
 _USABLE_SHARE = 0.9
+# What a worker holds on a GPU besides its tensors: the CUDA context, compiled kernels, cuBLAS's
+# workspace, graphs and UCX's buffers; and NCCL's, if there are several ranks.
+_GPU_OVERHEAD_BYTES, _NCCL_BYTES = 3 << 29, 1 << 30
+_SAMPLING_BYTES_PER_LOGIT = 16
 
 
 def free_host_bytes(root: Path = Path("/")) -> int:
@@ -63,6 +67,38 @@ def size_pool(
             f"available; {fix}"
         )
     return blocks
+
+
+def gpu_headroom_bytes(max_seqs: int, vocab_size: int, ranks: int) -> int:
+    sampling = max_seqs * vocab_size * _SAMPLING_BYTES_PER_LOGIT
+    return _GPU_OVERHEAD_BYTES + sampling + (_NCCL_BYTES if ranks > 1 else 0)
+
+
+def size_gpu_pool(
+    asked: int | None,
+    *,
+    block_bytes: int,
+    model_bytes: int,
+    share: float,
+    free_bytes: int,
+    total_bytes: int,
+) -> int:
+    """Like `size_pool`. The default fills this worker's share of the GPU, as far as it is free."""
+    share_bytes = int(share * total_bytes)
+    allowed_bytes = free_bytes if asked else min(share_bytes, free_bytes)
+    blocks = asked or max(2, (allowed_bytes - model_bytes) // block_bytes)
+    if model_bytes + blocks * block_bytes <= allowed_bytes:
+        return blocks
+    if model_bytes + 2 * block_bytes > free_bytes:
+        fix = "raise --tensor-parallel-size, lower --max-num-batched-tokens, or use a smaller model"
+    else:
+        fix = "lower --kv-blocks" if asked else "raise --gpu-memory-utilization"
+    limit = "is free" if allowed_bytes == free_bytes else "is this worker's share"
+    raise StartupError(
+        f"not enough GPU memory: the model and its working space need {format_bytes(model_bytes)} "
+        f"and {blocks} KV blocks {format_bytes(blocks * block_bytes)}, but "
+        f"{format_bytes(allowed_bytes)} of {format_bytes(total_bytes)} {limit}; {fix}"
+    )
 
 
 def format_bytes(size: int) -> str:

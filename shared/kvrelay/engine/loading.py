@@ -15,14 +15,21 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
 
-from kvrelay.engine.capacity import free_host_bytes, size_pool, usable_cores
-from kvrelay.kernels import native, pages
-from kvrelay.kernels.backend import AnyBackend, block_shape
+from kvrelay.engine.capacity import (
+    free_host_bytes,
+    gpu_headroom_bytes,
+    size_gpu_pool,
+    size_pool,
+    usable_cores,
+)
+from kvrelay.kernels import pages
+from kvrelay.kernels.backend import AnyBackend, Reduce, block_shape
 from kvrelay.kernels.reference import TorchBackend
 from kvrelay.models.checkpoint import locate, tokenizer_digest
-from kvrelay.models.config import Architecture, read_config
+from kvrelay.models.config import Architecture, ModelConfig, read_config
 from kvrelay.models.decoder import Decoder, activation_bytes
-from kvrelay.models.weights import Weights
+from kvrelay.models.shard import WHOLE, Shard, check_divisible
+from kvrelay.models.weights import CheckpointWeights, DummyWeights, Weights
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import EngineSettings
 
@@ -42,42 +49,67 @@ class LoadedModel:
     context_len: int
     vocab_size: int
     description: str
+    kv_heads: int
+    """Of the whole model. The cache holds this rank's."""
 
 
-def load_model(settings: EngineSettings) -> LoadedModel:
-    device = _device(settings)
-    config = read_config(locate(settings.model, settings.revision, weights=False))
-    model, context_len = config.architecture, config.context_len(settings.max_model_len)
-    folder = locate(settings.model, settings.revision, weights=True)
+@dataclass(frozen=True, slots=True)
+class Team:
+    """How a rank works with the others that share its model. The default is a rank on its own."""
+
+    shard: Shard = WHOLE
+    reduce: Reduce | None = None
+    gather: Callable[[int], list[int]] = lambda number: [number]
+    """Waits until every rank has given a number, and returns them all."""
+
+
+def prepare(settings: EngineSettings) -> tuple[Path, ModelConfig]:
+    """Check the settings against the machine and the model's config, and then fetch the model."""
+    find_device(settings)
+    folder = locate(settings.model, settings.revision, weights=False)
+    config = read_config(folder)
+    config.context_len(settings.max_model_len)
+    check_divisible(config.architecture, settings.tensor_parallel_size)
+    if settings.load_format != "dummy":
+        folder = locate(settings.model, settings.revision, weights=True)
+    return folder, config
+
+
+def load_model(settings: EngineSettings, team: Team | None = None) -> LoadedModel:
+    team = team or Team()
+    folder, config = prepare(settings)
+    device = find_device(settings, team.shard.rank)
+    use_device(device)
+    whole, context_len = config.architecture, config.context_len(settings.max_model_len)
+    model = team.shard.of(whole)
 
     # Torch only loads and copies, unless it is the backend. Its threads would spin after each call.
     torch.set_num_threads(1)
-    dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
-    weights = Weights(folder, model, dtype)
-    backend = _backend(settings, device, model, weights.dtype)
+    weights = _weights(settings, folder, config, device, team.shard)
+    backend = _backend(settings, device, model, weights.dtype, team.shard.size)
 
     shape = block_shape(model.kv_heads, model.layers, settings.block_size, model.head_dim)
     rows = settings.max_num_batched_tokens
-    weight_bytes = weights.parameters * backend.weight_bytes(weights.dtype)
-    blocks = size_pool(
-        settings.kv_blocks,
-        context_blocks=math.ceil(context_len / settings.block_size),
-        block_bytes=math.prod(shape) * backend.kv_dtype.itemsize,
-        model_bytes=weight_bytes + activation_bytes(model, rows),
-        free_bytes=free_host_bytes()
-        if device.type == "cpu"
-        else torch.cuda.mem_get_info(device)[0],
-    )
+    model_bytes = weights.parameters * backend.weight_bytes(weights.dtype)
+    model_bytes += activation_bytes(model, rows)
+    block_bytes = math.prod(shape) * backend.kv_dtype.itemsize
+    # One block table serves every rank, so their pools must be equally long.
+    blocks = min(team.gather(_count_blocks(settings, device, config, model_bytes, block_bytes)))
     try:
-        with _progress(f"Loading {settings.model}", weights.parameters) as weights.on_read:
-            decoder = Decoder(model, weights, backend, rows)
+        with _progress(f"Loading {settings.model}", weights.parameters, team) as weights.on_read:
+            decoder = Decoder(model, weights, backend, rows, team.reduce)
         cache = _allocate((blocks, *shape), backend)
     except (MemoryError, OSError, torch.OutOfMemoryError) as error:
         cause = str(error).partition("\n")[0]
         raise StartupError(f"not enough memory for the model and its KV pool: {cause}") from error
 
-    layout = (_BLOCK_LAYOUT_VERSION, shape, backend.kv_dtype)
-    identity = (weights.digest(), model, weights.dtype, settings.quantization, layout)
+    # Nothing here depends on the number of ranks, so pools of different sizes can pair.
+    digest = sum(team.gather(weights.digest()))
+    layout = (_BLOCK_LAYOUT_VERSION, shape[1:], backend.kv_dtype)
+    identity = (digest, whole, weights.dtype, settings.quantization, layout)
+    kind = str(weights.dtype).removeprefix("torch.")
+    kind = f"dummy {kind}" if settings.load_format == "dummy" else kind
+    ranks = f" on each of {team.shard.size} ranks" if team.shard.size > 1 else ""
     return LoadedModel(
         folder=folder,
         decoder=decoder,
@@ -87,32 +119,89 @@ def load_model(settings: EngineSettings) -> LoadedModel:
         tokenizer=tokenizer_digest(folder),
         context_len=context_len,
         vocab_size=model.vocab_size,
-        description=f"{backend.description}, {str(weights.dtype).removeprefix('torch.')} weights",
+        description=f"{backend.description}{ranks}, {kind} weights",
+        kv_heads=whole.kv_heads,
     )
 
 
-def _device(settings: EngineSettings) -> torch.device:
+def find_device(settings: EngineSettings, rank: int = 0) -> torch.device:
     if settings.device == "cpu":
         return torch.device("cpu")
     if settings.backend == "native":
-        raise StartupError("--backend native runs only on the CPU: with CUDA, use --backend torch")
+        raise StartupError("--backend native runs only on the CPU: with CUDA, use --backend triton")
     if not torch.cuda.is_available():
         cause = "no GPU is visible" if torch.version.cuda else "this build of torch lacks it"
         raise StartupError(f"--device {settings.device} needs CUDA, but {cause}")
-    index, gpus = int(settings.device.partition(":")[2] or 0), torch.cuda.device_count()
-    if index >= gpus:
+    first, gpus = int(settings.device.partition(":")[2] or 0), torch.cuda.device_count()
+    if first >= gpus:
         raise StartupError(f"--device {settings.device} does not exist: CUDA sees {gpus} GPUs")
-    return torch.device("cuda", index)
+    if (last := first + settings.tensor_parallel_size - 1) >= gpus:
+        raise StartupError(
+            f"--device {settings.device} with a tensor-parallel size of "
+            f"{settings.tensor_parallel_size} needs GPUs {first} to {last}, but CUDA sees {gpus}"
+        )
+    return torch.device("cuda", first + rank)
+
+
+def use_device(device: torch.device) -> None:
+    """Every thread that may touch a GPU calls this first: a new one has GPU 0, and no context."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        # That call may do nothing. This one makes the context current, which UCX needs.
+        torch.cuda.synchronize(device)
+
+
+def _weights(
+    settings: EngineSettings, folder: Path, config: ModelConfig, device: torch.device, shard: Shard
+) -> Weights:
+    dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    if settings.load_format != "dummy":
+        return CheckpointWeights(folder, config.architecture, dtype, shard)
+    declared = {"float16": torch.float16, "float32": torch.float32}.get(config.dtype or "")
+    return DummyWeights(config.architecture, dtype or declared or torch.bfloat16, device, shard)
 
 
 def _backend(
-    settings: EngineSettings, device: torch.device, model: Architecture, dtype: torch.dtype
+    settings: EngineSettings,
+    device: torch.device,
+    model: Architecture,
+    dtype: torch.dtype,
+    ranks: int,
 ) -> AnyBackend:
-    threads = settings.threads or usable_cores()
+    threads = max(1, (settings.threads or usable_cores()) // ranks)
+    if settings.backend == "triton" or (settings.backend, device.type) == ("auto", "cuda"):
+        return _triton_backend(device, dtype, settings.deterministic)
     if device.type == "cuda":
+        if settings.deterministic:
+            raise StartupError("--deterministic on a GPU needs --backend triton")
         return TorchBackend(device, dtype, kv_dtype=dtype)
     if settings.backend == "torch":
         return TorchBackend(device, torch.float32, torch.float16, threads)
+    return _native_backend(model, threads)
+
+
+def _triton_backend(device: torch.device, dtype: torch.dtype, deterministic: bool) -> AnyBackend:
+    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise StartupError("--backend triton needs --device cuda, or TRITON_INTERPRET=1")
+    try:
+        from kvrelay.kernels.triton import TritonBackend
+    except ModuleNotFoundError as error:
+        if error.name != "triton":
+            raise
+        raise StartupError(
+            "Triton is not installed: install kvrelay[gpu], or use --backend torch"
+        ) from error
+    try:
+        backend: AnyBackend = TritonBackend(device, dtype, deterministic)
+    except ValueError as error:
+        raise StartupError(str(error)) from error
+    return backend
+
+
+def _native_backend(model: Architecture, threads: int) -> AnyBackend:
+    # Imported here, so that the other backends run from a checkout that was never compiled.
+    from kvrelay.kernels import native
+
     if model.head_dim > native.MAX_HEAD_DIM:
         raise StartupError(
             f"the model's head_dim {model.head_dim} is above the native kernels' "
@@ -124,16 +213,51 @@ def _backend(
     return native.NativeBackend(threads, asked)
 
 
+def _count_blocks(
+    settings: EngineSettings,
+    device: torch.device,
+    config: ModelConfig,
+    model_bytes: int,
+    block_bytes: int,
+) -> int:
+    """Both sizes are one rank's."""
+    ranks = settings.tensor_parallel_size
+    if device.type == "cpu":
+        context_len = config.context_len(settings.max_model_len)
+        return size_pool(
+            settings.kv_blocks,
+            context_blocks=math.ceil(context_len / settings.block_size),
+            block_bytes=ranks * block_bytes,
+            model_bytes=ranks * model_bytes,
+            free_bytes=free_host_bytes(),
+        )
+    free_bytes, total_bytes = torch.cuda.mem_get_info(device)
+    headroom_bytes = gpu_headroom_bytes(settings.max_num_seqs, config.vocab_size, ranks)
+    return size_gpu_pool(
+        settings.kv_blocks,
+        block_bytes=block_bytes,
+        model_bytes=model_bytes + headroom_bytes,
+        share=settings.gpu_memory_utilization,
+        free_bytes=free_bytes,
+        total_bytes=total_bytes,
+    )
+
+
 def _allocate(shape: tuple[int, ...], backend: AnyBackend) -> torch.Tensor:
     if backend.device.type != "cpu":
-        return torch.empty(shape, dtype=backend.kv_dtype, device=backend.device)
+        # This returns what loading left behind, and gives the pool an allocation of its own.
+        torch.cuda.empty_cache()
+        return torch.zeros(shape, dtype=backend.kv_dtype, device=backend.device)
     memory = pages.reserve(math.prod(shape) * backend.kv_dtype.itemsize)
     return torch.from_numpy(memory).view(backend.kv_dtype).view(shape)
 
 
 @contextmanager
-def _progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
+def _progress(label: str, total: int, team: Team) -> Iterator[Callable[[int], None]]:
     """Yields `advance(amount)`. A terminal gets a bar; a log gets a line now and then."""
+    if team.shard.rank:
+        yield lambda amount: None
+        return
     if sys.stderr.isatty():
         with Progress(console=Console(stderr=True), transient=True) as bar:
             task = bar.add_task(escape(label), total=total)

@@ -78,8 +78,8 @@ class Worker:
                 self.flush()
 
     def flush(self) -> None:
-        """Start the next step, if it can start, and carry out the core's actions."""
-        if step := self.core.next_step(self.clock.now_s()):
+        """Start the steps that can start, and carry out the core's actions."""
+        while step := self.core.next_step(self.clock.now_s()):
             self._steps.put(step)
         for action in self.core.take_actions():
             self.observer.see(action)

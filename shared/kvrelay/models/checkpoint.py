@@ -10,7 +10,7 @@ from kvrelay.runtime.errors import StartupError
 
 _INDEX = "model.safetensors.index.json"
 _UNSHARDED = "model.safetensors"
-_REQUIRED = ["config.json", "tokenizer.json"]
+_CONFIG, _TOKENIZER = "config.json", "tokenizer.json"
 _OPTIONAL = [
     "generation_config.json",
     "tokenizer_config.json",
@@ -25,13 +25,17 @@ class _Index(msgspec.Struct):
 
 
 def locate(model: str, revision: str | None, *, weights: bool) -> Path:
-    """Return a folder with the model's config and tokenizer and, if asked, its weights."""
+    """Return a folder with the model's config and, if asked, its weights.
+
+    Real weights must come with a tokenizer. Without them it is fetched only if there is one.
+    """
     folder = _local_folder(model)
     on_hub = folder is None
     if folder is None:
-        folder = _fetch(model, revision, _REQUIRED, _OPTIONAL)
-    _require(model, [folder / name for name in _REQUIRED])
+        folder = _fetch(model, revision, [_CONFIG, _TOKENIZER], _OPTIONAL)
+    _require(model, [folder / _CONFIG])
     if weights:
+        _require(model, [folder / _TOKENIZER])
         if on_hub:
             _fetch_weights(model, folder)
         _require(model, weight_files(folder))
@@ -49,11 +53,17 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(index.weight_map.values()))]
 
 
+def tokenizer_file(folder: Path) -> Path | None:
+    return folder / _TOKENIZER if (folder / _TOKENIZER).is_file() else None
+
+
 def tokenizer_digest(folder: Path) -> str:
+    if (file := tokenizer_file(folder)) is None:
+        return "none"
     try:
-        return hashlib.sha256((folder / "tokenizer.json").read_bytes()).hexdigest()[:32]
+        return hashlib.sha256(file.read_bytes()).hexdigest()[:32]
     except OSError as error:
-        raise StartupError(f"cannot read {folder / 'tokenizer.json'}: {error.strerror}") from error
+        raise StartupError(f"cannot read {file}: {error.strerror}") from error
 
 
 def _local_folder(model: str) -> Path | None:

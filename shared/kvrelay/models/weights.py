@@ -1,18 +1,25 @@
-"""A checkpoint's tensors: checked against the config before any is read, then read one by one."""
+"""A model's tensors, handed out one by one and cut to one rank's share.
+
+They come from a checkpoint, which is checked against the config before any is read, or are made up.
+"""
 
 import hashlib
 import math
+import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 
 from kvrelay.models.checkpoint import weight_files
 from kvrelay.models.config import Architecture
+from kvrelay.models.shard import WHOLE, Shard
 from kvrelay.runtime.errors import StartupError
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -21,6 +28,8 @@ HEAD = "lm_head.weight"
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 # Old checkpoints saved this buffer. Like transformers, we compute it from the config.
 _IGNORED = "rotary_emb.inv_freq"
+# A prime above any vocabulary's size, so that no two rows of a made-up matrix are equal.
+_DUMMY_PERIOD = 262_147
 
 Shape = tuple[int, ...]
 
@@ -32,44 +41,117 @@ class _Entry:
     dtype: str
 
 
-class Weights:
-    def __init__(self, folder: Path, architecture: Architecture, dtype: torch.dtype | None) -> None:
-        """Matrices will be read as `dtype`. None is their own type, or fp32 if they differ."""
-        self._entries = _list_tensors(folder)
-        self._digests: dict[str, bytes] = {}
+class Weights(ABC):
+    def __init__(
+        self, model: Architecture, shapes: dict[str, Shape], dtype: torch.dtype, shard: Shard
+    ) -> None:
+        """`model` and `shapes` are of the whole. Matrices will be read as `dtype`."""
+        self.dtype = dtype
         self.on_read: Callable[[int], None] = lambda parameters: None
-
-        expected = _expected_shapes(architecture)
-        if architecture.tied_head and HEAD in self._entries:
-            expected[HEAD] = expected[EMBEDDING]
-        _check(self._entries, expected)
-        # Some tied checkpoints store the head too. If it differs, transformers uses it; so do we.
-        if architecture.tied_head and HEAD in self._entries and self._equal(HEAD, EMBEDDING):
-            del self._entries[HEAD]
-
-        stored = {_DTYPES[e.dtype] for e in self._entries.values() if len(e.shape) == 2}
-        self.dtype = dtype or (stored.pop() if len(stored) == 1 else torch.float32)
-        sizes = [math.prod(entry.shape) for entry in self._entries.values()]
-        self.parameters = sum(sizes)
+        self._shapes = shapes
+        self._model = model
+        self._shard = shard
+        self._digests = dict.fromkeys(sorted(shapes)[shard.rank :: shard.size], 0)
+        """The ranks divide the hashing, so that none has to read the whole checkpoint."""
+        own_shapes = _expected_shapes(shard.of(model))
+        self.parameters = sum(math.prod(own_shapes.get(name, shapes[name])) for name in shapes)
+        """Of this rank."""
 
     def __contains__(self, name: str) -> bool:
-        return name in self._entries
+        return name in self._shapes
 
     def read(self, name: str) -> torch.Tensor:
-        """A matrix as `dtype`, or a vector as fp32. It may map the file until it is dropped."""
-        stored = self._map(name)
-        digest = hashlib.sha256(f"{name} {stored.dtype}".encode())
-        digest.update(stored.view(torch.uint8).numpy().data)
-        self._digests[name] = digest.digest()
-        tensor = stored.to(self.dtype if stored.ndim == 2 else torch.float32)
-        if tensor.dtype == torch.float16 != stored.dtype and tensor.isinf().any():
+        """A matrix as `dtype`, or a vector as fp32. It may map a file until it is dropped."""
+        whole, content = self._fetch(name)
+        if name in self._digests:
+            digest = hashlib.sha256(f"{name} {content.dtype}".encode())
+            digest.update(content.view(torch.uint8).numpy().data)
+            self._digests[name] = int.from_bytes(digest.digest())
+        tensor = self._cut(name, whole).to(self.dtype if whole.ndim == 2 else torch.float32)
+        if tensor.dtype == torch.float16 != whole.dtype and tensor.isinf().any():
             raise StartupError(f"tensor {name} overflows float16: use another --dtype")
         self.on_read(tensor.numel())
         return tensor
 
-    def digest(self) -> str:
-        """Of the content of every tensor, however it was sharded. All must have been read."""
-        return hashlib.sha256(b"".join(self._digests[n] for n in sorted(self._entries))).hexdigest()
+    def digest(self) -> int:
+        """Summed over the ranks, this stands for the content of every tensor, however the files
+        and the ranks divide them. All must have been read.
+        """
+        assert all(self._digests.values())
+        return sum(self._digests.values())
+
+    @abstractmethod
+    def _fetch(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
+        """A whole tensor, and one in host memory that determines it."""
+
+    def _cut(self, name: str, whole: torch.Tensor) -> torch.Tensor:
+        model = self._model
+        match name.split(".")[-2:]:
+            case ["q_proj", _]:
+                axis, units = 0, model.heads
+            case ["k_proj" | "v_proj", _]:
+                axis, units = 0, model.kv_heads
+            case ["gate_proj" | "up_proj", _]:
+                axis, units = 0, model.intermediate_size
+            case ["o_proj", "weight"]:
+                axis, units = 1, model.heads
+            case ["down_proj", "weight"]:
+                axis, units = 1, model.intermediate_size
+            case ["o_proj" | "down_proj", "bias"] if self._shard.rank:
+                return torch.zeros_like(whole)  # The ranks' outputs are summed.
+            case _:
+                return whole
+        part, width = self._shard.part(units), whole.shape[axis] // units
+        return whole.narrow(axis, part.start * width, len(part) * width).contiguous()
+
+
+class DummyWeights(Weights):
+    """Random, but the same in every process and on every device.
+
+    A GPU's own generator would not be: its numbers depend on the GPU's type. So each matrix repeats
+    a short run of numbers that are drawn on the host, and only that run crosses to the device.
+    """
+
+    def __init__(
+        self, model: Architecture, dtype: torch.dtype, device: torch.device, shard: Shard = WHOLE
+    ) -> None:
+        super().__init__(model, _expected_shapes(model), dtype, shard)
+        self._device = device
+
+    def _fetch(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
+        shape = self._shapes[name]
+        count = math.prod(shape)
+        generator = np.random.default_rng(zlib.crc32(name.encode()))
+        run = torch.from_numpy(generator.random(min(count, _DUMMY_PERIOD), np.float32) - 0.5)
+        if len(shape) == 1:
+            vector = 0.2 * run.repeat(-(-count // len(run)))[:count] + ("norm" in name)
+            return vector, vector
+        # A variance of 1 / inputs keeps every activation near 1, at any width and depth.
+        run = (run * math.sqrt(12 / shape[1])).to(self.dtype)
+        return run.to(self._device).repeat(-(-count // len(run)))[:count].view(shape), run
+
+
+class CheckpointWeights(Weights):
+    def __init__(
+        self, folder: Path, model: Architecture, dtype: torch.dtype | None, shard: Shard = WHOLE
+    ) -> None:
+        """With no `dtype`, matrices are read as their own type, or as fp32 if they differ."""
+        self._entries = _list_tensors(folder)
+        shapes = _expected_shapes(model)
+        if model.tied_head and HEAD in self._entries:
+            shapes[HEAD] = shapes[EMBEDDING]
+        _check(self._entries, shapes)
+        # Some tied checkpoints store the head too. If it differs, transformers uses it; so do we.
+        if model.tied_head and HEAD in shapes and self._equal(HEAD, EMBEDDING):
+            del shapes[HEAD]
+
+        stored = {_DTYPES[self._entries[name].dtype] for name in shapes if len(shapes[name]) == 2}
+        dtype = dtype or (stored.pop() if len(stored) == 1 else torch.float32)
+        super().__init__(model, shapes, dtype, shard)
+
+    def _fetch(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
+        stored = self._map(name)
+        return stored, stored
 
     def _map(self, name: str) -> torch.Tensor:
         # Opened anew for each tensor, so that the pages of those before it have left this process.

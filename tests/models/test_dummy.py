@@ -1,0 +1,72 @@
+"""`--load-format dummy`: a model from its config alone."""
+
+import json
+import math
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from kvrelay.models.config import read_config
+from kvrelay.models.weights import DummyWeights
+from tests.models.driving import generate, random_tokens, start
+
+LLAMA_8B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+}
+NARROW = {"vocab_size": 320, "hidden_size": 128, "intermediate_size": 448, "head_dim": 16}
+
+
+def config_only(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(LLAMA_8B | changes))
+    return folder
+
+
+def test_dummy_weights_are_the_same_in_every_worker_and_unlike_real_ones(tiny_llama, tmp_path):
+    (tmp_path / "config.json").write_bytes((tiny_llama / "config.json").read_bytes())
+    first, second = (start(folder, load_format="dummy") for folder in (tmp_path, tiny_llama))
+    answer = generate(first, random_tokens(20), 12)
+
+    assert answer == generate(second, random_tokens(20), 12)
+    assert answer != generate(first, random_tokens(20, seed=1), 12)
+    assert first.fingerprint == second.fingerprint != start(tiny_llama).fingerprint
+    assert "dummy bfloat16 weights" in first.description
+
+
+@pytest.mark.parametrize(
+    "changes", [NARROW, {"vocab_size": 320, "num_hidden_layers": 1}], ids=["deep", "wide"]
+)
+def test_logits_stay_moderate_at_the_depth_and_the_width_of_an_8b_model(tmp_path, changes):
+    folder = config_only(tmp_path, torch_dtype="float16", **changes)
+    runner = start(folder, load_format="dummy", kv_blocks=4, max_num_batched_tokens=8)
+
+    for token in generate(runner, random_tokens(6), 2):
+        # Neither one token takes all the mass, nor are all equally likely.
+        assert 1 - math.log(320) < token.top[0][1] < -1
+
+
+def test_no_two_rows_of_a_dummy_matrix_are_equal(tmp_path):
+    model = read_config(config_only(tmp_path, hidden_size=64)).architecture
+    head = DummyWeights(model, torch.float32, torch.device("cpu")).read("lm_head.weight")
+    assert len((head.double() @ torch.rand(64, dtype=torch.float64)).unique()) == 128256
+
+
+def test_loading_needs_no_large_or_compiled_package_but_torch(tmp_path):
+    script = f"""
+import sys
+for name in ("transformers", "nixl", "zmq", "redis", "fastapi", "triton", "kvrelay.kernels._cpu"):
+    sys.modules[name] = None
+from kvrelay.engine.loading import EngineSettings, load_model
+model = dict(model={str(config_only(tmp_path, **NARROW))!r}, load_format="dummy", kv_blocks=2)
+print(load_model(EngineSettings(**model, backend="torch")).description)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "torch kernels" in done.stdout, done.stderr
