@@ -13,6 +13,7 @@
 #include <tuple>
 #include <utility>
 
+#include "neighbours.h"
 #include "ops.h"
 
 namespace nb = nanobind;
@@ -170,13 +171,25 @@ class Queue {
     queue_.push_back([=] { ops_.keep_rows(rows_of(x), rows.data(), rows.size()); });
   }
 
-  void run(int threads) {
+  void share_cores(Array<int64_t, 1> slots, int own, int cores) {
+    require(own >= 0 && size_t(own) < slots.size() && cores > 0, "no such slot, or no core");
+    slots_ = slots;
+    neighbours_.emplace(reinterpret_cast<Neighbours::Slot*>(slots.data()), slots.size(), own, cores);
+  }
+
+  // Returns how many threads the last op had.
+  int run(int threads) {
     require(threads > 0, "at least one thread is needed");
     const auto queued = std::exchange(queue_, {});
     nb::gil_scoped_release unlocked;
     ops_.pool.resize(threads);
     const Pool::Step step(ops_.pool);
-    for (const auto& op : queued) op();
+    for (const auto& op : queued) {
+      if (neighbours_) ops_.pool.limit(neighbours_->claim());
+      op();
+    }
+    if (neighbours_) neighbours_->release();
+    return ops_.pool.threads();
   }
 
   void clear() { queue_.clear(); }
@@ -184,6 +197,8 @@ class Queue {
  private:
   Ops ops_;
   std::vector<std::function<void()>> queue_;
+  Array<int64_t, 1> slots_;
+  std::optional<Neighbours> neighbours_;
 };
 
 }  // namespace
@@ -238,6 +253,7 @@ NB_MODULE(_cpu, module) {
       .def("attend", &Queue::attend, exact("q"), exact("paging"), exact("layer"),
            exact("window").none(), exact("out"))
       .def("keep_rows", &Queue::keep_rows, exact("x"), exact("rows"))
+      .def("share_cores", &Queue::share_cores, exact("slots"), nb::arg("own"), nb::arg("cores"))
       .def("run", &Queue::run, nb::arg("threads"))
       .def("clear", &Queue::clear);
 }

@@ -49,7 +49,7 @@ Pool::Step::~Step() {
 }
 
 void Pool::resize(int wanted) {
-  if (wanted < threads()) {
+  if (wanted < size()) {
     {
       std::lock_guard lock(mutex_);
       stopping_ = true;
@@ -59,11 +59,12 @@ void Pool::resize(int wanted) {
     helpers_.clear();
     stopping_ = false;
   }
-  while (threads() < wanted) helpers_.emplace_back([this] { help(); });
+  while (size() < wanted) helpers_.emplace_back([this, number = size()] { help(number); });
+  limit(wanted);
 }
 
 void Pool::run(Index items, const std::function<void(Index)>& work) {
-  if (items <= 1 || helpers_.empty()) {
+  if (items <= 1 || active_ == 1) {
     for (Index i = 0; i < items; ++i) work(i);
     return;
   }
@@ -71,7 +72,7 @@ void Pool::run(Index items, const std::function<void(Index)>& work) {
   items_ = items;
   unfinished_ = items;
   unclaimed_ = items;
-  if (sleepers_ > 0) {
+  if (sleepers_ > size() - active_) {
     // Taking the mutex could mean waiting for a helper. Without it, one that is just falling asleep
     // may miss this run, which costs only its help.
     wake_.notify_all();
@@ -90,23 +91,23 @@ void Pool::work_while_unclaimed() {
   }
 }
 
-bool Pool::spin_for_work() const {
+bool Pool::spin_for_work(int number) const {
   const auto deadline = std::chrono::steady_clock::now() + kSpin;
-  while (in_step_ && std::chrono::steady_clock::now() < deadline) {
-    if (wait_a_moment([this] { return unclaimed_ > 0; })) return true;
+  while (in_step_ && number < active_ && std::chrono::steady_clock::now() < deadline) {
+    if (wait_a_moment([this] { return unclaimed_ > 0; })) return number < active_;
   }
   return false;
 }
 
-void Pool::help() {
+void Pool::help(int number) {
   swap_float_mode(kFlushSubnormals);
   while (true) {
     do work_while_unclaimed();
-    while (spin_for_work());
+    while (spin_for_work(number));
 
     std::unique_lock lock(mutex_);
     ++sleepers_;
-    wake_.wait(lock, [this] { return stopping_ || unclaimed_ > 0; });
+    wake_.wait(lock, [&] { return stopping_ || (unclaimed_ > 0 && number < active_); });
     --sleepers_;
     if (stopping_) return;
   }

@@ -4,6 +4,7 @@
 // were claimed, so a helper that the system does not schedule holds nothing up.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <functional>
@@ -20,8 +21,11 @@ class Pool {
  public:
   ~Pool() { resize(1); }
 
-  int threads() const { return static_cast<int>(helpers_.size()) + 1; }
-  void resize(int threads);
+  // How many threads take part in a run, the caller included.
+  int threads() const { return active_; }
+  void resize(int most_threads);
+  // Between runs: lets only this many take part. The others go to sleep.
+  void limit(int threads) { active_ = std::min(threads, size()); }
 
   // Calls work(i) for every i below `items`, and returns when all are done. `work` must not throw.
   void run(Index items, const std::function<void(Index)>& work);
@@ -38,9 +42,10 @@ class Pool {
   };
 
  private:
-  void help();
+  int size() const { return static_cast<int>(helpers_.size()) + 1; }
+  void help(int number);
   void work_while_unclaimed();
-  bool spin_for_work() const;
+  bool spin_for_work(int number) const;
 
   // Read only by a thread that holds a claim, which keeps `run` from returning and changing them.
   const std::function<void(Index)>* work_ = nullptr;
@@ -49,6 +54,7 @@ class Pool {
   alignas(64) std::atomic<Index> unclaimed_{0};
   alignas(64) std::atomic<Index> unfinished_{0};
   alignas(64) std::atomic<bool> in_step_{false};
+  std::atomic<int> active_{1};
   std::atomic<int> sleepers_{0};
 
   std::mutex mutex_;
