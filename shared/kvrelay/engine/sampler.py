@@ -4,10 +4,9 @@ Nothing here keeps state or sees another row: a draw is a function of the logits
 the tokens so far and the choice's index. Wherever tokens tie, the lower id wins.
 """
 
-import hashlib
 import math
-import struct
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +20,10 @@ Ids = NDArray[np.intp]
 GREEDY_BELOW = 1e-5
 """A lower temperature means the likeliest token."""
 
+NOT_FINITE = "the model's logits are not finite (NaN or infinity)"
+ALL_FORBIDDEN = "every token is forbidden"
+
+_BITS_64 = 2**64 - 1
 _LIMIT = 1e30  # Keeps extreme penalties and temperatures within fp32.
 _MIN_EXPONENT = -80.0  # Lower would give subnormal weights, which are slow and never drawn.
 _RUN = 256  # Weights are summed in runs of this many, so that no running sum covers them all.
@@ -37,17 +40,18 @@ class Distribution:
         self._logits = logits
         self._peak = float(logits.max())
         if not math.isfinite(self._peak - float(logits.min())):
-            raise SamplingError("the model's logits are not finite (NaN or infinity)")
+            raise SamplingError(NOT_FINITE)
         self._log_total: float | None = None
         self._top: dict[int, tuple[tuple[int, float], ...]] = {}
 
     def draw(
         self, sampling: Sampling, draw: Draw, allowed: NDArray[np.bool_] | None = None
     ) -> Token:
-        logits = _adjust(self._logits, sampling, draw)
+        logits = _adjust(self._logits, sampling, draw, forbidden_ids(sampling, draw, allowed))
         if allowed is not None:
             logits = np.where(allowed, logits, np.float32(-np.inf))
-        token_id = _choose(logits, sampling, _uniform(sampling.seed, draw))
+        uniform = uniform_at(sampling.seed, draw.choice, len(draw.generated))
+        token_id = _choose(logits, sampling, uniform)
         if sampling.logprobs is None:
             return Token(token_id)
         return self.score(token_id, sampling.logprobs)
@@ -65,20 +69,34 @@ class Distribution:
         return max(float(self._logits[token_id]) - self._peak - self._log_total, MIN_LOGPROB)
 
 
-def _uniform(seed: int, draw: Draw) -> float:
-    """In [0, 1). A hash and not a generator, so that any worker can take over at any position."""
-    key = struct.pack("<3Q", seed, draw.choice, len(draw.generated))
-    return (int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) >> 11) / 2**53
+def uniform_at(seed: Any, choice: Any, position: Any) -> Any:
+    """In [0, 1). A hash and not a generator, so that any worker can take over at any position.
+
+    It takes three ints or, for a whole step's draws on a GPU, three arrays of uint64.
+    """
+    x: Any = 0
+    for part in (seed, choice, position):  # A round of SplitMix64 for each.
+        x = ((x ^ part) + 0x9E3779B97F4A7C15) & _BITS_64
+        x = ((x ^ x >> 30) * 0xBF58476D1CE4E5B9) & _BITS_64
+        x = ((x ^ x >> 27) * 0x94D049BB133111EB) & _BITS_64
+        x ^= x >> 31
+    return (x >> 11) / 2**53
 
 
-def _forbidden(sampling: Sampling, draw: Draw) -> Sequence[int]:
+def forbidden_ids(
+    sampling: Sampling, draw: Draw, allowed: NDArray[np.bool_] | None
+) -> Sequence[int]:
     """The tokens that this draw must not give, whatever their logits."""
-    return sampling.stop_token_ids if len(draw.generated) < sampling.min_tokens else ()
+    if len(draw.generated) >= sampling.min_tokens:
+        return ()
+    # A grammar that has nothing left to say outranks min_tokens.
+    if allowed is not None and allowed.sum() == allowed[list(set(sampling.stop_token_ids))].sum():
+        return ()
+    return sampling.stop_token_ids
 
 
-def _adjust(logits: Floats, sampling: Sampling, draw: Draw) -> Floats:
+def _adjust(logits: Floats, sampling: Sampling, draw: Draw, forbidden: Sequence[int]) -> Floats:
     """Apply the penalties and biases, and set forbidden tokens to minus infinity."""
-    forbidden = _forbidden(sampling, draw)
     counted = bool(draw.generated and (sampling.presence_penalty or sampling.frequency_penalty))
     if not (forbidden or counted or sampling.logit_bias or sampling.repetition_penalty != 1):
         return logits
@@ -107,7 +125,7 @@ def _choose(logits: Floats, sampling: Sampling, uniform: float) -> int:
     best = int(logits.argmax())
     peak = float(logits[best])
     if peak == -math.inf:
-        raise SamplingError("every token is forbidden")
+        raise SamplingError(ALL_FORBIDDEN)
     if sampling.temperature < GREEDY_BELOW or sampling.top_p <= 0 or sampling.top_k == 1:
         return best
 

@@ -1,0 +1,132 @@
+"""A worker's mask depends on the grammar and the tokens so far, and on nothing else."""
+
+import json
+import random
+import re
+import shutil
+
+import numpy as np
+import pytest
+from llguidance import LLParserLimits
+from tokenizers import Tokenizer
+
+from kvrelay.engine import grammar as grammar_module
+from kvrelay.engine.grammar import Grammars
+from kvrelay.engine.sampler import Distribution, SamplingError
+from kvrelay.protocol.sampling import Sampling
+from kvrelay.scheduling.step import Draw
+from tests.support.checkpoints import EOS_TOKEN_ID, VOCAB_SIZE, write_tiny_checkpoint
+
+MODEL_VOCAB = VOCAB_SIZE + 13
+EOS = [0, EOS_TOKEN_ID]
+RECORDS = 'start: %json {"type": "array", "minItems": 30, "items": {"enum": ["the user", 7, []]}}'
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("masks")
+    return write_tiny_checkpoint(folder, vocab_size=MODEL_VOCAB, eos_token_id=EOS)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(folder):
+    return Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+
+@pytest.fixture
+def grammars(folder):
+    return Grammars(folder, MODEL_VOCAB)
+
+
+def allowed(grammars, grammar, tokens=(), **sampling):
+    mask = grammars.allowed(Sampling(999, grammar=grammar, **sampling), Draw(0, (), tuple(tokens)))
+    assert (mask.shape, mask.dtype) == ((MODEL_VOCAB,), np.bool_)
+    return np.flatnonzero(mask).tolist()
+
+
+@pytest.mark.parametrize("capacity", [2, 1024])
+def test_interleaved_answers_get_the_masks_of_a_new_worker(folder, monkeypatch, capacity):
+    monkeypatch.setattr(grammar_module, "MAX_CURSORS", capacity)
+    monkeypatch.setattr(grammar_module, "MAX_COMPILED", capacity // 2)
+    grammars, generator = Grammars(folder, MODEL_VOCAB), random.Random(0)
+    answers = [(grammar, []) for grammar in (RECORDS, "start: /(the|user| ){60}/") * 3]
+    for _ in range(200):
+        grammar, tokens = generator.choice(answers)
+        if tokens and generator.random() < 0.3:
+            with pytest.raises(SamplingError, match="does not match"):
+                allowed(grammars, grammar, [*tokens, 1])
+        ids = allowed(grammars, grammar, tokens)
+        assert ids == allowed(Grammars(folder, MODEL_VOCAB), grammar, tokens)
+        tokens.append(generator.choice(ids))
+    assert len(grammars._cursors) <= capacity
+
+
+def test_the_usual_step_reads_one_token(grammars, monkeypatch):
+    counts, read = [], grammar_module._read
+    monkeypatch.setattr(grammar_module, "_read", lambda m, t: counts.append(len(t)) or read(m, t))
+    tokens = []
+    for _ in range(40):
+        tokens.append(allowed(grammars, RECORDS, tokens)[-1])
+    assert counts == [0] + [1] * 39
+
+
+def test_every_eos_and_stop_token_is_allowed_just_where_the_text_may_end(grammars, tokenizer):
+    a, b, stop = map(tokenizer.token_to_id, "qz!")
+    masks = [
+        allowed(grammars, "start: /qz?/", tokens, stop_token_ids=(stop,))
+        for tokens in ([], [a], [a, b], [a, EOS_TOKEN_ID])
+    ]
+    assert masks == [[a], [*EOS, stop, b], [*EOS, stop], [*EOS, stop]]
+
+
+def test_free_text_has_no_special_token_and_no_id_that_the_tokenizer_lacks(grammars):
+    ids = allowed(grammars, "start: /(?s:.+)/")
+    assert (min(ids), max(ids) < VOCAB_SIZE) == (3, True)
+
+
+@pytest.mark.parametrize(("pattern", "length"), [("q{1,9}", 5), ("q{1,2}", 2)])
+def test_min_tokens_holds_until_the_grammar_has_nothing_left(grammars, tokenizer, pattern, length):
+    logits = np.zeros(MODEL_VOCAB, np.float32)
+    logits[EOS_TOKEN_ID] = 9
+    grammar = f"start: /{pattern}/"
+    sampling = Sampling(99, temperature=0, min_tokens=5, stop_token_ids=(*EOS,), grammar=grammar)
+    tokens = ()
+    while EOS_TOKEN_ID not in tokens:
+        draw = Draw(0, (), tokens)
+        tokens += (Distribution(logits).draw(sampling, draw, grammars.allowed(sampling, draw)).id,)
+    assert tokenizer.decode(tokens) == "q" * length
+
+
+@pytest.mark.parametrize(
+    ("grammar", "cause"), [(r"start: /[^\s\S]/", "no token continues it"), ("start: oops", "oops")]
+)
+def test_a_dead_end_or_a_bad_grammar_is_a_sampling_error(grammars, grammar, cause):
+    assert not grammars.is_prepared(grammar)
+    grammars.prepare(grammar)
+    assert grammars.is_prepared(grammar)
+    with pytest.raises(SamplingError, match=cause):
+        allowed(grammars, grammar)
+
+
+def test_answers_do_not_use_up_each_others_lexer_budget(grammars, tokenizer, monkeypatch):
+    limits = LLParserLimits(max_lexer_states=300, verbose_errors=False)
+    monkeypatch.setattr(grammar_module, "_LIMITS", limits)
+    generator, compiled = random.Random(0), set()
+    grammar = "start: /[qz]*q[qz]{12}/"
+    for _ in range(60):
+        tokens = []
+        for _ in range(20):
+            ids = [i for i in allowed(grammars, grammar, tokens) if i not in EOS]
+            tokens.append(generator.choice(ids))
+        assert re.fullmatch("[qz]{20}", tokenizer.decode(tokens))
+        compiled.add(grammars._compiled[grammar])
+    assert len(compiled) > 1
+
+
+def test_a_tokenizer_that_llguidance_cannot_read_fails_only_grammars(folder, tmp_path):
+    file = shutil.copytree(folder, tmp_path / "model") / "tokenizer.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"decoder": None}))
+    grammars = Grammars(file.parent, MODEL_VOCAB)
+    grammars.prepare(RECORDS)
+    with pytest.raises(SamplingError, match="tokenizer"):
+        allowed(grammars, RECORDS)
