@@ -8,9 +8,9 @@ import msgspec
 
 from kvrelay.frontend.api.schema import GenerationBody
 from kvrelay.frontend.api.template import ChatTemplate
-from kvrelay.frontend.api.vocabulary import Vocabulary
+from kvrelay.frontend.api.vocabulary import BareVocabulary, Vocabulary
 from kvrelay.frontend.errors import ApiError
-from kvrelay.models.checkpoint import locate, tokenizer_digest
+from kvrelay.models.checkpoint import locate, tokenizer_digest, tokenizer_file
 from kvrelay.models.config import SamplingDefaults, read_config
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import FrontendSettings
@@ -34,6 +34,7 @@ class ServedModel:
         folder = locate(settings.model, settings.revision, weights=False)
         config = read_config(folder)
         defaults = config.sampling_defaults if settings.generation_config else SamplingDefaults()
+        file, size = tokenizer_file(folder), config.vocab_size
         return cls(
             name=settings.served_model_name or settings.model,
             context_len=config.context_len(settings.max_model_len),
@@ -41,7 +42,7 @@ class ServedModel:
             tokenizer_digest=tokenizer_digest(folder),
             eos_token_ids=config.eos_token_ids,
             sampling_defaults=_as_fields(defaults),
-            vocabulary=Vocabulary(folder / "tokenizer.json", config.vocab_size),
+            vocabulary=Vocabulary(file, size) if file else BareVocabulary(size),
             template=ChatTemplate(folder, settings.chat_template),
         )
 

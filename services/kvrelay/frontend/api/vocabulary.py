@@ -14,6 +14,7 @@ from typing import Any
 import orjson
 from tokenizers import Encoding, Tokenizer, pre_tokenizers
 
+from kvrelay.frontend.errors import ApiError
 from kvrelay.runtime.errors import StartupError
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -77,6 +78,18 @@ class Vocabulary:
             return piece.decode() or f"token_id:{token_id}"
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+
+class BareVocabulary(Vocabulary):
+    """For a model with no tokenizer. Prompts are token ids, and a token's text is its id."""
+
+    def __init__(self, model_vocab_size: int) -> None:
+        self.strips_first_space = False
+        self.pieces = self.plain_pieces = [b" %d" % i for i in range(model_vocab_size)]
+
+    def encode(self, text: str, *, add_special: bool, limit: int) -> Encoding | None:
+        message = "The model has no tokenizer.json: send prompts to /v1/completions as token ids."
+        raise ApiError(400, message, param="prompt")
 
 
 class Detokenizer:
