@@ -105,7 +105,7 @@ class EngineSettings(ServiceSettings):
     quantization: Literal["none"] = "none"
     """How weights are quantized at load."""
     threads: int | None = Field(None, ge=1)
-    """Compute threads per worker. Default: every core, which `up` divides among its workers."""
+    """The most compute threads per worker. Default: every core. Busy workers on a host share."""
     block_size: int = Field(16, ge=1, le=1024)
     """Tokens per KV block."""
     kv_blocks: int | None = Field(None, ge=2)
