@@ -60,6 +60,10 @@ class Service:
         return wait_until(found, f"{pattern!r} in the log of kvrelay {self.command}")
 
     @property
+    def id(self):
+        return self.wait_for_log(rf"{self.command}-[0-9a-f]{{12}}")[0]
+
+    @property
     def control_address(self):
         return self.wait_for_log(r"tcp://[\d.]+:\d+")[0]
 
@@ -147,6 +151,19 @@ class Endpoint:
             wait_until(idle, "every block to return", timeout_s=30)
         except TimeoutError as error:
             raise AssertionError(f"blocks or requests are left: {seen}") from error
+
+
+@contextlib.contextmanager
+def frozen(pids):
+    """Stop these processes meanwhile. They may be killed."""
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)
 
 
 def _metric(reply, name):

@@ -56,17 +56,21 @@ class Host:
                 _enter(before)
 
 
+def _unavailable(reason):
+    (pytest.fail if os.environ.get("CI_REQUIRE_TOOLS") == "1" else pytest.skip)(reason)
+
+
 class Network(contextlib.AbstractContextManager):
-    """Skips the test on a machine that cannot make namespaces."""
+    """Skips the test on a machine that cannot make namespaces, unless CI_REQUIRE_TOOLS is 1."""
 
     def __init__(self):
         if os.geteuid() != 0 or not shutil.which("ip"):
-            pytest.skip("network namespaces need root and iproute2")
+            _unavailable("network namespaces need root and iproute2")
         self._switch = f"kvrelay-{secrets.token_hex(3)}"
         try:
             _ip("netns", "add", self._switch)
         except subprocess.CalledProcessError as error:
-            pytest.skip(f"cannot make a network namespace: {error.stderr.decode().strip()}")
+            _unavailable(f"cannot make a network namespace: {error.stderr.decode().strip()}")
         self._namespaces = [self._switch]
         _ip("-n", self._switch, "link", "add", "bridge0", "type", "bridge")
         _ip("-n", self._switch, "link", "set", "bridge0", "up")

@@ -1,0 +1,99 @@
+"""Answer the same requests with and without faults, on real processes, and compare.
+
+The seed fixes the requests and the faults. Where a fault finds each request depends on timing.
+"""
+
+import argparse
+import contextlib
+import itertools
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from tests.chaos.clients import Call, Clients
+from tests.chaos.faults import Site, plan
+from tests.chaos.verdict import Run, judge
+from tests.chaos.workload import make_requests
+from tests.support.checkpoints import write_tiny_checkpoint
+from tests.support.cluster import Cluster
+from tests.support.redis_server import LocalRedis
+
+KV_BLOCKS = 1024
+"""So few that every block is reused many times, which is when a late write would show."""
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
+    add = parser.add_argument
+    add("--requests", type=int, default=1000, help="distinct requests (%(default)s)")
+    add("--faults", type=int, default=100, help="4 or more (%(default)s)")
+    add("--clients", type=int, default=12, help="requests in flight (%(default)s)")
+    add("--seed", type=int, default=0, help="of the requests and the faults (%(default)s)")
+    add("--model", help="a name or a folder (a tiny random model)")
+    options = parser.parse_args()
+    if options.faults < 4 or min(options.requests, options.clients) < 1:
+        parser.error("a run needs at least 4 faults, 1 request and 1 client")
+    return options
+
+
+def rounds(requests, enough):
+    """Every request once, and again until the faults are over. Each round starts with no cache."""
+    for number in itertools.count():
+        for request in requests:
+            if number and enough.is_set():
+                return
+            yield Call(request, f"round {number}")
+
+
+def run(site, options):
+    requests, port = make_requests(options.requests, options.seed), site.front.service.port
+    print(f"answering {len(requests)} requests undisturbed", flush=True)
+    with Clients(port, (Call(each, "reference") for each in requests), options.clients) as calm:
+        pass
+    reference_retries = site.retries()
+
+    outcomes, memory_bytes, enough = [], [], threading.Event()
+    with Clients(port, rounds(requests, enough), options.clients) as clients:
+        try:
+            for number, fault in enumerate(plan(options.faults, options.seed), 1):
+                outcomes.append(site.suffer(fault, clients))
+                memory_bytes.append(site.memory_bytes())
+                what = "restart Redis" if fault.kind == "redis" else f"{fault.kind} {fault.role}"
+                seen = f"{outcomes[-1].retries} retries, {len(clients.ended)} answers so far"
+                print(f"fault {number}/{options.faults}: {what}: {seen}", flush=True)
+        finally:
+            enough.set()
+
+    site.wait_until_whole()
+    with contextlib.suppress(AssertionError):  # The verdict counts what is left.
+        site.front.wait_until_idle()
+    workers = site.front.workers()
+    return Run(calm.ended, reference_retries, clients.ended, outcomes, workers, memory_bytes)
+
+
+def main():
+    options, started_s = parse_options(), time.monotonic()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    folder = Path(tempfile.mkdtemp(prefix="kvrelay-chaos-"))
+    print(f"seed {options.seed}; logs are in {folder}, and stay there after a miss", flush=True)
+    model = options.model or write_tiny_checkpoint(folder / "model")
+    with (
+        LocalRedis() as redis,
+        # Between processes of one host UCX copies at once, which hides late writes. TCP does not.
+        Cluster(folder, env={"UCX_TLS": "tcp"}, model=model, redis_url=redis.url) as cluster,
+    ):
+        checks = judge(run(Site(cluster, redis, KV_BLOCKS), options))
+        print(f"\nafter {time.monotonic() - started_s:.0f} s:")
+        for ok, seen in checks:
+            print(f"{'ok' if ok else 'MISS':6}{seen}")
+    if not all(ok for ok, _ in checks):
+        sys.exit(1)
+    shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""Clients that keep requests in flight, and note what came back and when."""
+
+import contextlib
+import hashlib
+import http.client
+import threading
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import orjson
+
+from tests.chaos.workload import Request
+
+_TIMEOUT_S = 180
+_NOTABLE_GAP_S = 0.05
+
+
+@dataclass(eq=False)
+class Call:
+    request: Request
+    salt: str
+    digest: bytes | None = None
+    """Of all that must not depend on how or where the request ran."""
+    error: str | None = None
+    gaps: list[tuple[float, float]] = field(default_factory=list)
+    """From when to when a streamed choice was silent, the wait for its first token included."""
+
+
+class Clients(contextlib.AbstractContextManager):
+    """Makes `calls`, `count` at a time. Leaving the block waits until they have run out."""
+
+    def __init__(self, port, calls, count):
+        self._port, self._calls = port, calls
+        self._lock = threading.Lock()
+        self._open, self.ended = set(), []
+        self._threads = [threading.Thread(target=self._work, daemon=True) for _ in range(count)]
+        for thread in self._threads:
+            thread.start()
+
+    def in_flight(self):
+        with self._lock:
+            return set(self._open)
+
+    def __exit__(self, kind, *error):
+        for thread in self._threads if kind is None else ():
+            thread.join()
+
+    def _work(self):
+        while True:
+            with self._lock:
+                if (call := next(self._calls, None)) is None:
+                    return
+                self._open.add(call)
+            try:
+                call.digest = hashlib.sha256(orjson.dumps(self._ask(call))).digest()
+            except Exception as error:  # Whatever it is, a client has gone without its answer.
+                call.error = repr(error)
+            with self._lock:
+                self._open.remove(call)
+                self.ended.append(call)
+
+    def _ask(self, call):
+        body = call.request.body | {"cache_salt": call.salt}
+        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=_TIMEOUT_S)
+        with contextlib.closing(connection):
+            sent_s = time.monotonic()
+            connection.request("POST", call.request.path, orjson.dumps(body))
+            reply = connection.getresponse()
+            if reply.status != 200:
+                raise RuntimeError(f"status {reply.status}: {reply.read().decode()}")
+            streamed = body.get("stream")
+            events = _events(reply, call, sent_s) if streamed else [orjson.loads(reply.read())]
+            return _answer(events)
+
+
+def _events(reply, call, sent_s):
+    heard_s = {}
+    for line in reply:
+        if line.startswith(b"data: [DONE]"):
+            return
+        if line.startswith(b"data: "):
+            event, now_s = orjson.loads(line[6:]), time.monotonic()
+            if "error" in event:
+                raise RuntimeError(f"error event: {event['error']}")
+            for choice in event["choices"]:
+                since_s = heard_s.get(choice["index"], sent_s)
+                if now_s - since_s > _NOTABLE_GAP_S:
+                    call.gaps.append((since_s, now_s))
+                heard_s[choice["index"]] = now_s
+            yield event
+    raise RuntimeError("the stream ended without [DONE]")
+
+
+def _answer(events):
+    """Every piece of every choice, as it came. Only the order between choices is left out."""
+    pieces, usage = defaultdict(list), None
+    for event in events:
+        usage = event.get("usage") or usage
+        for choice in event["choices"]:
+            pieces[choice["index"]].append(choice)
+    return sorted(pieces.items()), usage["prompt_tokens"], usage["completion_tokens"]

@@ -1,0 +1,145 @@
+"""A cluster, and the faults that are done to it."""
+
+import itertools
+import random
+import signal
+import time
+from dataclasses import dataclass
+
+import psutil
+
+from tests.support.waiting import wait_until
+
+ROLES = ("prefill", "decode")
+_DECK = ["kill"] * 6 + ["drain"] * 3 + ["freeze"] * 5 + ["stall"] * 3 + ["redis"] * 3
+"""A freeze lasts until the frontend gives the worker up. A stall may end on either side of that."""
+_LONGEST_S = {"freeze": 0.5, "stall": 2.0, "redis": 4.0}
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    role: str
+    elder: bool
+    lasts_s: float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    fault: Fault
+    at_s: float
+    in_flight: int
+    retries: int
+    """Rooms that were retried or moved."""
+
+
+def plan(count, seed):
+    rng = random.Random(f"faults {seed}")
+    # The first four are one of each main kind, so that even a small run has them all.
+    kinds = rng.sample(["kill", "drain", "freeze", "redis"], 4)
+    while len(kinds) < count:
+        kinds += rng.sample(_DECK, len(_DECK))
+    # Deaths alternate between the pools, so that one restarts while the other is hit.
+    dying = itertools.cycle(reversed(ROLES))
+    return [
+        Fault(kind, next(dying), elder=False, lasts_s=0)
+        if kind in ("kill", "drain")
+        else Fault(kind, rng.choice(ROLES), rng.random() < 0.5, rng.uniform(0, _LONGEST_S[kind]))
+        for kind in kinds[:count]
+    ]
+
+
+class Site:
+    """A frontend and two workers of each kind.
+
+    One of each pair, the elder, is stopped but never ended. A restart would hide what it leaks.
+    """
+
+    def __init__(self, cluster, redis, kv_blocks):
+        self._cluster, self._server, self._kv_blocks = cluster, redis, kv_blocks
+        self._elders = {role: self._start(role) for role in ROLES}
+        self._victims = {role: self._start(role) for role in ROLES}
+        self.front = cluster.frontend()
+        self.wait_until_whole()
+
+    def wait_until_whole(self):
+        for worker in self._workers():
+            self._wait_until_ready(worker)
+
+    def retries(self):
+        return int(self.front.metric("kvrelay_retries_total"))
+
+    def memory_bytes(self):
+        lasting = {"frontend": self.front.service, **self._elders}
+        return {name: psutil.Process(each.pid).memory_info().rss for name, each in lasting.items()}
+
+    def suffer(self, fault, clients):
+        """Do one fault, and return once every request that it may have touched has ended.
+
+        Else a request could meet three faults in a row, and rightly run out of attempts. A dead
+        worker's successor starts up during the faults that follow.
+        """
+        worker = self._victims[fault.role]
+        if fault.elder or (fault.kind not in ("kill", "drain") and not self._is_ready(worker)):
+            worker = self._elders[fault.role]
+        if fault.kind != "redis":
+            self._wait_until_ready(self._elders[fault.role])
+            self._wait_until_ready(worker)
+            wait_until(lambda: self._is_busy(worker), f"{fault.role} to have work")
+        before, in_flight, at_s = self.retries(), len(clients.in_flight()), time.monotonic()
+        getattr(self, f"_{fault.kind}")(fault, worker)
+        touched = clients.in_flight()
+        wait_until(lambda: not touched & clients.in_flight(), "the requests to end", timeout_s=200)
+        return Outcome(fault, at_s, in_flight, self.retries() - before)
+
+    def _kill(self, fault, worker):
+        worker.kill()
+        self._victims[fault.role] = self._start(fault.role)
+        self._wait_until_missed(worker)
+
+    def _drain(self, fault, worker):
+        worker.send(signal.SIGTERM)
+        self._victims[fault.role] = self._start(fault.role)
+        wait_until(lambda: worker.process.poll() is not None, "the drain to end", timeout_s=200)
+        assert worker.process.returncode == 0, f"a drain ended badly:\n{worker.log[-2000:]}"
+
+    def _freeze(self, fault, worker):
+        worker.send(signal.SIGSTOP)
+        self._wait_until_missed(worker)
+        time.sleep(fault.lasts_s)
+        worker.send(signal.SIGCONT)
+
+    def _stall(self, fault, worker):
+        worker.send(signal.SIGSTOP)
+        time.sleep(fault.lasts_s)
+        worker.send(signal.SIGCONT)
+
+    def _redis(self, fault, worker):
+        # A worker refuses to start without Redis, and nothing here would start it again.
+        for starting in self._victims.values():
+            starting.wait_for_log("Loading|ready at")
+        self._server.stop()
+        time.sleep(fault.lasts_s)
+        self._server.start()
+
+    def _start(self, role):
+        return self._cluster.start(role, kv_blocks=self._kv_blocks)
+
+    def _workers(self):
+        return [*self._elders.values(), *self._victims.values()]
+
+    def _listed(self, worker):
+        return next((each for each in self.front.workers() if each["pid"] == worker.pid), None)
+
+    def _is_ready(self, worker):
+        assert worker.process.poll() is None, f"a worker exited unasked:\n{worker.log[-2000:]}"
+        return (listed := self._listed(worker)) and listed["state"] == "ready"
+
+    def _is_busy(self, worker):
+        return (listed := self._listed(worker)) and listed["running"]
+
+    def _wait_until_ready(self, worker):
+        wait_until(lambda: self._is_ready(worker), "a worker to be ready", timeout_s=300)
+
+    def _wait_until_missed(self, worker):
+        wait_until(lambda: not self._listed(worker), "the frontend to miss a worker")

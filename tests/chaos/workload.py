@@ -1,0 +1,68 @@
+"""Varied requests from a seed. They suit any model with a chat template and 2,048 positions."""
+
+import random
+from dataclasses import dataclass
+
+_WORDS = "the user asks a question and one worker writes an answer Hello world! Café 日本語 🙂"
+# Some come up in most models' answers. Others only begin to, so that text is held back.
+_STOPS = ["the", " an", "er", "\n\n", "e\1\2", " \0\0\0", "。"]
+_IDS = range(3, 300)
+
+
+@dataclass(frozen=True)
+class Request:
+    number: int
+    path: str
+    body: dict
+
+
+def make_requests(count, seed):
+    rng = random.Random(f"requests {seed}")
+    shared = [rng.choices(_IDS, k=length) for length in (16, 100, 400)]
+    return [_request(number, rng, shared) for number in range(count)]
+
+
+def _request(number, rng, shared):
+    body = {
+        "seed": rng.randrange(2**31),
+        "max_tokens": rng.choice([1, 2, rng.randint(3, 40), *rng.sample(range(40, 300), 3)]),
+        "n": rng.choice([1, 1, 1, 2, 3]),
+        "temperature": rng.choice([0, 0.7, 1, 1.3]),
+    }
+    optional = {
+        "top_p": 0.9,
+        "top_k": 40,
+        "min_p": 0.02,
+        "presence_penalty": 0.5,
+        "frequency_penalty": 0.2,
+        "repetition_penalty": 1.15,
+        "logit_bias": {str(rng.choice(_IDS)): 3},
+        "ignore_eos": True,
+        "min_tokens": body["max_tokens"] // 2,
+        "stop": rng.sample(_STOPS, 2),
+    }
+    body |= {name: value for name, value in optional.items() if rng.random() < 0.3}
+    if rng.random() < 0.6:
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+    top = rng.choice([None, None, 0, 2])
+
+    if rng.random() < 0.2:
+        body["messages"] = [{"role": "user", "content": _text(rng)}]
+        body |= {} if top is None else {"logprobs": True, "top_logprobs": top}
+        return Request(number, "/v1/chat/completions", body)
+
+    as_text = rng.random() < 0.3
+    size = rng.choice([1, 1, 1, 1, 2, 4])
+    body["prompt"] = [_text(rng) if as_text else _tokens(rng, shared) for _ in range(size)]
+    body |= {"logprobs": top, "echo": as_text and rng.random() < 0.4}
+    return Request(number, "/v1/completions", body)
+
+
+def _text(rng):
+    return " ".join(rng.choices(_WORDS.split(), k=rng.randint(1, 40)))
+
+
+def _tokens(rng, shared):
+    """Up to six prefill chunks long, and often with a start that the caches have."""
+    length = rng.choice([1, 16, 17, rng.randint(2, 100), rng.randint(100, 1100)])
+    return rng.choice([[], [], *shared]) + rng.choices(_IDS, k=length)
