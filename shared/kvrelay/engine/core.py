@@ -10,7 +10,7 @@ from kvrelay.engine.outbox import Outbox
 from kvrelay.engine.peers import Peers
 from kvrelay.engine.recent import Recent
 from kvrelay.engine.role import Parts, Role, Traffic
-from kvrelay.protocol.actions import Action, Gone, Linked, MoverEvent
+from kvrelay.protocol.actions import Action, Gone, Linked, MoverEvent, Refused
 from kvrelay.protocol.handoff import REPEAT_S
 from kvrelay.protocol.messages import (
     Abort,
@@ -109,6 +109,8 @@ class WorkerCore:
         match event:
             case Linked():
                 self._peers.on_linked(event, now_s)
+            case Refused():
+                self._role.on_peer_lost(event.peer_id, event.reason, gone=False)
             case Gone():
                 self._peers.on_gone(event.peer_id)
                 reason = f"NIXL lost its connection to worker {event.peer_id}"
@@ -202,6 +204,7 @@ class WorkerCore:
             queued_tokens=self.scheduler.queued_tokens(),
             work=replace(self.scheduler.work),
             links=self._peers.paths(),
+            max_running=self.scheduler.max_seqs,
         )
 
     def restart_reason(self, now_s: float) -> str | None:

@@ -79,4 +79,12 @@ class Gone:
     peer_id: str
 
 
-MoverEvent = Linked | Written | Landed | Gone
+@dataclass(frozen=True, slots=True)
+class Refused:
+    """The data path to this peer works, but must not be used. Repeated in place of `Linked`."""
+
+    peer_id: str
+    reason: str
+
+
+MoverEvent = Linked | Written | Landed | Gone | Refused

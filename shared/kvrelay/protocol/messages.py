@@ -156,6 +156,8 @@ class Load(Struct, frozen=True):
     """Known tokens of the scheduler's sequences that are still to be computed."""
     work: Work = field(default_factory=Work)
     links: tuple[Link, ...] = ()
+    max_running: int = 0
+    """The most sequences that it runs at once."""
 
 
 class Status(_Tagged, frozen=True):
