@@ -79,7 +79,7 @@ class DecodeRole:
             self._parts.outbox.report(frontend, opening)
             goes_on = any(first.finish is None for first in opening.firsts)
         if goes_on:
-            sequence.tokens.append(result.drawn[0].id)
+            sequence.append(result.drawn[0].id)
         else:
             self.cancel_choice(room, choice)
 

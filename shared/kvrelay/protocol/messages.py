@@ -66,7 +66,7 @@ class Started(_Tagged, frozen=True):
     room: Room
 
 
-class Delta(_Tagged, frozen=True):
+class Delta(_Tagged, frozen=True, gc=False):
     room: Room
     choice: Count
     position: Count

@@ -110,7 +110,7 @@ class Scheduler:
         children = []
         for (choice, token), block in zip(first_tokens.items(), own, strict=False):
             child = Sequence(parent.order, (choice,))
-            child.tokens.append(token)
+            child.append(token)
             child.blocks = [*shared, block]
             child.keys = parent.keys[:]
             child.computed = child.planned = parent.computed

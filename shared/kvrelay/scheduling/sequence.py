@@ -5,7 +5,7 @@ from kvrelay.protocol.sampling import Token, finish_reason
 from kvrelay.scheduling.pool import block_key, root_key
 from kvrelay.scheduling.step import Chunk, Draw
 
-_STAND_IN = 0
+_STAND_IN = (0,)
 
 
 class Sequence:
@@ -15,6 +15,8 @@ class Sequence:
         self.order = order
         self.choices = choices
         self.tokens = [*order.prompt, *order.generated]
+        self.generated = order.generated
+        """The end of `tokens` again, in a form that steps can share."""
         self.blocks: list[int] = []
         self.computed = 0
         """Tokens whose KV is in the blocks. It covers prefill, chunks, caching and decode."""
@@ -35,11 +37,10 @@ class Sequence:
     @property
     def goes_on(self) -> bool:
         """Whether a step in flight draws its next token, and that will not be the last by count."""
-        order, length = self.order, len(self.tokens)
         return (
-            self.planned == length
+            self.planned == len(self.tokens)
             and self.opened
-            and length + 1 - len(order.prompt) < order.sampling.max_tokens
+            and len(self.generated) + 1 < self.order.sampling.max_tokens
         )
 
     @property
@@ -61,23 +62,25 @@ class Sequence:
         end = self.planned = min(start + most, len(self.tokens))
         draws: tuple[Draw, ...] = ()
         if end == len(self.tokens) and sampling.max_tokens > 0:
-            generated = tuple(self.tokens[len(prompt) :])
-            draws = tuple(Draw(choice, prompt, generated) for choice in self.choices)
+            draws = tuple(Draw(choice, prompt, self.generated) for choice in self.choices)
         scored = prompt[start + 1 : end + 1] if self.scoring else ()
         tokens = tuple(self.tokens[start:end])
         return Chunk(tokens, start, tuple(self.blocks), sampling, draws, scored)
 
     def plan_ahead(self, follows: int) -> Chunk:
         """Take the token that this chunk of the step in flight will draw."""
-        prompt, start = self.order.prompt, self.planned
+        order, start = self.order, self.planned
         self.planned += 1
-        draw = Draw(self.choices[0], prompt, (*self.tokens[len(prompt) :], _STAND_IN))
-        sampling = self.order.sampling
-        return Chunk((_STAND_IN,), start, tuple(self.blocks), sampling, (draw,), (), follows)
+        draw = Draw(self.choices[0], order.prompt, self.generated + _STAND_IN)
+        return Chunk(_STAND_IN, start, tuple(self.blocks), order.sampling, (draw,), (), follows)
+
+    def append(self, token_id: int) -> None:
+        self.tokens.append(token_id)
+        self.generated += (token_id,)
 
     def delta(self, choice: int, token: Token) -> Delta:
         """Report a token drawn after the last one."""
-        position = len(self.tokens) - len(self.order.prompt)
+        position = len(self.generated)
         finish = finish_reason(self.order.sampling, token.id, position)
         return Delta(self.order.room, choice, position, token, finish)
 
