@@ -1,5 +1,6 @@
 """Serves an ASGI app on a port that was claimed before the slow part of start-up."""
 
+import asyncio
 import contextlib
 import os
 import socket
@@ -7,6 +8,7 @@ from collections.abc import Iterator
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.process import join_host_port, resolve
@@ -16,6 +18,9 @@ UNREAD_TIMEOUT_S = 300
 """The kernel drops a client that has taken none of the bytes waiting for it in this long."""
 KEEP_ALIVE_S = 75
 """Longer than clients and proxies keep an idle connection, so that they close it first."""
+MAX_HEAD_BYTES = 256 * 1024
+HEAD_TIMEOUT_S = KEEP_ALIVE_S
+"""For a request's line and headers. Proxies open connections well before they use them."""
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -36,6 +41,46 @@ def free_port() -> int:
     return port
 
 
+class _BoundedHead(HttpToolsProtocol):
+    """Uvicorn buffers a request's head without limit, and that is before any key is checked."""
+
+    _head_timer: asyncio.TimerHandle | None = None
+    """Set while a head is awaited."""
+    _head_bytes = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._await_head()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_awaiting_head()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._head_timer and not self.transport.is_closing():
+            self._head_bytes += len(data)
+            if self._head_bytes > MAX_HEAD_BYTES:
+                self.send_400_response(f"The request's headers are over {MAX_HEAD_BYTES} bytes.")
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._await_head()
+
+    def on_headers_complete(self) -> None:
+        self._stop_awaiting_head()
+        super().on_headers_complete()
+
+    def _await_head(self) -> None:
+        self._stop_awaiting_head()
+        self._head_timer = self.loop.call_later(HEAD_TIMEOUT_S, self.transport.close)
+
+    def _stop_awaiting_head(self) -> None:
+        if self._head_timer:
+            self._head_timer.cancel()
+        self._head_timer, self._head_bytes = None, 0
+
+
 class _Uvicorn(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -49,6 +94,7 @@ class HttpServer:
         self.port: int = listener.getsockname()[1]
         config = uvicorn.Config(
             app,
+            http=_BoundedHead,
             lifespan="off",
             ws="none",
             log_config=None,

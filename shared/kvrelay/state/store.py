@@ -41,6 +41,11 @@ class _StoredRecord(msgspec.Struct, frozen=True):
 
 class Store:
     def __init__(self, url: str) -> None:
+        parts = urlsplit(url)
+        stray = parts.path + parts.query.partition("=")[0] + parts.fragment
+        if parts.scheme != "unix" and "@" in stray:
+            # The start of the password would be taken for the address, and be logged as that.
+            raise ValueError("the password holds a bare /, ? or #")
         # Every caller has a loop of its own, so the client itself does not retry.
         pool = BlockingConnectionPool.from_url(
             url,
@@ -50,7 +55,6 @@ class Store:
             timeout=_TIMEOUT_S,
         )
         self.redis = Redis.from_pool(pool)
-        parts = urlsplit(url)
         self._where = parts.netloc.rpartition("@")[2] or parts.path
 
     @classmethod

@@ -24,6 +24,7 @@ from kvrelay.transport.curve import Curve
 log = logging.getLogger(__name__)
 
 QUEUE_MESSAGES = 16384
+MAX_PEERS = 16384
 MAX_MESSAGE_BYTES = 64 << 20
 IDLE_S = 10.0
 """A socket or return route that has been unused for this long is forgotten."""
@@ -48,6 +49,7 @@ class Channel:
         self._on_message = on_message
         self._curve = Curve(secret) if secret else None
         self._context = zmq.asyncio.Context()
+        self._context.set(zmq.MAX_SOCKETS, MAX_PEERS)
         self._router: zmq.asyncio.Socket | None = None
         self._zap: zmq.asyncio.Socket | None = None
         self._routes: dict[str, tuple[bytes, float]] = {}
@@ -122,7 +124,10 @@ class Channel:
         if address not in self._dialled:
             if self._tasks is None or not address.startswith("tcp://"):
                 return None
-            socket = self._socket(zmq.DEALER, ipv6="[" in address)
+            try:
+                socket = self._socket(zmq.DEALER, ipv6="[" in address)
+            except zmq.ZMQError:  # Clients have taken every file descriptor. That will pass.
+                return None
             if self._curve:
                 self._curve.as_client(socket)
             try:

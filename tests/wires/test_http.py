@@ -1,0 +1,74 @@
+"""What the HTTP server bounds before a request reaches the app."""
+
+import asyncio
+import contextlib
+
+import pytest
+import uvloop
+from starlette.responses import PlainTextResponse
+
+from kvrelay.runtime import http
+
+
+def talk(client, answer_after_s=0):
+    async def app(scope, receive, send):
+        while (await receive()).get("more_body"):
+            pass
+        await asyncio.sleep(answer_after_s)
+        await PlainTextResponse("answered")(scope, receive, send)
+
+    async def run():
+        server = http.HttpServer(app, http.listen("127.0.0.1", 0))
+        serving = asyncio.create_task(server.run())
+        reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
+        try:
+            return await asyncio.wait_for(client(reader, writer), 60)
+        finally:
+            writer.close()
+            server.finish()
+            await serving
+
+    return uvloop.run(run())
+
+
+def test_endless_headers_are_refused():
+    async def client(reader, writer):
+        writer.write(b"GET / HTTP/1.1\r\nCookie: " + b"a" * http.MAX_HEAD_BYTES)
+        return await reader.read()
+
+    assert b"headers are over" in talk(client)
+
+
+def test_long_headers_and_bodies_are_served_again_and_again_on_one_connection():
+    size = 4 * http.MAX_HEAD_BYTES
+    head = f"POST / HTTP/1.1\r\nCookie: {'a' * 100_000}\r\nContent-Length: {size}\r\n\r\n"
+
+    async def client(reader, writer):
+        for _ in range(4):
+            writer.write(head.encode() + b"b" * size)
+            assert (await reader.readuntil(b"answered")).startswith(b"HTTP/1.1 200")
+
+    talk(client)
+
+
+@pytest.mark.parametrize("sent", [b"", b"GET / HTTP/1.1\r\nHo", b"GET / HTTP/1.1\r\n\r\nGET /"])
+def test_a_connection_that_never_finishes_a_head_is_closed(monkeypatch, sent):
+    monkeypatch.setattr(http, "HEAD_TIMEOUT_S", 0.1)
+
+    async def client(reader, writer):
+        writer.write(sent)
+        with contextlib.suppress(ConnectionResetError):
+            await reader.read()
+        return reader.at_eof() or reader.exception()
+
+    assert talk(client)
+
+
+def test_a_slow_answer_is_not_cut_short_by_that_timeout(monkeypatch):
+    monkeypatch.setattr(http, "HEAD_TIMEOUT_S", 0.5)
+
+    async def client(reader, writer):
+        writer.write(b"GET / HTTP/1.1\r\nConnection: close\r\n\r\n")
+        return await reader.read()
+
+    assert talk(client, answer_after_s=1).endswith(b"answered")

@@ -1,0 +1,42 @@
+"""Redis URLs as people type them."""
+
+import asyncio
+
+import pytest
+
+from kvrelay.runtime.errors import StartupError
+from kvrelay.state.store import Store
+from tests.support.redis_server import LocalRedis
+
+
+@pytest.fixture(scope="module")
+def redis():
+    with LocalRedis("--requirepass", "s3@cr/et") as redis:
+        yield redis
+
+
+async def connect(url):
+    await (await Store.connect(url)).close()
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "redis://:s3%40cr%2Fet@{}/0",
+        "redis://default:s3@cr%2Fet@{}",
+        "redis://{}?password=s3@cr/et",
+    ],
+)
+def test_a_password_is_taken_in_each_of_its_forms(redis, url):
+    asyncio.run(connect(url.format(f"{redis.host}:{redis.port}")))
+
+
+@pytest.mark.parametrize("mark", "/?#")
+def test_a_password_with_a_bare_delimiter_is_refused_and_not_shown(redis, mark):
+    # Read by the rules, this URL is a valid one whose port is the start of the password.
+    url = f"redis://:{redis.port}{mark}rest@{redis.host}:{redis.port}/0"
+
+    with pytest.raises(StartupError, match="percent-encoded") as refusal:
+        asyncio.run(connect(url))
+
+    assert str(redis.port) not in str(refusal.value)
