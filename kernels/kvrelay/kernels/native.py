@@ -8,6 +8,7 @@ import torch
 
 from kvrelay.kernels import _cpu
 from kvrelay.kernels.backend import Floats, Placement, Reduce
+from kvrelay.kernels.cores import share_cores
 from kvrelay.kernels.pages import Arena
 
 MAX_HEAD_DIM = _cpu.MAX_HEAD_DIM
@@ -47,6 +48,10 @@ class NativeBackend:
     def description(self) -> str:
         plural = "s" if self.threads > 1 else ""
         return f"native kernels, {self.instruction_set}, {self.threads} thread{plural}"
+
+    def share_cores(self, cores: int) -> None:
+        """Use fewer than `threads` while other workers on this host need their part of `cores`."""
+        share_cores(self._queue, cores)
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
         return dtype.itemsize
