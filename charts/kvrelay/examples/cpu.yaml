@@ -1,0 +1,21 @@
+# The default 135M model with no GPU. It fits a one-node cluster with 4 cores and 8 GiB.
+device: cpu
+sharedMemory: 64Mi
+startupSeconds: 600
+
+settings:
+  # A worker with no CPU limit would otherwise start a thread for every core of the node.
+  threads: 1
+  # Four contexts of 8,192 tokens.
+  kv_blocks: 2048
+
+frontend:
+  replicas: 1
+  resources:
+    requests: {cpu: 250m, memory: 512Mi}
+prefill:
+  resources:
+    requests: {cpu: "1", memory: 2Gi}
+decode:
+  resources:
+    requests: {cpu: "1", memory: 2Gi}

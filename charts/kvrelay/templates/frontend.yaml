@@ -1,0 +1,58 @@
+{{- $this := list . "frontend" }}
+{{- $own := .Values.frontend }}
+{{- $unrouteSeconds := 5 }}
+{{- $affinity := $own.affinity | default (include "kvrelay.preference" (list . "podAntiAffinity" "frontend") | fromYaml) }}
+{{ include "kvrelay.deploymentHead" $this }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  template:
+    metadata:
+      {{- include "kvrelay.podMetadata" $this | nindent 6 }}
+    spec:
+      {{- include "kvrelay.podBasics" (list . 10001) | nindent 6 }}
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: {{ add $unrouteSeconds .Values.drainSeconds 15 }}
+      {{- include "kvrelay.placement" (set (deepCopy $own) "affinity" $affinity) | trim | nindent 6 }}
+      {{- include "kvrelay.waitForRedis" . | trim | nindent 6 }}
+      containers:
+        - name: frontend
+          image: {{ include "kvrelay.cpuImage" . }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args: [frontend]
+          env:
+            {{- if .Values.secrets.requireKeys }}
+            {{- include "kvrelay.secretEnv" (list . "KVRELAY_API_KEY" "api-key") | nindent 12 }}
+            {{- include "kvrelay.secretEnv" (list . "KVRELAY_ADMIN_KEY" "admin-key") | nindent 12 }}
+            {{- end }}
+            {{- include "kvrelay.env" (list . (dict "served_model_name" .Values.model.servedName) "frontend") | nindent 12 }}
+          ports:
+            - {name: http, containerPort: 8000}
+          # Not /ready: while a pool is empty, requests should wait here and not be refused.
+          {{- include "kvrelay.probes" (list .Values.startupSeconds "/health") | nindent 10 }}
+          # SIGTERM closes the port, so it waits until the Service has stopped sending here.
+          lifecycle:
+            preStop:
+              exec:
+                command: [sleep, {{ quote $unrouteSeconds }}]
+          resources: {{ toJson $own.resources }}
+          securityContext:
+            {{- include "kvrelay.confined" . | nindent 12 }}
+          volumeMounts:
+            {{- include "kvrelay.modelMounts" . | nindent 12 }}
+      volumes:
+        {{- include "kvrelay.modelVolumes" . | nindent 8 }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "kvrelay.metadata" $this | nindent 2 }}
+  {{- with $own.service.annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
+spec:
+  type: {{ $own.service.type }}
+  selector:
+    {{- include "kvrelay.selector" $this | nindent 4 }}
+  ports:
+    - {name: http, port: {{ $own.service.port }}, targetPort: http}
