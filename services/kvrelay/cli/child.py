@@ -8,6 +8,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from kvrelay.runtime.errors import StartupError
@@ -25,41 +26,69 @@ def _die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+@dataclass(frozen=True, slots=True)
+class Home:
+    """What the children of one `up` share."""
+
+    folder: Path
+    """Only we may read it."""
+    has_been_ready: Callable[[], bool]
+    drain_s: float
+
+
 class Child:
     def __init__(
-        self, name: str, arguments: Sequence[str], variables: Mapping[str, str], folder: Path
+        self, name: str, arguments: Sequence[str], variables: Mapping[str, str], home: Home
     ) -> None:
         self.name = name
+        self.variables = variables
+        self.trouble: str | None = None
+        """Why it keeps exiting soon after it starts, if it does."""
         self._arguments = arguments
-        self._cause_file = folder / f"{name}.cause"
-        self._variables = {**os.environ, **variables, CAUSE_FILE_VARIABLE: str(self._cause_file)}
+        self._home = home
+        self._cause_file = home.folder / f"{name}.cause"
         self._process: asyncio.subprocess.Process | None = None
 
     @property
     def pid(self) -> int | None:
         return self._process.pid if self._process else None
 
-    async def keep_alive(self, has_been_ready: Callable[[], bool]) -> None:
+    async def keep_alive(self) -> None:
         """Run until cancelled. A death before the cluster was ever ready is a StartupError."""
         delay_s = _FIRST_DELAY_S
         while True:
             started_s = time.monotonic()
             self._process = await asyncio.create_subprocess_exec(
                 *self._arguments,
-                env=self._variables,
+                env={**os.environ, **self.variables, CAUSE_FILE_VARIABLE: str(self._cause_file)},
                 stdin=asyncio.subprocess.DEVNULL,
                 # In a session of its own it misses Ctrl-C, and so can be stopped in its turn.
                 start_new_session=True,
                 preexec_fn=_die_with_parent,
             )
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_LONGEST_DELAY_S):
+                    await self._process.wait()
+            self.trouble = None
             code = await self._process.wait()
             cause = self._cause(code)
-            if not has_been_ready():
+            if not self._home.has_been_ready():
                 raise StartupError(cause)
             failing = code > 0 and time.monotonic() - started_s < _LONGEST_DELAY_S
             delay_s = min(4 * delay_s, _LONGEST_DELAY_S) if failing else _FIRST_DELAY_S
+            self.trouble = cause if failing else None
             log.warning("%s; restarting %s", cause, self.name)
             await asyncio.sleep(delay_s)
+
+    async def drain(self) -> None:
+        """End it for good. `keep_alive` must have been cancelled."""
+        self.send_signal(signal.SIGTERM)
+        self.send_signal(signal.SIGCONT)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._home.drain_s):
+                await self.wait()
+        self.send_signal(signal.SIGKILL)
+        await self.wait()
 
     def send_signal(self, number: signal.Signals) -> None:
         if self._process and self._process.returncode is None:

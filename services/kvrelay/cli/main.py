@@ -10,8 +10,10 @@ import typer
 
 from kvrelay.cli.child import CAUSE_FILE_VARIABLE
 from kvrelay.cli.options import command
+from kvrelay.cli.settings import LocalSettings
+from kvrelay.operator.settings import OperatorSettings
 from kvrelay.runtime.errors import StartupError
-from kvrelay.runtime.settings import FrontendSettings, UpSettings, WorkerSettings
+from kvrelay.runtime.settings import FrontendSettings, WorkerSettings
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -41,7 +43,7 @@ def kvrelay(
     """
 
 
-def up(settings: UpSettings) -> None:
+def up(settings: LocalSettings) -> None:
     """Run a whole cluster on this machine: Redis, frontends and both pools.
 
     Dead children are restarted. SIGTERM lets open streams finish; Ctrl-C waits only briefly.
@@ -72,10 +74,68 @@ def decode(settings: WorkerSettings) -> None:
     serve(settings)
 
 
-app.command("up", epilog=_EPILOG)(command(UpSettings, up))
+def operator(settings: OperatorSettings) -> None:
+    """Size both pools on Kubernetes: as `kvrelay scale` asks or, with --autoscale, by their load.
+
+    It takes its credentials from its pod, or from KUBECONFIG.
+    """
+    from kvrelay.operator.service import serve
+
+    serve(settings)
+
+
+_NOT_FOR_OPERATOR = ("model", "revision", "max_model_len", "heartbeat_timeout_s", "drain_timeout_s")
+
+app.command("up", epilog=_EPILOG)(command(LocalSettings, up))
 app.command("frontend", epilog=_EPILOG)(command(FrontendSettings, frontend))
 app.command("prefill", epilog=_EPILOG)(command(WorkerSettings, prefill))
 app.command("decode", epilog=_EPILOG)(command(WorkerSettings, decode))
+app.command("operator", epilog=_EPILOG)(command(OperatorSettings, operator, _NOT_FOR_OPERATOR))
+
+_LOCAL_URL = "http://127.0.0.1:8000"
+_Url = Annotated[str, typer.Option(envvar="KVRELAY_URL", help="Any frontend of the cluster.")]
+_AdminKey = Annotated[
+    str | None, typer.Option(envvar="KVRELAY_ADMIN_KEY", help="Needed if the cluster has keys.")
+]
+
+
+@app.command()
+def status(
+    url: _Url = _LOCAL_URL,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh every second.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print JSON; with --watch, one object per line.")
+    ] = False,
+    admin_key: _AdminKey = None,
+) -> None:
+    """Show both pools and their workers."""
+    from kvrelay.cli import remote
+
+    remote.show_status(remote.Frontend(url, admin_key), watch=watch, as_json=as_json)
+
+
+@app.command()
+def scale(
+    url: _Url = _LOCAL_URL,
+    prefill: Annotated[int | None, typer.Option(help="How many prefill workers to have.")] = None,
+    decode: Annotated[int | None, typer.Option(help="How many decode workers to have.")] = None,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Return only when the pools have these sizes.")
+    ] = False,
+    timeout_s: Annotated[float, typer.Option(min=0, help="How long --wait waits.")] = 600,
+    admin_key: _AdminKey = None,
+) -> None:
+    """Resize the pools of a cluster that runs under `kvrelay up` or `kvrelay operator`.
+
+    A worker that is taken away first finishes its requests, or hands them on.
+    """
+    from kvrelay.cli import remote
+
+    given = {"prefill": prefill, "decode": decode}
+    sizes = {role: size for role, size in given.items() if size is not None}
+    if not sizes:
+        raise StartupError("give --prefill, --decode or both; `kvrelay status` shows the sizes")
+    remote.scale(remote.Frontend(url, admin_key), sizes, timeout_s if wait else None)
 
 
 def main() -> None:

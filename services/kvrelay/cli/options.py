@@ -1,13 +1,14 @@
 """Turns a settings class into a command's flags, and back into a child's environment."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import typer
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
+from kvrelay.operator.settings import ScalingSettings
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import (
     EngineSettings,
@@ -20,14 +21,17 @@ S = TypeVar("S", bound=ServiceSettings)
 
 PREFIX = "KVRELAY_"
 _PANELS: dict[str, type[ServiceSettings]] = {
-    "Model and cluster": ServiceSettings,
+    "Common": ServiceSettings,
     "Engine": EngineSettings,
     "Frontend": FrontendSettings,
     "Worker": WorkerSettings,
+    "Scaling": ScalingSettings,
 }
 
 
-def command(settings: type[S], run: Callable[[S], None]) -> Callable[..., None]:
+def command(
+    settings: type[S], run: Callable[[S], None], without: Collection[str] = ()
+) -> Callable[..., None]:
     """A function that Typer reads as having one option for each field."""
 
     def invoke(**flags: Any) -> None:
@@ -40,7 +44,9 @@ def command(settings: type[S], run: Callable[[S], None]) -> Callable[..., None]:
         run(given)
 
     parameters = [
-        _parameter(settings, name, field) for name, field in settings.model_fields.items()
+        _parameter(settings, name, field)
+        for name, field in settings.model_fields.items()
+        if name not in without
     ]
     invoke.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     invoke.__annotations__ = {each.name: each.annotation for each in parameters}

@@ -6,7 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from kvrelay.cli.child import Child
+from kvrelay.cli.child import Child, Home
 from kvrelay.runtime.http import free_port
 
 
@@ -17,18 +17,18 @@ def find_redis_server() -> str | None:
     return shutil.which("redis-server", path=path) or shutil.which("valkey-server", path=path)
 
 
-def private_redis(program: str, folder: Path) -> tuple[Child, str]:
-    """A server on loopback that saves nothing, and its URL. Only we may read `folder`."""
+def private_redis(program: str, home: Home) -> tuple[Child, str]:
+    """A server on loopback that saves nothing, and its URL."""
     port, password = free_port(), secrets.token_hex(16)
-    config = folder / "redis.conf"
+    config = home.folder / "redis.conf"
     lines = [
         "bind 127.0.0.1",
         f"port {port}",
         f"requirepass {password}",
         'save ""',
-        f'dir "{folder}"',
+        f'dir "{home.folder}"',
         "logfile redis.log",
     ]
     config.write_text("\n".join(lines))
-    child = Child("redis", [program, str(config)], {}, folder)
+    child = Child("redis", [program, str(config)], {}, home)
     return child, f"redis://:{password}@127.0.0.1:{port}/0"

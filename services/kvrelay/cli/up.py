@@ -11,19 +11,29 @@ import shlex
 import signal
 import sys
 import tempfile
-from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kvrelay.cli.child import Child
+from kvrelay.cli.child import Child, Home
+from kvrelay.cli.gpus import usable_gpus
 from kvrelay.cli.options import environment
 from kvrelay.cli.private_redis import find_redis_server, private_redis
+from kvrelay.cli.settings import LocalSettings
 from kvrelay.models.checkpoint import locate
 from kvrelay.models.config import read_config
+from kvrelay.models.shard import check_divisible
+from kvrelay.operator.controller import Controller
+from kvrelay.operator.local import LocalDriver
+from kvrelay.operator.placement import Seat
+from kvrelay.operator.policy import Policy, Sizes
+from kvrelay.operator.settings import DEFAULT_MOST
+from kvrelay.protocol.messages import RoleName
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.http import free_port, listen
 from kvrelay.runtime.process import configure_logs, is_loopback, join_host_port, resolve
-from kvrelay.runtime.settings import FrontendSettings, UpSettings, WorkerSettings
+from kvrelay.runtime.settings import FrontendSettings, WorkerSettings
+from kvrelay.state.pools import FOLDER_VARIABLE, ROLES, Board, FolderBoard, RedisBoard
 from kvrelay.state.store import Store
 
 log = logging.getLogger(__name__)
@@ -32,10 +42,20 @@ _BRIEF_GRACE_S = 3.0
 _POLL_S = 0.1
 
 
-def run_cluster(settings: UpSettings) -> None:
+@dataclass(frozen=True, slots=True)
+class _Layout:
+    sizes: Sizes
+    """At the start."""
+    ranks: Sizes
+    gpus: range | None
+    policy: Policy
+
+
+def run_cluster(settings: LocalSettings) -> None:
     configure_logs("up", settings)
     if settings.port + settings.frontends > 65536:
         raise StartupError("--port plus --frontends passes the highest port, 65535")
+    layout = _lay_out(settings)
     ports = [settings.port + k if settings.port else free_port() for k in range(settings.frontends)]
     for port in ports:
         listen(settings.host, port).close()
@@ -44,10 +64,34 @@ def run_cluster(settings: UpSettings) -> None:
     # The config first, so that an unsupported model is refused before its weights are fetched.
     config = read_config(locate(settings.model, settings.revision, weights=False))
     config.context_len(settings.max_model_len)
+    for size in layout.ranks.values():
+        check_divisible(config.architecture, size)
     if settings.load_format != "dummy":
         locate(settings.model, settings.revision, weights=True)
     with tempfile.TemporaryDirectory(prefix="kvrelay-") as folder:
-        asyncio.run(_LocalCluster(settings, ports, Path(folder)).run())
+        asyncio.run(_LocalCluster(settings, layout, ports, Path(folder)).run())
+
+
+def _lay_out(settings: LocalSettings) -> _Layout:
+    sizes: Sizes = {
+        "prefill": max(settings.prefill, settings.min_prefill),
+        "decode": max(settings.decode, settings.min_decode),
+    }
+    ranks: Sizes = {
+        "prefill": settings.prefill_tensor_parallel_size or settings.tensor_parallel_size,
+        "decode": settings.decode_tensor_parallel_size or settings.tensor_parallel_size,
+    }
+    gpus = usable_gpus(settings.device, max(ranks.values()))
+    planned = settings.mode != "manual"
+    # Workers that share cores slow each other down, which the planner would answer with more.
+    most = max(2, len(os.sched_getaffinity(0)) // 2) if planned and not gpus else DEFAULT_MOST
+    policy = settings.policy(ranks, {role: max(most, sizes[role]) for role in ROLES})
+    if objection := policy.objection(dict.fromkeys(ROLES, 0), sizes):
+        pools = f"{sizes['prefill']} prefill and {sizes['decode']} decode workers"
+        raise StartupError(f"cannot start {pools}: {objection}")
+    if planned and gpus and not settings.gpu_budget:
+        policy = replace(policy, gpu_budget=max(len(gpus), policy.gpus(sizes)))
+    return _Layout(sizes, ranks, gpus, policy)
 
 
 async def _check_redis(url: str) -> None:
@@ -55,10 +99,13 @@ async def _check_redis(url: str) -> None:
 
 
 class _LocalCluster:
-    def __init__(self, settings: UpSettings, ports: list[int], folder: Path) -> None:
+    def __init__(
+        self, settings: LocalSettings, layout: _Layout, ports: list[int], folder: Path
+    ) -> None:
         self._settings = settings
         self._ports = ports
-        self._folder = folder
+        self._layout = layout
+        self._home = Home(folder, lambda: self._ready, settings.drain_timeout_s + _BRIEF_GRACE_S)
         self._ready = False
         self._signals: asyncio.Queue[int] = asyncio.Queue()
         address = resolve(settings.host)
@@ -68,7 +115,7 @@ class _LocalCluster:
         self._redis: list[Child] = []
         self._redis_url = settings.redis_url
         if not settings.redis_url and (program := find_redis_server()):
-            redis, self._redis_url = private_redis(program, folder)
+            redis, self._redis_url = private_redis(program, self._home)
             self._redis.append(redis)
         elif not settings.redis_url:
             if settings.frontends > 1:
@@ -81,48 +128,62 @@ class _LocalCluster:
         guarded = settings.api_key or settings.admin_key
         self._admin_keys = [*settings.admin_key, secrets.token_hex(32)] if guarded else []
 
-        roles = ["prefill"] * settings.prefill + ["decode"] * settings.decode
-        control_ports = [0 if self._redis_url else free_port() for _ in roles]
-        self._workers = [
-            self._worker(role, roles[:k].count(role), port)
-            for k, (role, port) in enumerate(zip(roles, control_ports, strict=True))
-        ]
-        addresses = [f"tcp://127.0.0.1:{port}" for port in control_ports if port]
-        self._frontends = [self._frontend(k, port, addresses) for k, port in enumerate(ports)]
+        self._embedded = None if self._redis_url else FolderBoard(folder)
+        self._workers = LocalDriver(
+            layout.sizes, layout.ranks, layout.gpus, self._worker, self._list_workers
+        )
+        self._frontends = [self._frontend(k, port) for k, port in enumerate(ports)]
 
     def _child(self, command: str, number: int, variables: dict[str, str]) -> Child:
         # -P keeps the current folder off the import path.
         arguments = [sys.executable, "-P", "-m", "kvrelay.cli", command]
-        return Child(f"{command}-{number}", arguments, variables, self._folder)
+        return Child(f"{command}-{number}", arguments, variables, self._home)
 
-    def _worker(self, role: str, number: int, control_port: int) -> Child:
+    def _worker(self, role: RoleName, number: int, seat: Seat | None) -> Child:
         settings = self._settings
-        share = len(os.sched_getaffinity(0)) // (settings.prefill + settings.decode)
-        size = getattr(settings, f"{role}_tensor_parallel_size") or settings.tensor_parallel_size
+        own: dict[str, Any] = {}
+        if seat:
+            own["device"] = f"cuda:{seat.gpus.start}"
+            own["gpu_memory_utilization"] = settings.gpu_memory_utilization * seat.share
+        elif settings.backend == "torch" and not settings.threads:
+            # Native workers divide the cores among themselves as they go.
+            workers = sum(self._layout.sizes.values())
+            own["threads"] = max(1, len(os.sched_getaffinity(0)) // workers)
         variables = environment(
             settings,
             WorkerSettings,
             host=settings.host if settings.redis_url else "127.0.0.1",
             port=0,
-            control_port=control_port,
-            threads=settings.threads or max(1, share),
-            tensor_parallel_size=size,
+            control_port=free_port() if self._embedded else 0,
+            tensor_parallel_size=self._layout.ranks[role],
             redis_url=self._redis_url,
             cluster_secret=self._secret,
+            **own,
         )
         return self._child(role, number, variables)
 
-    def _frontend(self, number: int, port: int, addresses: list[str]) -> Child:
+    def _list_workers(self, workers: list[Child]) -> None:
+        if self._embedded:
+            ports = [worker.variables["KVRELAY_CONTROL_PORT"] for worker in workers]
+            self._embedded.list_workers([f"tcp://127.0.0.1:{port}" for port in ports])
+
+    def _frontend(self, number: int, port: int) -> Child:
         variables = environment(
             self._settings,
             FrontendSettings,
             port=port,
             admin_key=self._admin_keys,
-            worker_address=[*self._settings.worker_address, *addresses],
+            worker_address=[*self._settings.worker_address, *self._first_addresses()],
             redis_url=self._redis_url,
             cluster_secret=self._secret,
         )
+        if self._embedded:
+            variables[FOLDER_VARIABLE] = str(self._home.folder)
         return self._child("frontend", number, variables)
+
+    def _first_addresses(self) -> list[str]:
+        ports = [worker.variables["KVRELAY_CONTROL_PORT"] for worker in self._workers.processes]
+        return [f"tcp://127.0.0.1:{port}" for port in ports if port != "0"]
 
     async def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -134,31 +195,44 @@ class _LocalCluster:
                 received = await self._signals.get()
                 supervising.cancel()
             patient = received == signal.SIGTERM
-            grace_s = self._settings.drain_timeout_s + _BRIEF_GRACE_S if patient else _BRIEF_GRACE_S
+            grace_s = self._home.drain_s if patient else _BRIEF_GRACE_S
         except* StartupError as group:
             raise _first(group) from None
         finally:
             await self._stop(grace_s)
 
     async def _supervise(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-
-            def keep_alive(children: Iterable[Child]) -> None:
-                for child in children:
-                    tasks.create_task(child.keep_alive(lambda: self._ready))
-
-            keep_alive(self._redis)
-            while self._redis and self._redis_url:
-                with contextlib.suppress(StartupError):
-                    await _check_redis(self._redis_url)
-                    break
-                await asyncio.sleep(_POLL_S / 5)
-            keep_alive([*self._workers, *self._frontends])
+        async with contextlib.AsyncExitStack() as stack, asyncio.TaskGroup() as tasks:
+            for child in self._redis:
+                tasks.create_task(child.keep_alive())
+            board: Board = self._embedded or RedisBoard(await self._connect(stack))
+            own_id, mode = f"up-{secrets.token_hex(6)}", self._settings.mode
+            controller = Controller(
+                own_id, mode, self._layout.policy, self._workers, board, self._secret
+            )
+            tasks.create_task(self._workers.run())
+            tasks.create_task(controller.run())
+            for child in self._frontends:
+                tasks.create_task(child.keep_alive())
             for port in self._ports:
                 while not await asyncio.to_thread(self._sees_every_worker, port):
                     await asyncio.sleep(_POLL_S)
             self._ready = True
             print(self._banner(), flush=True)
+
+    async def _connect(self, stack: contextlib.AsyncExitStack) -> Store:
+        """Waits for our own Redis to start."""
+        assert self._redis_url
+        while True:
+            try:
+                store = await Store.connect(self._redis_url)
+            except StartupError:
+                if not self._redis:
+                    raise
+                await asyncio.sleep(_POLL_S / 5)
+            else:
+                stack.push_async_callback(store.close)
+                return store
 
     def _sees_every_worker(self, port: int) -> bool:
         headers = {"Authorization": f"Bearer {self._admin_keys[-1]}"} if self._admin_keys else {}
@@ -171,17 +245,17 @@ class _LocalCluster:
         finally:
             connection.close()
         pids = {worker["pid"] for worker in workers if worker["state"] != "incompatible"}
-        return all(child.pid in pids for child in self._workers)
+        return all(child.pid in pids for child in self._workers.processes)
 
     def _banner(self) -> str:
-        settings = self._settings
+        settings, sizes = self._settings, self._layout.sizes
         urls = [f"http://{join_host_port(self._host, port)}" for port in self._ports]
         model = settings.served_model_name or settings.model
         body = {"model": model, "prompt": "The capital of France is", "max_tokens": 16}
         key = ' -H "Authorization: Bearer $KVRELAY_API_KEY"' if self._admin_keys else ""
         return (
             f"\nkvrelay is ready at {' and '.join(urls)} "
-            f"({settings.prefill} prefill, {settings.decode} decode). Try:\n\n"
+            f"({sizes['prefill']} prefill, {sizes['decode']} decode). Try:\n\n"
             f"  curl {urls[0]}/v1/completions -H 'Content-Type: application/json'{key} "
             f"-d {shlex.quote(json.dumps(body))}\n"
         )
@@ -189,7 +263,7 @@ class _LocalCluster:
     async def _stop(self, grace_s: float) -> None:
         """Frontends go first, as their streams need the rest. Another signal ends the waiting."""
         impatient = asyncio.ensure_future(self._signals.get())
-        for children in (self._frontends, self._workers, self._redis):
+        for children in (self._frontends, self._workers.processes, self._redis):
             ended = asyncio.gather(*(child.wait() for child in children))
             for child in children:
                 child.send_signal(signal.SIGTERM)

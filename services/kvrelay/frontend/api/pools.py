@@ -1,11 +1,103 @@
 """The routes that show and set the sizes of the pools."""
 
-from fastapi import FastAPI
+import asyncio
+import secrets
+import time
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
 
 from kvrelay.frontend.api.body import BodyReader
+from kvrelay.frontend.api.responses import invalid, json_response
 from kvrelay.frontend.cluster import Cluster
-from kvrelay.state.store import Store
+from kvrelay.frontend.errors import ApiError
+from kvrelay.state.pools import (
+    ORDER_TTL_S,
+    ROLES,
+    Board,
+    FolderBoard,
+    Order,
+    RedisBoard,
+    Report,
+    Sizes,
+)
+from kvrelay.state.store import Store, StoreError
+
+_POLL_S = 0.05
+_NO_CONTROLLER = (
+    "Nothing is there to resize this cluster: it does not run under `kvrelay up`, and no "
+    "`kvrelay operator` uses its Redis. Start or stop workers yourself, for instance with "
+    "`kubectl scale` or `docker compose up --scale`."
+)
 
 
 def add_routes(app: FastAPI, cluster: Cluster, store: Store | None, bodies: BodyReader) -> None:
-    pass
+    board: Board | None = RedisBoard(store) if store else FolderBoard.inherited()
+
+    @app.get("/pools")
+    async def show_pools() -> Response:
+        try:
+            return json_response(_view(cluster, await board.read() if board else None))
+        except StoreError as error:
+            raise _unavailable() from error
+
+    @app.put("/pools")
+    async def resize_pools(request: Request) -> Response:
+        sizes = await bodies.read(request, _sizes)
+        try:
+            if board is None or await board.read() is None:
+                raise ApiError(409, _NO_CONTROLLER, code="no_controller")
+            return json_response(_view(cluster, await _order(board, sizes)))
+        except StoreError as error:
+            raise _unavailable() from error
+
+
+def _sizes(fields: dict[str, Any]) -> Sizes:
+    for name, size in fields.items():
+        if name not in ROLES:
+            raise invalid(name[:100], "not a pool: the pools are prefill and decode")
+        if size is not None and (type(size) is not int or size < 1):
+            raise invalid(name, "must be a whole number of workers, at least 1")
+    sizes = {role: fields[role] for role in ROLES if fields.get(role)}
+    if not sizes:
+        raise ApiError(400, "Give a size for prefill, for decode, or for both.")
+    return sizes
+
+
+async def _order(board: Board, sizes: Sizes) -> Report:
+    """Return once the controller has carried the order out."""
+    order = Order(f"{time.time_ns()}-{secrets.token_hex(4)}", sizes)
+    await board.submit(order)
+    deadline_s = time.monotonic() + ORDER_TTL_S
+    while time.monotonic() < deadline_s:
+        await asyncio.sleep(_POLL_S)
+        if (report := await board.read()) and order.id in report.refusals:
+            if refusal := report.refusals[order.id]:
+                raise ApiError(409, f"Cannot resize: {refusal}.", code="resize_refused")
+            return report
+    await board.withdraw(order)
+    message = f"The pools' controller did not answer in {ORDER_TTL_S} s. Is it still running?"
+    raise ApiError(504, message, code="controller_silent")
+
+
+def _view(cluster: Cluster, report: Report | None) -> dict[str, Any]:
+    workers = cluster.workers()
+    pools = {}
+    for role in ROLES:
+        states = [worker["state"] for worker in workers if worker["role"] == role]
+        pool = report.pools[role] if report else None
+        pools[role] = {
+            "ready": states.count("ready") + states.count("full"),
+            "draining": states.count("draining"),
+            **{name: getattr(pool, name, None) for name in ("desired", "min", "max", "reason")},
+        }
+    return {
+        "controller": report.controller if report else None,
+        "mode": report.mode if report else None,
+        "pools": pools,
+    }
+
+
+def _unavailable() -> ApiError:
+    message = "Redis is unreachable, and the pools' sizes are kept there."
+    return ApiError(503, message, code="redis_unavailable")

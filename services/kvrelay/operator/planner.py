@@ -1,0 +1,155 @@
+"""Decides the pools' sizes. Pure: heartbeats and the time go in, sizes and reasons come out.
+
+A pool grows as soon as its load calls for it, and shrinks only to the most that it has had a use
+for during `Policy.patience_s`.
+"""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvrelay.operator.demand import Demand, decode_demand, prefill_demand
+from kvrelay.operator.meter import Meter, takes_work
+from kvrelay.operator.policy import Policy, Sizes
+from kvrelay.protocol.messages import RoleName, Status
+
+STALE_S = 15.0
+"""After this long without a full set of heartbeats, what was measured before is dropped."""
+_TREND_WINDOWS = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    size: int
+    needed: int | None
+    """What the load calls for, whatever the limits. None if the data is stale."""
+    reason: str
+
+
+class Planner:
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._heard_s = -math.inf
+        self._doubt: str | None = None
+        self._sizes: Sizes = {}
+        self._resized_s = dict.fromkeys(policy.bounds, -math.inf)
+        self._forget(-math.inf)
+
+    def observe(self, now_s: float, statuses: Sequence[Status], silent: int = 0) -> None:
+        """Call about once a second, with fresh heartbeats and the count of workers with none."""
+        pools = {role: [s for s in statuses if s.info.role == role] for role in self._meters}
+        empty = [role for role, pool in pools.items() if not any(map(takes_work, pool))]
+        if silent:
+            self._doubt = f"{silent} of the registered workers did not answer"
+        elif empty:
+            self._doubt = f"no {empty[0]} worker is ready"
+        else:
+            if now_s - self._heard_s > STALE_S:
+                self._forget(now_s)
+                self._heard_s = now_s
+            for role, pool in pools.items():
+                self._meters[role].add(pool, now_s - self._heard_s)
+            self._heard_s, self._doubt = now_s, None
+
+    def plan(self, now_s: float, sizes: Sizes) -> dict[RoleName, Decision]:
+        """`sizes` are what the pools are set to, with the workers that are still starting."""
+        policy = self._policy
+        for role, size in sizes.items():
+            before = self._sizes.get(role)
+            # Growth that someone else ordered gets its time too.
+            if before is not None and size != before:
+                self._resized_s[role] = now_s
+        self._sizes = dict(sizes)
+
+        if doubt := self._staleness(now_s):
+            wishes = {role: Decision(sizes[role], None, f"holding: {doubt}") for role in sizes}
+        else:
+            prefill = self._meters["prefill"].read(policy.window_s)
+            decode = self._meters["decode"].read(policy.window_s)
+            demands: dict[RoleName, Demand] = {
+                "prefill": prefill_demand(prefill, policy),
+                "decode": decode_demand(decode, prefill, policy),
+            }
+            wishes = {role: self._wish(role, demands[role], now_s) for role in sizes}
+        return self._afford({role: self._bound(role, wishes[role]) for role in sizes}, now_s)
+
+    def _forget(self, now_s: float) -> None:
+        roles, memory_s = self._policy.bounds, _TREND_WINDOWS * self._policy.window_s
+        self._meters = {role: Meter(memory_s) for role in roles}
+        self._useful: dict[RoleName, deque[tuple[float, int]]] = {role: deque() for role in roles}
+        self._measuring_since_s = now_s
+
+    def _staleness(self, now_s: float) -> str | None:
+        if self._doubt:
+            return self._doubt
+        if now_s - self._heard_s > STALE_S:
+            return "no worker has been heard lately"
+        if self._heard_s - self._measuring_since_s < self._policy.window_s / 2:
+            return "the load has not been measured for long enough"
+        return None
+
+    def _wish(self, role: RoleName, demand: Demand, now_s: float) -> Decision:
+        size, history, patience_s = self._sizes[role], self._useful[role], self._policy.patience_s
+        history.append((now_s, demand.useful))
+        while history[0][0] < now_s - patience_s:
+            history.popleft()
+        useful = max(count for _, count in history)
+        reason = f"{demand.reason}; that needs {demand.needed}"
+        if demand.needed >= size:
+            return Decision(demand.needed, demand.needed, reason)
+        if useful < size and self._settled(role, now_s):
+            reason += f", and at most {useful} were of use in the last {patience_s:g} s"
+            return Decision(useful, demand.needed, reason)
+        if size > self._policy.bounds[role].least:
+            reason += f"; a worker goes once it has been spare for {patience_s:g} s"
+        return Decision(size, demand.needed, reason)
+
+    def _settled(self, role: RoleName, now_s: float) -> bool:
+        since_s = max(self._resized_s[role], self._measuring_since_s)
+        return now_s - since_s >= self._policy.patience_s
+
+    def _bound(self, role: RoleName, wish: Decision) -> Decision:
+        """Limits hold even with no data. A pool that was set to zero would never give any."""
+        bounds = self._policy.bounds[role]
+        if wish.size < bounds.least:
+            return _limited(wish, bounds.least, f"--min-{role} is {bounds.least}")
+        if wish.size > bounds.most:
+            return _limited(wish, bounds.most, f"--max-{role} is {bounds.most}")
+        return wish
+
+    def _afford(self, wishes: dict[RoleName, Decision], now_s: float) -> dict[RoleName, Decision]:
+        """Share the GPU budget out, one worker at a time, to the pool that is furthest short."""
+        policy = self._policy
+        wanted = {role: wish.size for role, wish in wishes.items()}
+        if policy.affords(wanted):
+            return wishes
+        least = {role: bounds.least for role, bounds in policy.bounds.items()}
+        # GPUs move between the pools only when both have had time to show the last move's effect.
+        movable = all(self._settled(role, now_s) for role in wanted)
+        kept = {role: max(least[role], min(wanted[role], self._sizes[role])) for role in wanted}
+        sizes = least if movable or not policy.affords(kept) else kept
+        # The peak of recent demand is steadier than its latest value.
+        peaks = {
+            role: max((count for _, count in history), default=wanted[role]) or 1
+            for role, history in self._useful.items()
+        }
+        while short := [
+            role
+            for role, size in sizes.items()
+            if size < wanted[role] and policy.affords(sizes | {role: size + 1})
+        ]:
+            # Half a worker in favour of what runs already, so that a near tie moves nothing.
+            role = min(
+                short, key=lambda r: (sizes[r] + (sizes[r] >= self._sizes[r]) / 2) / peaks[r]
+            )
+            sizes[role] += 1
+        limit = f"--gpu-budget is {policy.gpu_budget}"
+        return {
+            role: wish if sizes[role] == wish.size else _limited(wish, sizes[role], limit)
+            for role, wish in wishes.items()
+        }
+
+
+def _limited(wish: Decision, size: int, limit: str) -> Decision:
+    return Decision(size, wish.needed, f"{wish.reason}; {limit}")
