@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,12 +10,17 @@ import msgspec
 from prometheus_client import generate_latest
 
 from kvrelay.frontend.dispatcher import Dispatcher, Policy
+from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.job import Job
 from kvrelay.frontend.ledger import Ledger
 from kvrelay.frontend.metrics import FrontendMetrics
+from kvrelay.frontend.observer import Observer
 from kvrelay.frontend.order import Listener, Prompt
+from kvrelay.frontend.pressure import ROLES, WINDOW_S, Pressure
+from kvrelay.frontend.trends import Trends
 from kvrelay.protocol.messages import Message, Peer
 from kvrelay.runtime.clock import HEARTBEAT_S, AwakeClock
+from kvrelay.runtime.metrics import new_registry
 from kvrelay.runtime.settings import FrontendSettings
 from kvrelay.state.records import RequestRecord
 from kvrelay.state.store import Store
@@ -36,9 +42,15 @@ class Cluster:
         self._dispatcher = Dispatcher(tokenizer, policy, lambda: secrets.randbits(63))
         self._channel = Channel(own_id, settings.cluster_secret, self._on_message)
         self._ledger = Ledger(own_id, store, self._dispatcher.jobs, self._abort_own)
-        self._metrics = FrontendMetrics(self._dispatcher, self._channel)
         self._static_addresses = settings.worker_address
         self._unplaced: dict[Job, asyncio.Event] = {}
+        self._observer, self._pressure, self._trends = Observer(), Pressure(), Trends()
+        self.tallies = self._observer.tallies
+        self._registry = new_registry(own_id)
+        self._registry.register(self._channel.dropped_metric())
+        self._registry.register(
+            FrontendMetrics(self.tallies, self._dispatcher, self._pressure, None)
+        )
 
     async def run(self) -> None:
         """Keep in touch with workers and with Redis until cancelled."""
@@ -50,6 +62,7 @@ class Cluster:
                     addresses = [*self._static_addresses, *self._ledger.worker_addresses]
                     self._dispatcher.tick(addresses, self._clock.now_s())
                     self._flush()
+                    self._sample()
                     await asyncio.sleep(HEARTBEAT_S)
         finally:
             await self._ledger.close()
@@ -58,7 +71,15 @@ class Cluster:
         self, request_id: str, prompts: Sequence[Prompt], listener: Listener, traceparent: str = ""
     ) -> None:
         """Return once the request is on workers. Whatever happens, `release` must follow."""
-        job = self._dispatcher.submit(request_id, prompts, listener, self._clock.now_s())
+        watch = self._observer.watch(request_id, prompts, listener, traceparent)
+        try:
+            job = self._dispatcher.submit(
+                request_id, prompts, watch, self._clock.now_s(), trace=watch.span.traceparent
+            )
+        except ApiError as error:
+            self._observer.refused(request_id, watch, error)
+            raise
+        self._observer.accepted(job, watch)
         placed = self._unplaced[job] = asyncio.Event()
         self._flush()
         try:
@@ -91,16 +112,34 @@ class Cluster:
                 "role": worker.info.role,
                 "pid": worker.info.pid,
                 "state": worker.state,
+                "node": worker.info.node,
+                "fingerprint": worker.info.fingerprint,
                 **msgspec.to_builtins(worker.status.load),
             }
             for worker in self._dispatcher.roster.workers.values()
         ]
 
+    def overview(self) -> dict[str, Any]:
+        """All that the page shows."""
+        now_s, pressure = time.monotonic(), self._pressure
+        return {
+            "frontend": self._channel.peer.id,
+            "not_ready": self.not_ready(),
+            "bottlenecks": pressure.bottlenecks(),
+            "window_s": WINDOW_S,
+            "pools": {role: pressure.pool(role) for role in ROLES},
+            "workers": [each | {"pace": pressure.pace(each["id"])} for each in self.workers()],
+            "requests": self.tallies.requests,
+            "retries": self._dispatcher.retries.total(),
+            "trends": self._trends.view(now_s),
+            "subrequests": self._observer.timeline.rows(now_s),
+        }
+
     def not_ready(self) -> str | None:
         return self._dispatcher.roster.shortage()
 
     def metrics(self) -> bytes:
-        return generate_latest(self._metrics.registry)
+        return generate_latest(self._registry)
 
     def abort_all(self, reason: str) -> None:
         for request_id in list(self._dispatcher.jobs):
@@ -116,13 +155,20 @@ class Cluster:
         self._flush()
         return understood
 
+    def _sample(self) -> None:
+        now_s = time.monotonic()
+        workers = self._dispatcher.roster.workers.values()
+        self._pressure.sample((worker for worker in workers if worker.compatible), now_s)
+        self._trends.sample(self.tallies, now_s)
+
     def _flush(self) -> None:
         for send in self._dispatcher.take_sends():
             self._channel.send(send.to, send.message)
-        self._dispatcher.take_moves()
+        for move in self._dispatcher.take_moves():
+            self._observer.moved(move)
         for job in self._dispatcher.take_changed():
             self._ledger.note(job)
             if job.outcome:
-                self._metrics.count(job)
+                self._observer.ended(job)
             if job in self._unplaced and (job.placed or job.outcome):
                 self._unplaced[job].set()

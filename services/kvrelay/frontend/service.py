@@ -9,6 +9,8 @@ import uvloop
 from kvrelay.frontend.api.app import create_app
 from kvrelay.frontend.api.model import ServedModel
 from kvrelay.frontend.cluster import Cluster
+from kvrelay.frontend.metrics import count_responses
+from kvrelay.runtime import tracing
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.http import HttpServer, listen
 from kvrelay.runtime.process import begin, stop_signal
@@ -22,14 +24,18 @@ def serve(settings: FrontendSettings) -> None:
     own_id = begin("frontend", settings)
     if not settings.redis_url and not settings.worker_address:
         raise StartupError("a frontend finds its workers through --redis-url or --worker-address")
-    uvloop.run(_serve(own_id, settings, listen(settings.host, settings.port)))
+    try:
+        uvloop.run(_serve(own_id, settings, listen(settings.host, settings.port)))
+    finally:
+        tracing.finish()
 
 
 async def _serve(own_id: str, settings: FrontendSettings, listener: socket.socket) -> None:
     store = await Store.connect(settings.redis_url) if settings.redis_url else None
     model = ServedModel.load(settings)
     cluster = Cluster(own_id, settings, model.tokenizer_digest, store)
-    server = HttpServer(create_app(settings, model, cluster, store), listener)
+    app = create_app(settings, model, cluster, store)
+    server = HttpServer(count_responses(app, cluster.tallies), listener)
     stop = stop_signal()
     async with asyncio.TaskGroup() as tasks:
         background = tasks.create_task(cluster.run())

@@ -3,12 +3,16 @@
 import asyncio
 import ipaddress
 import logging
+import os
 import resource
 import secrets
 import signal
 import socket
+from typing import NoReturn
 
+from kvrelay.runtime import tracing
 from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.logs import JsonFormatter, TextFormatter
 from kvrelay.runtime.settings import ServiceSettings
 
 
@@ -21,6 +25,7 @@ def begin(kind: str, settings: ServiceSettings) -> str:
             f"--host {settings.host} is beyond loopback: give every service the same "
             "--cluster-secret, or pass --allow-insecure"
         )
+    tracing.configure(kind, own_id)
     # Until the service is up there is nothing to finish, and loading blocks the event loop.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     # Each stream is a socket, and the usual soft limit is 1,024.
@@ -29,8 +34,18 @@ def begin(kind: str, settings: ServiceSettings) -> str:
     return own_id
 
 
+def leave(code: int) -> NoReturn:
+    """Exit without freeing anything, once the last spans and log lines are out."""
+    tracing.finish()
+    logging.shutdown()
+    os._exit(code)
+
+
 def configure_logs(name: str, settings: ServiceSettings) -> None:
-    logging.basicConfig(format=f"%(asctime)s %(levelname)s {name}: %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter((JsonFormatter if settings.log_format == "json" else TextFormatter)(name))
+    logging.basicConfig(handlers=[handler])
+    logging.captureWarnings(True)
     logging.getLogger("kvrelay").setLevel(settings.log_level.upper())
 
 

@@ -9,6 +9,8 @@ from starlette.requests import Request
 from kvrelay.frontend.errors import ApiError
 
 _PROBES = frozenset({"/health", "/ready", "/metrics"})
+_PAGE_FILES = frozenset({"/", "/page/{name}"})
+"""They hold no data, and a browser must load them before it can ask for a key."""
 _CLIENT_PREFIXES = ("/v1/", "/tokenize", "/detokenize")
 
 
@@ -22,7 +24,7 @@ class Keys:
         route: str = request.scope["route"].path
         for_clients = route.startswith(_CLIENT_PREFIXES)
         guarded = self._api if for_clients else self._api or self._admin
-        if route in _PROBES or not guarded:
+        if route in _PROBES or route in _PAGE_FILES or not guarded:
             return
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer":
