@@ -22,6 +22,7 @@ from kvrelay.protocol.messages import Message, Peer
 from kvrelay.runtime.clock import HEARTBEAT_S, AwakeClock
 from kvrelay.runtime.metrics import new_registry
 from kvrelay.runtime.settings import FrontendSettings
+from kvrelay.state.pools import FolderBoard
 from kvrelay.state.records import RequestRecord
 from kvrelay.state.store import Store
 from kvrelay.transport.channel import Channel
@@ -43,6 +44,7 @@ class Cluster:
         self._channel = Channel(own_id, settings.cluster_secret, self._on_message)
         self._ledger = Ledger(own_id, store, self._dispatcher.jobs, self._abort_own)
         self._static_addresses = settings.worker_address
+        self._embedded = FolderBoard.inherited()
         self._unplaced: dict[Job, asyncio.Event] = {}
         self._observer, self._pressure, self._trends = Observer(), Pressure(), Trends()
         self.tallies = self._observer.tallies
@@ -60,6 +62,7 @@ class Cluster:
                 tasks.create_task(self._ledger.run())
                 while True:
                     addresses = [*self._static_addresses, *self._ledger.worker_addresses]
+                    addresses += await self._embedded.worker_addresses() if self._embedded else []
                     self._dispatcher.tick(addresses, self._clock.now_s())
                     self._flush()
                     self._sample()

@@ -15,6 +15,7 @@ from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.http import HttpServer, listen
 from kvrelay.runtime.process import begin, stop_signal
 from kvrelay.runtime.settings import FrontendSettings
+from kvrelay.state.pools import FolderBoard
 from kvrelay.state.store import Store
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 
 def serve(settings: FrontendSettings) -> None:
     own_id = begin("frontend", settings)
-    if not settings.redis_url and not settings.worker_address:
+    if not (settings.redis_url or settings.worker_address or FolderBoard.inherited()):
         raise StartupError("a frontend finds its workers through --redis-url or --worker-address")
     try:
         uvloop.run(_serve(own_id, settings, listen(settings.host, settings.port)))
