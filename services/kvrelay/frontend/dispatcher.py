@@ -4,7 +4,6 @@ Nothing is acknowledged. Instead each heartbeat lists a worker's rooms: one that
 and is not gets retried, and one that should not be there gets aborted.
 """
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -27,8 +26,6 @@ from kvrelay.protocol.messages import (
 )
 from kvrelay.scheduling.sizing import blocks_needed
 from kvrelay.state.records import State
-
-log = logging.getLogger(__name__)
 
 DRAIN_GRACE_S = 5.0
 """How long a draining worker keeps rooms that another could take. Moving one costs a recompute."""
@@ -330,7 +327,6 @@ class Dispatcher:
             message = f"Prompt {subrequest.index} failed on attempt {room.attempt}: {reason}."
             self._fail(subrequest, ApiError(503, message, code="attempts_exhausted"))
             return
-        log.info("retrying %s-p%d (room %d): %s", room.job.id, subrequest.index, room.id, reason)
         self.retries["moved" if free else "lost"] += 1
         self._close(Move(room, "retried", reason))
         groups = [[c] for c in sorted(room.choices)] if subrequest.opened else [[*room.choices]]
@@ -343,7 +339,6 @@ class Dispatcher:
 
     def _fail(self, subrequest: Subrequest, error: ApiError) -> None:
         if subrequest.job.outcome is None:
-            log.warning("%s-p%d failed: %s", subrequest.job.id, subrequest.index, error.message)
             subrequest.outcome, subrequest.reason = "failed", error.message
             self._end(
                 subrequest.job, "failed", error, f"prompt {subrequest.index} failed", "aborted"
