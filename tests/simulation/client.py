@@ -22,6 +22,7 @@ class Client:
 
     def on_prompt(self, prompt_index, cached_tokens, scores):
         prompt = self.request.prompts[prompt_index]
+        self._require(POISON not in prompt.tokens, "heard of a prompt that failed")
         self._require(prompt_index in self._unopened, "heard of a prompt twice")
         self._require(scores == reference_scores(prompt), "got wrong prompt scores")
         self._require(cached_tokens < len(prompt.tokens), "was told that all was cached")

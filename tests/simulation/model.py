@@ -70,7 +70,8 @@ class Model:
             self.memory[chunk.blocks[index]][slot] = kv[-1]
         if chunk.draws:
             tokens = chunk.draws[0].prompt + chunk.draws[0].generated
-            if kv != _true_kv(sampling, tokens):
+            # A chunk planned behind one that failed reads garbage. No client may get its token.
+            if POISON not in tokens and kv != _true_kv(sampling, tokens):
                 raise Violation(f"wrong KV was read from blocks {chunk.blocks}")
         drawn = tuple(_draw(kv, sampling, d.choice, len(d.generated)) for d in chunk.draws)
         return ChunkResult(drawn, tuple(map(_score, kv[chunk.start :], chunk.scored)))

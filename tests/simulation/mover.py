@@ -17,7 +17,9 @@ LATEST_WRITE_S = 3.0
 class _Remote:
     worker: object
     heard: bool = False
+    reset: bool = False
     broken: bool = False
+    """The mover has noticed a reset or a death."""
 
 
 class Mover:
@@ -26,7 +28,6 @@ class Mover:
         self._owner = owner
         self._remotes = {}
         self._gone = set()
-        self._reset = set()
         self.writes = {}
         """Those not yet reported as written, and the memory from which each takes its blocks."""
 
@@ -40,8 +41,9 @@ class Mover:
         """Break the connection between two live workers. False if there is none."""
         if other.id not in self._remotes:
             return False
-        self._reset.add(other.id)
-        other.mover._reset.add(self._owner.id)
+        self._remotes[other.id].reset = True
+        if theirs := other.mover._remotes.get(self._owner.id):
+            theirs.reset = True
         return True
 
     def probe(self):
@@ -56,10 +58,10 @@ class Mover:
                     events.append(Gone(peer_id))
             elif self._world.network.cut_for_s(owner, peer):
                 continue
-            elif not peer.alive or peer_id in self._reset:
+            elif not peer.alive or remote.reset:
                 remote.broken = True
                 events += [self._fail(w) for w in list(self.writes) if w.peer_id == peer_id]
-            elif not peer.frozen and (ours := peer.mover._remotes.get(owner.id)):
+            elif not peer.frozen and (ours := peer.mover._remotes.get(owner.id)) and not ours.reset:
                 remote.heard = ours.heard = True
                 events.append(Linked(peer_id))
         return events
