@@ -38,6 +38,8 @@ class Ledger:
         self._abort = abort
         self.worker_addresses: list[str] = []
         """As last read from Redis."""
+        self.reachable = True
+        """Whether the last exchange with Redis worked."""
         self._ended: OrderedDict[str, RequestRecord] = OrderedDict()
         self._ended_subrequests = 0
         self._unsaved: set[str] = set()
@@ -83,7 +85,7 @@ class Ledger:
     async def run(self) -> None:
         if self._store is None:
             return
-        reachable, refreshed_s = True, time.monotonic()
+        refreshed_s = time.monotonic()
         while True:
             if time.monotonic() - refreshed_s > RECORD_TTL_S / 4:
                 refreshed_s = time.monotonic()
@@ -91,14 +93,14 @@ class Ledger:
             try:
                 await self._sync(self._store)
             except StoreError as error:
-                if reachable:
+                if self.reachable:
                     log.warning("%s; going on with the known workers", error)
-                reachable = False
+                self.reachable = False
                 await asyncio.sleep(HEARTBEAT_S)
                 continue
-            if not reachable:
+            if not self.reachable:
                 log.info("Redis is back")
-            reachable = True
+            self.reachable = True
             await asyncio.sleep(_COALESCE_S)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), HEARTBEAT_S)

@@ -107,7 +107,8 @@ class Channel:
             self.dropped["unsent"] += 1
 
     def dropped_metric(self) -> Tally:
-        return Tally("kvrelay_messages_dropped", "Control messages dropped.", "cause", self.dropped)
+        name, usual = "kvrelay_messages_dropped", ("malformed", "foreign", "unexpected", "unsent")
+        return Tally(name, "Control messages dropped.", "cause", self.dropped, usual)
 
     def _socket(self, kind: int, *, ipv6: bool) -> zmq.asyncio.Socket:
         socket = self._context.socket(kind)
