@@ -5,7 +5,8 @@ Both happen inside the response's own ASGI call, so there is no way to do one wi
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
@@ -17,6 +18,7 @@ from kvrelay.frontend.api.responses import bytes_response, error_response
 from kvrelay.frontend.api.shapes import Shape
 from kvrelay.frontend.cluster import Cluster
 from kvrelay.frontend.errors import ApiError
+from kvrelay.frontend.order import Listener
 
 _INLINE_ENTRIES = 2048
 """A few milliseconds of encoding. More goes to a thread, so that other streams keep flowing."""
@@ -29,16 +31,11 @@ class Exchange(Response):
         self._shape = shape
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            serving = tasks.create_task(
-                self._serve(Headers(scope=scope).get("traceparent", ""), send)
-            )
-            watching = tasks.create_task(_disconnect(receive))
-            serving.add_done_callback(lambda _: watching.cancel())
-            watching.add_done_callback(lambda _: serving.cancel())
+        await while_connected(receive, self.serve(scope, send))
 
-    async def _serve(self, traceparent: str, send: Send) -> None:
+    async def serve(self, scope: Scope, send: Send) -> None:
         request_id, job = self._shape.request_id, self._shape.job
+        traceparent = Headers(scope=scope).get("traceparent", "")
         # Until generation ends the cluster keeps the deadline. After that nothing else would
         # take a request's share of --max-pending back from a client that has stopped reading.
         patience = asyncio.timeout(None)
@@ -52,21 +49,29 @@ class Exchange(Response):
         with contextlib.suppress(TimeoutError):
             async with patience:
                 try:
-                    await self._cluster.submit(request_id, job.prompts, answer, traceparent)
+                    await self._submit(answer, traceparent)
                     await (self._stream if job.stream else self._send_whole)(answer, send)
                 except ApiError as error:
-                    await _send_response(error_response(error, request_id), send)
+                    await send_response(error_response(error, request_id), send)
                 finally:
                     listening = False
                     self._cluster.release(request_id)
+
+    async def _submit(self, listener: Listener, traceparent: str) -> None:
+        shape = self._shape
+        await self._cluster.submit(shape.request_id, shape.job.prompts, listener, traceparent)
+
+    async def _commit(self) -> None:
+        """Runs once generation has succeeded, before the client learns so. May raise ApiError."""
 
     async def _send_whole(self, answer: Answer, send: Send) -> None:
         pieces, entries = await answer.take()
         if answer.error is not None:
             raise answer.error
+        await self._commit()
         body = await _encode(self._shape.whole, pieces, entries, answer)
         response = bytes_response(body, "application/json", request_id=self._shape.request_id)
-        await _send_response(response, send)
+        await send_response(response, send)
 
     async def _stream(self, answer: Answer, send: Send) -> None:
         headers = [
@@ -82,8 +87,23 @@ class Exchange(Response):
                 await send({"type": "http.response.body", "body": body, "more_body": True})
             pieces, entries = await answer.take()
             ended = answer.ended  # Read before the next await, during which more may arrive.
+            if ended and answer.error is None:
+                try:
+                    await self._commit()
+                except ApiError as error:
+                    answer.error = error
+                    pieces = [piece for piece in pieces if piece.finish is None]
             body = await _encode(self._shape.events, pieces, entries, answer)
         await send({"type": "http.response.body", "body": body + self._shape.closing(answer)})
+
+
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
+    """Run `work`, and cancel it if the client leaves."""
+    async with asyncio.TaskGroup() as tasks:
+        serving = tasks.create_task(work)
+        watching = tasks.create_task(_disconnect(receive))
+        serving.add_done_callback(lambda _: watching.cancel())
+        watching.add_done_callback(lambda _: serving.cancel())
 
 
 async def _encode(
@@ -97,7 +117,7 @@ async def _encode(
     return await asyncio.to_thread(encoder, pieces, answer)
 
 
-async def _send_response(response: Response, send: Send) -> None:
+async def send_response(response: Response, send: Send) -> None:
     status, headers = response.status_code, response.raw_headers
     await send({"type": "http.response.start", "status": status, "headers": headers})
     await send({"type": "http.response.body", "body": response.body, "more_body": True})
