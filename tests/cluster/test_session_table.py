@@ -7,9 +7,12 @@ import time
 import pytest
 
 from kvrelay.frontend.api.context import vocabulary_digest
+from kvrelay.frontend.api.turns import MAX_HELD_BYTES, Turns
+from kvrelay.frontend.errors import ApiError
+from kvrelay.runtime.settings import FrontendSettings
 from kvrelay.state import sessions
 from kvrelay.state.sessions import LocalSessions, OpenText, RedisSessions, Session
-from kvrelay.state.store import Store
+from kvrelay.state.store import Store, StoreError
 
 # Released. Whatever changes, this key and this value must still open: never edit them.
 FORMAT_1_KEY = "kvrelay:v1:session:sess-0123456789abcdef0123456789abcdef"
@@ -133,3 +136,59 @@ def test_a_frontend_alone_holds_a_bounded_number(run):
     assert run(fill()) == [True] * sessions.MAX_LOCAL_SESSIONS + [False]
     run(table.delete("0"))
     assert run(table.create("another", session_of()))
+
+
+def test_a_frontend_bounds_the_pieces_that_it_holds_and_their_wait(run):
+    table = LocalSessions(60)
+    turns = Turns(table, FrontendSettings(max_pending=2, request_timeout_s=0.01))
+
+    async def main():
+        await table.create("s", session_of())
+        with turns.take("s", 1) as first:
+            await first.wait()
+            with pytest.raises(ApiError, match="overloaded"), turns.take("s", MAX_HELD_BYTES):
+                pass
+            with turns.take("s", 1) as second:
+                with pytest.raises(ApiError, match="overloaded"), turns.take("s", 1):
+                    pass
+                with pytest.raises(ApiError, match="earlier pieces"):
+                    await second.wait()
+
+    run(main())
+
+
+@pytest.mark.parametrize(
+    ("reply_lost", "passed", "code", "kept"),
+    [
+        (True, False, None, (1,)),
+        (False, True, "piece_superseded", ()),
+        (True, True, "piece_unconfirmed", (1,)),
+    ],
+)
+def test_a_commit_never_misreports_what_it_did(run, reply_lost, passed, code, kept):
+    class Unreliable(LocalSessions):
+        losing = reply_lost
+
+        async def write(self, session_id, ticket, session):
+            losing, self.losing = self.losing, False
+            if losing:
+                await super().write(session_id, ticket, session)
+            if passed:
+                await self.leave(session_id, ticket)
+            if losing:
+                raise StoreError("no reply")
+            return await super().write(session_id, ticket, session)
+
+    table = Unreliable(60)
+
+    async def commit():
+        await table.create("s", session_of())
+        with Turns(table, FrontendSettings()).take("s", 1) as turn:
+            await turn.wait()
+            try:
+                return await turn.commit(session_of(1))
+            except ApiError as error:
+                return error.code
+
+    assert run(commit()) == code
+    assert run(table.read("s")).token_ids == kept

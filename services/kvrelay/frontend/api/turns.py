@@ -149,12 +149,12 @@ class Turns:
         self._settings = settings
         self._lines: WeakValueDictionary[str, _Line] = WeakValueDictionary()
         self._keepers: set[asyncio.Task[None]] = set()
-        self._held_bytes = 0
+        self._held_pieces = self._held_bytes = 0
 
     @contextlib.contextmanager
     def take(self, session_id: str, piece_bytes: int) -> Iterator[Turn]:
         """Join a session's queue, and leave it at the end of the block."""
-        crowded = len(self._keepers) >= self._settings.max_pending
+        crowded = self._held_pieces >= self._settings.max_pending
         if crowded or self._held_bytes + piece_bytes > MAX_HELD_BYTES:
             message = "The server is overloaded: too many pieces of sessions are pending."
             raise ApiError(429, message, code="overloaded")
@@ -162,10 +162,12 @@ class Turns:
         keeper = asyncio.create_task(turn.keep_place(self._settings.request_timeout_s))
         self._keepers.add(keeper)
         keeper.add_done_callback(self._keepers.discard)
+        self._held_pieces += 1
         self._held_bytes += piece_bytes
         try:
             yield turn
         finally:
+            self._held_pieces -= 1
             self._held_bytes -= piece_bytes
             turn.end()
 
