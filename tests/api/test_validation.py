@@ -7,9 +7,10 @@ from typing import Any
 import msgspec
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from kvrelay.engine.grammar import Grammars
 from kvrelay.frontend.api import limits, schema, tokenizing
 from kvrelay.frontend.api.body import parse
 from kvrelay.frontend.api.job import Job, chat_job, completion_job
@@ -17,6 +18,7 @@ from kvrelay.frontend.api.model import ServedModel
 from kvrelay.frontend.api.responses import error_response
 from kvrelay.frontend.errors import ApiError
 from kvrelay.protocol.sampling import Sampling
+from kvrelay.scheduling.step import Draw
 from tests.support.checkpoints import EOS_TOKEN_ID
 
 USER = {"role": "user", "content": "Hello"}
@@ -62,8 +64,9 @@ BAD_ANYWHERE = {
     "cache_salt": [7, "x" * 1025],
     "model": [7],
     "best_of": [3],
-    "response_format": [{"type": "json_object"}],
-    "guided_regex": ["a+"],
+    "response_format": ["json_object"],
+    "guided_regex": ["", "(", 1],
+    "guided_grammar": ["root ::= 'a'"],
     "use_beam_search": [True],
     "anything": [nested(limits.MAX_NESTING + 1)],
 }
@@ -90,7 +93,8 @@ BAD_IN_CHAT = {
     "max_tokens": [0],
     "logprobs": [1],
     "top_logprobs": [2, 21],
-    "tools": [[{"type": "function", "function": {"name": "f"}}]],
+    "tools": [{"type": "function", "function": {"name": "f"}}],
+    "functions": [[{"name": "f"}]],
     "tool_choice": ["required"],
     "modalities": [["audio"]],
     "store": [True],
@@ -122,7 +126,7 @@ def test_a_bad_value_is_refused_by_name(model, build, field, values):
         ({"role": "user", "content": 5}, "messages[1].content"),
         ({"role": "user", "content": [{"type": "text"}]}, "messages[1].content[0].text"),
         ({"role": "user", "content": [{"type": "image_url"}]}, "messages[1].content[0].type"),
-        ({"role": "assistant", "tool_calls": [{"id": "1"}]}, "messages[1].tool_calls"),
+        ({"role": "assistant", "tool_calls": [{"id": "1"}]}, "messages[1].tool_calls[0].function"),
     ],
 )
 def test_a_bad_message_is_refused_by_its_path(model, message, param):
@@ -280,3 +284,71 @@ def test_any_body_is_refused_or_is_safe_for_a_worker(model, fields):
                 worst = np.float32(1e6) * max(penalty, 1 / penalty)
                 assert np.isfinite(worst / np.float32(sampling.temperature or 1))
                 assert np.isfinite(np.log(np.float32([sampling.top_p, sampling.min_p or 1]))).all()
+
+
+def shaped(**fields):
+    """Objects with these fields, any of which may be missing or hold something else."""
+    mostly = {name: st.one_of(*[right] * 4, values) for name, right in fields.items()}
+    return st.fixed_dictionaries(mostly) | st.fixed_dictionaries({}, optional=mostly)
+
+
+def few(items):
+    return st.lists(items, min_size=1, max_size=2)
+
+
+syntax = st.text('af/\\"\n\0()[]{}|*?^$%<>é', max_size=6)
+keywords = st.sampled_from(["type", "enum", "required", "$ref", "pattern", "minimum", "x-guidance"])
+leaves = st.sampled_from(["object", "array", "string", "#", "#/$defs/f", ["f"]]) | syntax | values
+schemas = st.recursive(
+    st.dictionaries(keywords, leaves, max_size=2),
+    lambda inner: st.one_of(
+        shaped(properties=shaped(f=inner), required=leaves),
+        shaped(items=inner),
+        shaped(anyOf=few(inner)),
+        shaped(**{"$defs": shaped(f=inner), "$ref": leaves}),
+    ),
+    max_leaves=3,
+)
+functions = shaped(name=st.just("f") | syntax, parameters=schemas, strict=st.booleans())
+tools = few(shaped(type=st.just("function"), function=functions))
+modes = st.sampled_from(["none", "auto", "required"])
+past_calls = few(shaped(id=syntax, function=shaped(name=syntax, arguments=syntax | schemas)))
+GRAMMAR_FIELDS = st.one_of(
+    shaped(response_format=shaped(type=st.just("json_schema"), json_schema=shaped(schema=schemas))),
+    shaped(structured_outputs=shaped(json=schemas) | shaped(regex=syntax)),
+    shaped(guided_choice=few(syntax)),
+    shaped(json_schema=schemas.map(json.dumps)),
+    shaped(regex=syntax, tools=tools),
+    shaped(tools=tools, tool_choice=modes | shaped(function=functions)),
+    shaped(
+        tools=tools,
+        tool_choice=shaped(
+            type=st.just("allowed_tools"), allowed_tools=shaped(mode=modes, tools=tools)
+        ),
+    ),
+    shaped(messages=few(shaped(role=st.just("assistant"), tool_calls=past_calls))),
+)
+
+
+@pytest.fixture(scope="module")
+def grammars(api_folder, model):
+    return Grammars(api_folder, model.vocab_size)
+
+
+@settings(
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=600,
+    suppress_health_check=list(HealthCheck),
+)
+@given(fields=GRAMMAR_FIELDS)
+def test_any_grammar_or_tool_is_refused_or_can_be_started_by_a_worker(model, grammars, fields):
+    try:
+        (prompt,) = chat(model, **fields).prompts
+    except ApiError as error:
+        assert error_response(error).status_code == 400
+        assert error.param.startswith(("tools", *fields))
+        return
+    if prompt.sampling.grammar:
+        assert grammars.allowed(prompt.sampling, Draw(0, prompt.tokens, ())).any()

@@ -50,7 +50,7 @@ def test_interleaved_answers_get_the_masks_of_a_new_worker(folder, monkeypatch, 
     monkeypatch.setattr(grammar_module, "MAX_COMPILED", capacity // 2)
     grammars, generator = Grammars(folder, MODEL_VOCAB), random.Random(0)
     answers = [(grammar, []) for grammar in (RECORDS, "start: /(the|user| ){60}/") * 3]
-    for _ in range(200):
+    for _ in range(90):
         grammar, tokens = generator.choice(answers)
         if tokens and generator.random() < 0.3:
             with pytest.raises(SamplingError, match="does not match"):

@@ -6,11 +6,13 @@ streamed and a whole response are made of the same pieces, which is why they agr
 
 import asyncio
 from collections.abc import Callable, Sequence
+from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from kvrelay.frontend.api.job import Job
 from kvrelay.frontend.api.limits import MAX_UNREAD_ENTRIES, MAX_UNREAD_ENTRIES_PER_CHOICE
+from kvrelay.frontend.api.reader import CallDelta, MessageReader
 from kvrelay.frontend.api.stops import StopMatcher
 from kvrelay.frontend.api.vocabulary import Detokenizer, Vocabulary
 from kvrelay.frontend.errors import ApiError
@@ -23,21 +25,26 @@ class Piece(Struct, frozen=True, gc=False):
     index: int
     """The choice's index in the response: prompt_index * n + choice."""
     text: str
-    finish: Finish | None
+    finish: Finish | Literal["tool_calls"] | None
     generated: int
     """How many tokens the choice has generated, with this piece."""
     tokens: Sequence[Token] = ()
     """Empty unless logprobs were asked for."""
     offsets: Sequence[int] = ()
     """Where each of `tokens` starts in the choice's whole text."""
+    reasoning: str = ""
+    calls: Sequence[CallDelta] = ()
 
 
 class _Choice:
-    __slots__ = ("chars", "detokenizer", "generated", "min_tokens", "stops")
+    __slots__ = ("chars", "detokenizer", "generated", "min_tokens", "reader", "stops")
 
     def __init__(self, job: Job, prompt_index: int, vocabulary: Vocabulary) -> None:
         prompt = job.prompts[prompt_index]
-        self.detokenizer = Detokenizer(vocabulary, prompt.tokens, skip_special=job.skip_special)
+        self.detokenizer = Detokenizer(
+            vocabulary, prompt.tokens, skip_special=job.skip_special, keep_markers=bool(job.markup)
+        )
+        self.reader = MessageReader(job.markup) if job.markup else None
         self.stops = StopMatcher(job.stops, keep_stop=job.keep_stop) if job.stops else None
         self.min_tokens = prompt.sampling.min_tokens
         self.generated = 0
@@ -120,9 +127,13 @@ class Answer:
                 finish = "stop"
 
         if job.logprobs:
-            self._pieces.append(Piece(index, text, finish, state.generated, (token,), (offset,)))
+            piece = Piece(index, text, finish, state.generated, (token,), (offset,))
         else:
-            self._pieces.append(Piece(index, text, finish, state.generated))
+            piece = Piece(index, text, finish, state.generated)
+        if state.reader is not None:
+            piece = _read_markup(state.reader, piece)
+            stopped = stopped or state.reader.full
+        self._pieces.append(piece)
         self._unread += 1 + len(token.top)
         if job.stream:
             self._news.set()
@@ -132,3 +143,10 @@ class Answer:
         self.ended, self.error = True, error
         self._news.set()
         self._when_ended()
+
+
+def _read_markup(reader: MessageReader, piece: Piece) -> Piece:
+    reasoning, content, calls = reader.feed(piece.text, last=piece.finish is not None)
+    ends_with_calls = reader.full or (reader.called and piece.finish == "stop")
+    finish = "tool_calls" if ends_with_calls else piece.finish
+    return structs.replace(piece, text=content, finish=finish, reasoning=reasoning, calls=calls)

@@ -11,12 +11,14 @@ import orjson
 from starlette.requests import ClientDisconnect, Request
 
 from kvrelay.frontend.api.limits import (
+    GRAMMAR_CHARGE_BYTES,
     MAX_BODY_BYTES,
     MAX_BRACKETS,
     MAX_NESTING,
     MAX_PREPARING_BYTES,
 )
 from kvrelay.frontend.api.responses import invalid
+from kvrelay.frontend.api.schema import GRAMMAR_FIELDS
 from kvrelay.frontend.errors import ApiError
 
 _T = TypeVar("_T")
@@ -27,21 +29,34 @@ _DIAGNOSE_BYTES = 2**20
 
 class BodyReader:
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(4, thread_name_prefix="tokenize")
+        self._tokenizing = ThreadPoolExecutor(4, thread_name_prefix="tokenize")
+        self._compiling = ThreadPoolExecutor(4, thread_name_prefix="compile")
+        """Apart, so that slow grammars hold up no request that has none."""
         self._preparing_bytes = 0
 
     async def read(self, request: Request, prepare: Callable[[dict[str, Any]], _T]) -> _T:
         """Return `prepare` of the body's fields. It may run on another thread."""
         body = await _receive(request)
-        if len(body) <= _INLINE_BYTES:
-            return prepare(parse(body))
-        if self._preparing_bytes + len(body) > MAX_PREPARING_BYTES:
-            raise ApiError(429, "Too many long prompts wait to be tokenized.", code="overloaded")
-        self._preparing_bytes += len(body)
+        size, small = len(body), len(body) <= _INLINE_BYTES
+        fields = parse(body) if small else await self._run(self._tokenizing, size, parse, body)
+        if any(fields.get(name) not in (None, []) for name in GRAMMAR_FIELDS):
+            size = max(size, GRAMMAR_CHARGE_BYTES)
+            return await self._run(self._compiling, size, prepare, fields)
+        return (
+            prepare(fields) if small else await self._run(self._tokenizing, size, prepare, fields)
+        )
+
+    async def _run(
+        self, threads: ThreadPoolExecutor, size: int, work: Callable[[Any], _T], argument: object
+    ) -> _T:
+        if self._preparing_bytes + size > MAX_PREPARING_BYTES:
+            message = "Too many long prompts and grammars wait to be prepared."
+            raise ApiError(429, message, code="overloaded")
+        self._preparing_bytes += size
         try:
-            return await asyncio.wrap_future(self._threads.submit(lambda: prepare(parse(body))))
+            return await asyncio.wrap_future(threads.submit(work, argument))
         finally:
-            self._preparing_bytes -= len(body)
+            self._preparing_bytes -= size
 
 
 async def _receive(request: Request) -> bytearray:
@@ -73,9 +88,13 @@ def parse(body: bytes | bytearray) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise ApiError(400, "The body must be a JSON object.")
     for name, value in fields.items():
-        if _too_deep(value):
-            raise invalid(name, f"nested more than {MAX_NESTING} levels deep")
+        check_nesting(value, name)
     return fields
+
+
+def check_nesting(value: object, param: str) -> None:
+    if _too_deep(value):
+        raise invalid(param, f"nested more than {MAX_NESTING} levels deep")
 
 
 def _field_at_fault(body: bytes | bytearray) -> str | None:

@@ -1,7 +1,7 @@
 """Turn a request's fields into a job: all of its prompts, tokenized and checked.
 
-Whatever leaves this file is safe to hand to a worker. Nothing here touches shared state, so it can
-run on any thread.
+Whatever leaves this file is safe to hand to a worker. It can be made on any thread. With a grammar
+it waits for a child process, and so must stay off the event loop.
 """
 
 import secrets
@@ -12,7 +12,14 @@ from typing import Any
 from msgspec import structs
 from tokenizers import Encoding
 
-from kvrelay.frontend.api.limits import MAX_CHOICES, MAX_ECHO_CHARS, MAX_ECHO_ENTRIES
+from kvrelay.frontend.api.grammar import grammar_for
+from kvrelay.frontend.api.limits import (
+    MAX_BATCH_GRAMMAR_BYTES,
+    MAX_CHOICES,
+    MAX_ECHO_CHARS,
+    MAX_ECHO_ENTRIES,
+)
+from kvrelay.frontend.api.markup import Calls, Markup
 from kvrelay.frontend.api.model import ServedModel
 from kvrelay.frontend.api.responses import invalid, unsupported
 from kvrelay.frontend.api.schema import (
@@ -22,6 +29,8 @@ from kvrelay.frontend.api.schema import (
     GenerationBody,
     StreamOptions,
 )
+from kvrelay.frontend.api.structured import text_rule
+from kvrelay.frontend.api.tools import tool_use
 from kvrelay.frontend.api.vocabulary import Detokenizer
 from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.order import Prompt
@@ -56,6 +65,8 @@ class Job:
     stream: bool
     final_usage: bool
     continuous_usage: bool
+    markup: Markup | None = None
+    """None if the whole text is content."""
 
     def fitted(self, max_tokens_that_fit: Callable[[int], int | None]) -> "Job":
         """Lower a default max_tokens to what the workers' KV pools can hold."""
@@ -79,6 +90,11 @@ def completion_job(model: ServedModel, fields: dict[str, Any]) -> Job:
     sources = _split_prompts(body.prompt)
     if len(sources) * body.n > MAX_CHOICES:
         raise invalid("prompt", f"{len(sources)} prompts times n is over {MAX_CHOICES} choices")
+    if rule := text_rule(body):
+        sampling = structs.replace(sampling, grammar=grammar_for(model, rule, None, None))
+        if len(sampling.grammar.encode()) * len(sources) > MAX_BATCH_GRAMMAR_BYTES:
+            problem = f"its grammar's bytes times the prompts is over {MAX_BATCH_GRAMMAR_BYTES}"
+            raise invalid(rule.param, problem)
 
     prompts, echoes, echo_entries = [], [], 0
     for index, source in enumerate(sources):
@@ -112,9 +128,19 @@ def chat_job(model: ServedModel, fields: dict[str, Any]) -> Job:
     sampling = _sampling(model, body, body.top_logprobs if body.logprobs else None, echo=False)
     conversation = Conversation.parse(fields)
     text = model.template.render(conversation)
+    rule, use = text_rule(body), tool_use(conversation)
+    thought = model.template.thought(conversation, text)
+    sampling = structs.replace(sampling, grammar=grammar_for(model, rule, use, thought))
     which = "the conversation"
     encoding = _encode(model, text, conversation.add_special_tokens, "messages", which)
-    return _job(body, [_prompt(model, body, sampling, tuple(encoding.ids), "messages", which)], [])
+    job = _job(body, [_prompt(model, body, sampling, tuple(encoding.ids), "messages", which)], [])
+    calls = None
+    if use:
+        form = model.template.call_format
+        names = frozenset(use.offered[index].name for index in use.allowed)
+        after_text = form.tagged and not use.required and rule is None
+        calls = Calls(form, names, use.required, use.parallel, after_text)
+    return replace(job, markup=Markup(thought, calls)) if thought or calls else job
 
 
 def check_token_ids(token_ids: Sequence[int], vocab_size: int, param: str) -> None:

@@ -14,6 +14,13 @@ MAX_STOP_TOKENS = 1024
 MAX_LOGIT_BIASES = 4096
 MAX_TOP_LOGPROBS = 20
 MAX_CACHE_SALT_CHARS = 1024
+MAX_TOOLS = 512
+MAX_TOOL_NAME_CHARS = 256
+MAX_PARALLEL_CALLS = 64
+"""In one answer that a grammar binds."""
+MAX_GRAMMAR_BYTES = 2**19
+MAX_BATCH_GRAMMAR_BYTES = 2**25
+"""A grammar's bytes times the prompts, each of which carries it to the workers."""
 MAX_ECHO_ENTRIES = 2**21
 """Prompt tokens times n times (1 + logprobs): a small request must not ask for a vast answer."""
 MAX_ECHO_CHARS = 2**25
@@ -21,7 +28,9 @@ MAX_TOKENIZE_TOKENS = 2**20
 """/tokenize goes beyond the context, since clients use it to decide where to cut a text."""
 
 MAX_PREPARING_BYTES = 256 * 2**20
-"""The bodies, of all requests together, that wait for a tokenizer thread."""
+"""The bodies, of all requests together, that wait for a thread."""
+GRAMMAR_CHARGE_BYTES = 2**16
+"""The least that a body counts for there if it may need a grammar."""
 MAX_UNREAD_ENTRIES = 32768
 MAX_UNREAD_ENTRIES_PER_CHOICE = 256
 """A stream may fall behind by the sum of these two. A token and each top logprob are an entry."""

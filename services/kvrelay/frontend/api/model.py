@@ -6,8 +6,10 @@ from typing import Self
 
 import msgspec
 
+from kvrelay.frontend.api.markup import MARKERS
 from kvrelay.frontend.api.schema import GenerationBody
 from kvrelay.frontend.api.template import ChatTemplate
+from kvrelay.frontend.api.trial import Trials
 from kvrelay.frontend.api.vocabulary import BareVocabulary, Vocabulary
 from kvrelay.frontend.errors import ApiError
 from kvrelay.models.checkpoint import locate, tokenizer_digest, tokenizer_file
@@ -28,6 +30,7 @@ class ServedModel:
     """Request fields, used where a request gives none. Empty without --generation-config."""
     vocabulary: Vocabulary
     template: ChatTemplate
+    trials: Trials
 
     @classmethod
     def load(cls, settings: FrontendSettings) -> Self:
@@ -44,6 +47,7 @@ class ServedModel:
             sampling_defaults=_as_fields(defaults),
             vocabulary=Vocabulary(file, size) if file else BareVocabulary(size),
             template=ChatTemplate(folder, settings.chat_template),
+            trials=Trials(MARKERS),
         )
 
     def check_name(self, name: str | None) -> None:

@@ -9,8 +9,17 @@ from kvrelay.frontend.errors import ApiError
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 # OpenAI's SDKs retry a 409 or a 5xx unless told not to. That would undo an abort, or hand a
-# request that has killed its workers to the ones that are left.
-_FINAL_CODES = frozenset({"aborted", "attempts_exhausted", "generation_failed"})
+# request that has killed its workers to the ones that are left, or misplace a session's piece.
+_FINAL_CODES = frozenset(
+    {
+        "aborted",
+        "attempts_exhausted",
+        "generation_failed",
+        "piece_superseded",
+        "piece_unconfirmed",
+        "session_incompatible",
+    }
+)
 
 
 def new_id(prefix: str) -> str:

@@ -21,23 +21,16 @@ _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Bias = Annotated[float, Meta(ge=-100, le=100)]
 _TopCount = Annotated[int, Meta(ge=0, le=limits.MAX_TOP_LOGPROBS)]
 _Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARS)]
+_Schema = str | dict[str, Any]
+_Regex = Annotated[str, Meta(min_length=1, max_length=limits.MAX_GRAMMAR_BYTES)]
+_Choices = Annotated[list[str], Meta(min_length=1, max_length=limits.MAX_GRAMMAR_BYTES // 8)]
 
 _Refused = Mapping[str, tuple[object, ...]]
 """A field that is not supported -> the values of it that ask for nothing, and so are accepted."""
 
-_STRUCTURED_OUTPUT: _Refused = {
-    "response_format": ({"type": "text"},),
-    "structured_outputs": ({},),
-    **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
-    **dict.fromkeys(["json_schema", "regex", "ebnf", "grammar", "structural_tag"], ()),
-}
-_TOOLS_AND_REASONING: _Refused = {
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "reasoning_effort": ("none",),
-}
+_OTHER_GRAMMARS: _Refused = dict.fromkeys(
+    ["ebnf", "grammar", "guided_grammar", "guided_whitespace_pattern", "structural_tag"], ()
+)
 _OTHER_SERVERS: _Refused = {
     "allowed_token_ids": (),
     "bad_words": ([],),
@@ -55,7 +48,19 @@ _OTHER_SERVERS: _Refused = {
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
 }
-_CONVERSATION: _Refused = {**_TOOLS_AND_REASONING, "chat_template": (), "documents": ([],)}
+_CONVERSATION: _Refused = {
+    "chat_template": (),
+    "documents": ([],),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "reasoning_effort": ("none",),
+}
+
+GRAMMAR_FIELDS = (
+    *("response_format", "structured_outputs", "json_schema", "regex", "tools"),
+    *("guided_json", "guided_regex", "guided_choice"),
+)
+"""A request with none of these needs no grammar."""
 
 
 class Body(Struct, kw_only=True):
@@ -94,6 +99,29 @@ class StreamOptions(Struct):
     include_obfuscation: bool | None = None
 
 
+class JsonSchema(Struct):
+    schema: dict[str, Any]
+    strict: bool | None = None
+
+
+class ResponseFormat(Struct):
+    type: str
+    json_schema: JsonSchema | None = None
+    schema: dict[str, Any] | None = None
+    """llama.cpp's clients put a schema here, with the type json_object."""
+
+
+class StructuredOutputs(Struct):
+    json: _Schema | None = None
+    json_object: bool | None = None
+    regex: _Regex | None = None
+    choice: _Choices | None = None
+    disable_any_whitespace: bool | None = None
+    grammar: Any = None
+    structural_tag: Any = None
+    whitespace_pattern: Any = None
+
+
 class GenerationBody(Body, kw_only=True):
     """What completions and chat have in common."""
 
@@ -118,11 +146,18 @@ class GenerationBody(Body, kw_only=True):
     cache_salt: Annotated[str, Meta(max_length=limits.MAX_CACHE_SALT_CHARS)] = ""
     stream: bool = False
     stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: _Schema | None = None
+    guided_regex: _Regex | None = None
+    guided_choice: _Choices | None = None
+    json_schema: _Schema | None = None
+    regex: _Regex | None = None
 
 
 class CompletionBody(GenerationBody, kw_only=True):
     refused: ClassVar[_Refused] = {
-        **_STRUCTURED_OUTPUT,
+        **_OTHER_GRAMMARS,
         **_OTHER_SERVERS,
         "prompt_embeds": (),
         "suffix": ("",),
@@ -142,6 +177,38 @@ class ContentPart(Struct):
     refusal: str | None = None
 
 
+class Function(Struct):
+    """A tool's definition, or just its name. In a past call, its name and arguments."""
+
+    name: Annotated[str, Meta(min_length=1, max_length=limits.MAX_TOOL_NAME_CHARS)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    arguments: str | dict[str, Any] | None = None
+
+
+class Tool(Struct):
+    """With an id, a past call."""
+
+    type: str = "function"
+    function: Function | None = None
+    id: str | None = None
+
+
+_Tools = Annotated[list[Tool], Meta(max_length=limits.MAX_TOOLS)]
+
+
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: _Tools
+
+
+class ToolChoice(Struct):
+    type: str = "function"
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
+
+
 class Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[ContentPart] | None = None
@@ -149,7 +216,7 @@ class Message(Struct):
     refusal: str | None = None
     reasoning_content: str | None = None
     tool_call_id: str | None = None
-    tool_calls: Any = None
+    tool_calls: _Tools | None = None
     function_call: Any = None
     audio: Any = None
 
@@ -167,19 +234,25 @@ class Conversation(Body, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool = False
+    tools: _Tools = []
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none"] | None = None
 
 
 class ChatBody(GenerationBody, kw_only=True):
     """With `Conversation`, the fields of a chat request."""
 
     refused: ClassVar[_Refused] = {
-        **_STRUCTURED_OUTPUT,
+        **_OTHER_GRAMMARS,
         **_OTHER_SERVERS,
         "audio": (),
         "echo": (False,),
+        "include_reasoning": (True,),
         "modalities": ([], ["text"]),
         "moderation": (),
         "prediction": (),
+        "separate_reasoning": (True,),
         "store": (False,),
         "verbosity": ("medium",),
         "web_search_options": (),

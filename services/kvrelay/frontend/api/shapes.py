@@ -3,13 +3,16 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any, ClassVar
 
 import orjson
+from msgspec import structs
 
 from kvrelay.frontend.api.answer import Answer, Piece
 from kvrelay.frontend.api.job import Job
 from kvrelay.frontend.api.model import ServedModel
+from kvrelay.frontend.api.reader import CallDelta
 from kvrelay.frontend.api.responses import error_body, new_id
 from kvrelay.protocol.sampling import MIN_LOGPROB, Token
 
@@ -120,22 +123,30 @@ class ChatShape(Shape):
     chunk_object = "chat.completion.chunk"
 
     def opening(self, answer: Answer) -> bytes:
-        role = {"delta": {"role": "assistant", "content": ""}}
+        # SDKs join deltas, and an answer that is only calls must come out with null content.
+        content = None if self.job.markup and self.job.markup.calls else ""
+        role = {"delta": {"role": "assistant", "content": content}}
         empty = [Piece(index, "", None, 0) for index in range(self.job.n)]
         return b"".join(self._event(self._delta(piece) | role, piece, answer) for piece in empty)
 
     def _choice(self, whole: Piece) -> _Json:
+        message = {"role": "assistant", "content": None, "refusal": None} | _message(whole)
+        if whole.calls:
+            message["tool_calls"] = _whole_calls(whole.calls)
         return {
             "index": whole.index,
-            "message": {"role": "assistant", "content": whole.text, "refusal": None},
+            "message": message,
             "logprobs": self._logprobs(whole.tokens) if whole.tokens else None,
             "finish_reason": whole.finish,
         }
 
     def _delta(self, piece: Piece) -> _Json:
+        delta: _Json = _message(piece) if self.job.markup else {"content": piece.text}
+        if piece.calls:
+            delta["tool_calls"] = [{"index": call.index} | _call(call) for call in piece.calls]
         return {
             "index": piece.index,
-            "delta": {"content": piece.text},
+            "delta": delta,
             "logprobs": self._logprobs(piece.tokens) if piece.tokens else None,
             "finish_reason": piece.finish,
         }
@@ -156,6 +167,28 @@ class ChatShape(Shape):
         }
 
 
+def _message(piece: Piece) -> _Json:
+    fields: _Json = {"reasoning_content": piece.reasoning} if piece.reasoning else {}
+    if piece.text or piece.finish not in (None, "tool_calls"):
+        fields["content"] = piece.text
+    return fields
+
+
+def _call(delta: CallDelta) -> _Json:
+    if delta.id is None:
+        return {"function": {"arguments": delta.arguments}}
+    function = {"name": delta.name, "arguments": delta.arguments}
+    return {"id": delta.id, "type": "function", "function": function}
+
+
+def _whole_calls(deltas: Sequence[CallDelta]) -> list[_Json]:
+    calls = [list(own) for _, own in groupby(deltas, lambda delta: delta.index)]
+    return [
+        _call(structs.replace(own[0], arguments="".join([delta.arguments for delta in own])))
+        for own in calls
+    ]
+
+
 def _join(pieces: list[Piece]) -> Piece:
     last = pieces[-1]
     return Piece(
@@ -165,6 +198,8 @@ def _join(pieces: list[Piece]) -> Piece:
         last.generated,
         [token for piece in pieces for token in piece.tokens],
         [offset for piece in pieces for offset in piece.offsets],
+        "".join([piece.reasoning for piece in pieces]),
+        [call for piece in pieces for call in piece.calls],
     )
 
 

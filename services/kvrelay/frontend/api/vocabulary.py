@@ -14,6 +14,7 @@ from typing import Any
 import orjson
 from tokenizers import Encoding, Tokenizer, pre_tokenizers
 
+from kvrelay.frontend.api.markup import MARKERS, PAIRED_MARKERS
 from kvrelay.frontend.errors import ApiError
 from kvrelay.runtime.errors import StartupError
 
@@ -49,6 +50,12 @@ class Vocabulary:
         for token_id, token in added.items():
             if token.special:
                 self.plain_pieces[token_id] = b""
+        self.marked_pieces = list(self.plain_pieces)
+        """The same again, but with those that set off reasoning and tool calls."""
+        for token_id, token in added.items():
+            if token.content in PAIRED_MARKERS:
+                self.marked_pieces[token_id] = token.content.encode()
+        self.markers = frozenset(token.content for token in added.values()).intersection(MARKERS)
 
     def encode(self, text: str, *, add_special: bool, limit: int) -> Encoding | None:
         """Return None if there are more than `limit` tokens, at a cost that `limit` bounds."""
@@ -86,6 +93,7 @@ class BareVocabulary(Vocabulary):
     def __init__(self, model_vocab_size: int) -> None:
         self.strips_first_space = False
         self.pieces = self.plain_pieces = [b" %d" % i for i in range(model_vocab_size)]
+        self.marked_pieces, self.markers = self.pieces, frozenset()
 
     def encode(self, text: str, *, add_special: bool, limit: int) -> Encoding | None:
         message = "The model has no tokenizer.json: send prompts to /v1/completions as token ids."
@@ -97,8 +105,16 @@ class Detokenizer:
 
     __slots__ = ("_pending", "_pieces", "_strip_space")
 
-    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], *, skip_special: bool):
-        self._pieces = vocabulary.plain_pieces if skip_special else vocabulary.pieces
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        prompt: Sequence[int],
+        *,
+        skip_special: bool,
+        keep_markers: bool = False,
+    ) -> None:
+        plain = vocabulary.marked_pieces if keep_markers else vocabulary.plain_pieces
+        self._pieces = plain if skip_special else vocabulary.pieces
         # SentencePiece puts a space before a text's first word, and nowhere else takes one away.
         self._strip_space = vocabulary.strips_first_space and not any(
             self._pieces[token_id] for token_id in prompt

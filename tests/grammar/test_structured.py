@@ -1,0 +1,208 @@
+"""Whatever a model does under a grammar fits the request, and a bad grammar is a 400."""
+
+import json
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import pytest
+
+from kvrelay.frontend.api import limits
+from kvrelay.frontend.api.job import completion_job
+from kvrelay.frontend.api.trial import Trials
+from kvrelay.frontend.errors import ApiError
+from tests.api.scripted import serve
+from tests.grammar.models import answer, tool
+
+PET = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 5},
+        "legs": {"type": "integer", "minimum": 0, "maximum": 8},
+        "friend": {"anyOf": [{"$ref": "#/$defs/Friend"}, {"type": "null"}]},
+    },
+    "required": ["name", "legs"],
+    "$defs": {"Friend": {"type": "object", "properties": {"kind": {"enum": ["cat", "é"]}}}},
+}
+LONG_CHAIN = {
+    "$ref": "#/$defs/0",
+    "$defs": {f"{i}": {"$ref": f"#/$defs/{i + 1}"} for i in range(9000)} | {"9000": {}},
+}
+ENDLESS_REGEX = "((a{1000}){1000}){1000}"
+
+
+def response_format(schema, **more):
+    wanted = {"name": "answer", "schema": schema, **more}
+    return {"response_format": {"type": "json_schema", "json_schema": wanted}}
+
+
+@pytest.fixture
+def model(models):
+    return models["plain"]
+
+
+def text_of(model, seed, **fields):
+    return model.tokenizer.decode(model.improvise(seed, **fields))
+
+
+def test_every_spelling_gives_the_same_grammar_in_chat_and_completions(model):
+    for spellings in [
+        [
+            response_format(PET),
+            response_format(PET, strict=True),
+            {"response_format": {"type": "json_object", "schema": PET}},
+            {"structured_outputs": {"json": PET, "regex": None}},
+            {"guided_json": PET, "response_format": {"type": "text"}},
+            {"json_schema": json.dumps(PET, indent=2)},
+        ],
+        [
+            {"response_format": {"type": "json_object"}},
+            {"structured_outputs": {"json_object": True}},
+        ],
+        [{"structured_outputs": {"regex": "a+"}}, {"guided_regex": "a+"}, {"regex": "a+"}],
+        [{"structured_outputs": {"choice": ["a", "b"]}}, {"guided_choice": ["a", "b"]}],
+    ]:
+        jobs = [model.job(**fields) for fields in spellings]
+        jobs += [completion_job(model.served, {"prompt": "a"} | fields) for fields in spellings]
+        (grammar,) = {job.prompts[0].sampling.grammar for job in jobs}
+        assert grammar
+
+
+def test_random_answers_fit_the_schema_and_have_only_its_properties(model):
+    values = [json.loads(text_of(model, seed, **response_format(PET))) for seed in range(30)]
+    for value in values:
+        jsonschema.validate(value, PET)
+    assert {key for value in values for key in value} == set(PET["properties"])
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"properties": {"a": {}}, "additionalProperties": True},
+        {"properties": {"a": {}}, "required": ["a", "b"]},
+        {"allOf": [{"properties": {"a": {}}}, {"properties": {"b": {}}}]},
+        {"properties": {"a": {}}, "$ref": "#/$defs/b", "$defs": {"b": {"properties": {"b": {}}}}},
+    ],
+)
+def test_a_schema_that_needs_unlisted_properties_keeps_them(model, schema):
+    assert model.allows('{"a": 1, "b": 2}', guided_json=schema)
+
+
+def test_whitespace_is_bounded_whatever_the_schema_asks(model):
+    fields = {"guided_json": {"type": "object", "x-guidance": {"whitespace_pattern": r"\s+"}}}
+    value = {"a": [1, {"b": None}]}
+    for options in ({}, {"indent": 4}, {"indent": "\t"}, {"separators": ",:"}):
+        assert model.allows(json.dumps(value, **options), **fields)
+    for text in ("{\n\n}", "{" + " " * 2 + "}", "{\n" + " " * 25 + "}", " {}", "{}\n"):
+        assert not model.allows(text, **fields)
+    compact = {"structured_outputs": {"json_object": True, "disable_any_whitespace": True}}
+    assert model.allows('{"a":1}', **compact) and not model.allows('{"a": 1}', **compact)
+
+
+@pytest.mark.parametrize("regex", [r"^\d{3}/[\w-]{2}$", '(é|日本)\n"\\\\/', r"a\/b|// c"])
+def test_random_answers_match_the_regex(model, regex):
+    for seed in range(5):
+        assert re.fullmatch(regex, text_of(model, seed, regex=regex), re.ASCII)
+
+
+def test_choices_are_text_and_not_syntax(model):
+    choices = ["a", "ab", "", '" | /.*/', "\\\n🙂\x7f\0", "<think>"]
+    assert all(model.allows(choice, guided_choice=choices) for choice in choices)
+    assert all(text_of(model, seed, guided_choice=choices) in choices for seed in range(30))
+
+
+def test_only_strict_false_passes_over_a_keyword_that_cannot_be_enforced(model):
+    schema = {"type": "array", "uniqueItems": True}
+    assert model.allows("[1, 1]", **response_format(schema, strict=False))
+    with pytest.raises(ApiError, match="uniqueItems"):
+        model.job(**response_format(schema))
+
+
+SCHEMA = "response_format.json_schema.schema"
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "cause"),
+    [
+        (response_format({"type": "strnig"}), SCHEMA, "strnig"),
+        (response_format({"$ref": "#/$defs/Gone"}), SCHEMA, "Gone"),
+        (response_format({"$ref": "other.json"}), SCHEMA, "other.json"),
+        (response_format({"$ref": "#"}), SCHEMA, "no text can match"),
+        (response_format({"type": "integer", "minimum": 3, "maximum": 2}), SCHEMA, "minimum"),
+        (response_format({"title": "x" * limits.MAX_GRAMMAR_BYTES}), SCHEMA, "bytes"),
+        (response_format(LONG_CHAIN), SCHEMA, "too complex"),
+        ({"response_format": {"type": "json_schema", "json_schema": PET}}, SCHEMA, "required"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema", "required"),
+        ({"response_format": {"type": "yaml"}}, "response_format.type", "json_schema"),
+        ({"json_schema": "{'type': 'object'}"}, "json_schema", "not valid JSON"),
+        ({"json_schema": "[]"}, "json_schema", "object"),
+        ({"json_schema": '{"not":' * 500 + "{}" + "}" * 500}, "json_schema", "nested"),
+        ({"regex": "(a"}, "regex", "unclosed group"),
+        ({"regex": "(?=a)b"}, "regex", "look-around"),
+        ({"regex": "a\\"}, "regex", "backslash"),
+        ({"regex": ENDLESS_REGEX}, "regex", "too complex"),
+        ({"guided_choice": []}, "guided_choice", "length"),
+        ({"guided_json": {}, "regex": "a"}, "regex", "guided_json"),
+        ({"structured_outputs": {"grammar": "a"}}, "structured_outputs.grammar", "not support"),
+    ],
+)
+def test_a_bad_grammar_is_refused_with_its_field_and_cause(model, fields, param, cause):
+    with pytest.raises(ApiError) as caught:
+        model.job(**fields)
+    assert (caught.value.status, caught.value.param) == (400, param)
+    assert cause in caught.value.message
+
+
+def test_a_batch_cannot_multiply_a_big_grammar(model):
+    fields = {"prompt": [[5]] * 2048, "guided_json": {"title": "x" * 20_000}}
+    with pytest.raises(ApiError, match="times the prompts"):
+        completion_job(model.served, fields)
+
+
+def test_the_child_is_kept_replaced_if_it_dies_and_ended_with_its_owner():
+    trials = Trials(())
+    assert trials.problem('start: "a"') == trials.problem('start: "b"') == ""
+    (first,) = trials._idle
+    first.kill()
+    first.wait()
+    assert trials.problem('start: "c"') == ""
+    (second,) = trials._idle
+    del trials
+    assert second.returncode is not None
+
+
+def test_requests_flow_while_grammars_compile(model, monkeypatch):
+    entered, release = threading.Semaphore(0), threading.Event()
+
+    def slow(grammar):
+        entered.release()
+        assert release.wait(60)
+        return ""
+
+    monkeypatch.setattr(model.served.trials, "problem", slow)
+    with serve(model.served) as server, ThreadPoolExecutor() as threads:
+        waiting = [threads.submit(server.complete, regex="a") for _ in range(3)]
+        waiting.append(threads.submit(server.chat, tools=[tool("f", strict=True)], max_tokens=1))
+        assert all(entered.acquire(timeout=60) for _ in waiting)
+        statuses = [server.complete(user="x" * size).status_code for size in (1, 9000)]
+        release.set()
+        assert statuses + [reply.result().status_code for reply in waiting] == [200] * 6
+
+
+@pytest.mark.parametrize("flavour", ["qwen", "special", "textual"])
+def test_a_grammar_binds_the_answer_and_leaves_the_reasoning_free(models, flavour):
+    model, fields = models[flavour], {"guided_choice": ["yes", "no"]}
+    opened = fields | {"chat_template_kwargs": {"enable_thinking": True}}
+    closed = fields | {"reasoning_effort": "none"}
+    thought = "\nHm, {not} <b>JSON.\n</think>\n\n"
+
+    for text, request in ((f"<think>{thought}no", fields), (f"{thought}no", opened)):
+        assert model.allows(text, **request)
+        assert not model.allows(text + "pe", **request)
+        assert model.respond(model.spell(text), **request) == answer(
+            "no", reasoning="Hm, {not} <b>JSON."
+        )
+    assert model.allows("no", **fields) and model.allows("no", **closed)
+    assert not model.allows("no", **opened)
+    assert not model.allows(f"<think>{thought}no", **closed)
