@@ -9,6 +9,7 @@ import redis
 from kvrelay.state.store import PREFIX
 from tests.cluster.requests import ANY, ENDLESS, NAN_TOKEN, SAMPLED, prompt
 from tests.support.checkpoints import EOS_TOKEN_ID
+from tests.support.cluster import frozen
 from tests.support.streams import Stream, answer_of
 from tests.support.waiting import wait_until
 
@@ -55,7 +56,7 @@ def test_the_first_token_comes_once(pools, max_tokens):
 
 
 def test_an_eos_as_first_token_is_not_decoded_past(pools):
-    answer = pools.complete(prompt=prompt(40), max_tokens=50, logit_bias={EOS_TOKEN_ID: 100})
+    answer = pools.complete(prompt="Hello " * 20, max_tokens=50, logit_bias={EOS_TOKEN_ID: 100})
 
     assert (answer["choices"][0]["text"], answer["choices"][0]["finish_reason"]) == ("", "stop")
     assert answer["usage"]["completion_tokens"] == 1
@@ -138,6 +139,28 @@ def test_delete_aborts_a_request_and_its_client_gets_one_error(pools):
 
     assert (record["state"], states(record)) == ("aborted", ["aborted"] * 2)
     assert [error["code"] for error in stream.errors] == ["aborted"]
+
+
+@pytest.mark.parametrize(
+    ("held_up", "length", "state"),
+    [("prefill", 100, "queued"), (None, 30000, "prefilling"), ("decode", 100, "transferring")],
+)
+def test_an_abort_before_decoding_returns_every_block(pools, held_up, length, state):
+    pids = [worker["pid"] for worker in pools.workers() if worker["role"] == held_up]
+
+    def reached():
+        subrequest = pools.record(stream.id)["subrequests"][0]
+        # On a very slow machine, the stopped workers are given up first.
+        return subrequest["state"] == state or subrequest["attempt"] > 1
+
+    with frozen(pids), Stream(pools, prompt=prompt(length), n=2, max_tokens=2000, **ANY) as stream:
+        wait_until(reached, f"the state {state}")
+        if not held_up:
+            wait_until(lambda: any(w["blocks"]["held"] for w in pools.workers("decode")), "a grant")
+        assert pools.http.delete(f"/v1/requests/{stream.id}").json()["state"] == "aborted"
+        assert [error["code"] for error in stream.read().errors] == ["aborted"]
+
+    pools.wait_for_pools(prefill=2, decode=2)
 
 
 def test_one_bad_prompt_keeps_the_whole_batch_from_the_workers(pools):

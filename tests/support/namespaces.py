@@ -6,6 +6,7 @@ import os
 import secrets
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -41,6 +42,19 @@ class Host:
 
     def heal(self):
         _ip("-n", self._switch, "link", "set", self._port, "master", "bridge0")
+
+    @contextlib.contextmanager
+    def impatient(self):
+        """Meanwhile this host's TCP gives up on a silent peer in seconds, not in 15 minutes."""
+        retries = Path("/proc/sys/net/ipv4/tcp_retries2")  # Each namespace has its own.
+        with self.entered():
+            before = retries.read_text()
+            retries.write_text("4")
+        try:
+            yield
+        finally:
+            with self.entered():
+                retries.write_text(before)
 
     @contextlib.contextmanager
     def entered(self):

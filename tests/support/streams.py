@@ -11,7 +11,7 @@ class Stream(contextlib.AbstractContextManager):
         request = endpoint.http.build_request("POST", path, json=body)
         self._reply = endpoint.http.send(request, stream=True)
         assert self._reply.status_code == 200, self._reply.read()
-        self._lines = (line[6:] for line in self._reply.iter_lines() if line.startswith("data: "))
+        self._lines = (line[6:] for line in _lines(self._reply) if line.startswith("data: "))
         self.id = self._reply.headers["x-request-id"]
         self.events = []
         """Chunks and errors as dicts, and "[DONE]"."""
@@ -41,6 +41,14 @@ class Stream(contextlib.AbstractContextManager):
 
     def __exit__(self, *error):
         self._reply.close()
+
+
+def _lines(reply):
+    """httpx's own `iter_lines` also splits at U+2028 and U+0085, which answers may hold."""
+    rest = b""
+    for data in reply.iter_bytes():
+        *lines, rest = (rest + data).split(b"\n")
+        yield from (line.decode() for line in lines)
 
 
 def answer_of(completion):

@@ -1,0 +1,128 @@
+"""More load than a small cluster can hold."""
+
+import asyncio
+import json
+import resource
+import socket
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import aiohttp
+import pytest
+
+from tests.cluster.requests import ANY, ENDLESS, SAMPLED, prompt
+from tests.support.cluster import Cluster, frozen
+from tests.support.streams import Stream, answer_of
+from tests.support.waiting import wait_until
+
+PENDING = "kvrelay_pending_choices"
+SHORT_STREAM = {"prompt": "a", "max_tokens": 5, "stream": True, **ANY}
+
+
+@pytest.fixture(scope="module")
+def _small(tmp_path_factory, tiny_model, empty_database):
+    folder = tmp_path_factory.mktemp("small")
+    with Cluster(folder, model=tiny_model, redis_url=empty_database()) as cluster:
+        cluster.start("prefill", kv_blocks=24)
+        decode = cluster.start("decode", kv_blocks=24, max_waiting=320)
+        front = cluster.frontend(max_pending=300)
+        front.wait_for_pools(prefill=1, decode=1)
+        front.cluster, front.decode = cluster, decode
+        yield front
+
+
+@pytest.fixture
+def small(_small):
+    """Workers with 384 tokens of KV each, behind a frontend that holds 300 choices."""
+    _small.wait_for_pools(prefill=1, decode=1)
+    yield _small
+    _small.wait_until_idle()
+
+
+def test_a_pool_far_too_small_preempts_and_gives_the_same_answers(small, pools):
+    prompts = [prompt(length) for length in range(5, 125, 10)]
+    request = SAMPLED | {"prompt": prompts, "n": 3, "max_tokens": 200}
+
+    assert answer_of(small.complete(**request)) == answer_of(pools.complete(**request))
+    assert small.decode.metric("kvrelay_preemptions_total") > 0
+
+
+@pytest.mark.parametrize(
+    "request_", [{"prompt": prompt(400)}, {"max_tokens": 400}, {"prompt": prompt(100), "n": 20}]
+)
+def test_a_request_that_could_never_fit_is_a_400(small, request_):
+    reply = small.http.post("/v1/completions", json={"prompt": "a", "stream": True} | request_)
+
+    assert reply.status_code == 400
+    assert "KV blocks" in reply.json()["error"]["message"]
+
+
+async def _streams(front, count, statuses):
+    async def stream(http):
+        body = {"prompt": prompt(20), "max_tokens": 10, "stream": True, **ANY}
+        async with http.post("/v1/completions", json=body) as reply:
+            text = await reply.text()
+        if reply.status == 429:
+            assert int(reply.headers["Retry-After"]) > 0
+        else:
+            assert text.count('"choices"') == 10 and text.endswith("data: [DONE]\n\n"), text
+        statuses[reply.status] += 1
+
+    async with aiohttp.ClientSession(front.url, connector=aiohttp.TCPConnector(limit=0)) as http:
+        await asyncio.gather(*(stream(http) for _ in range(count)))
+
+
+@pytest.mark.parametrize(("name", "served"), [("pools", 1000), ("small", 300)])
+def test_a_thousand_streams_are_each_served_or_refused(request, name, served):
+    front, statuses = request.getfixturevalue(name), Counter()
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+    # No stream can end while decode is stopped, so all of them are open at once.
+    with ThreadPoolExecutor() as threads, frozen([w["pid"] for w in front.workers("decode")]):
+        crowd = threads.submit(asyncio.run, _streams(front, 1000, statuses))
+        wait_until(lambda: front.metric(PENDING) + statuses[429] == 1000, "all to arrive")
+    crowd.result()
+
+    assert statuses == Counter({200: served, 429: 1000 - served})
+    wait_until(lambda: front.metric(PENDING) == 0, "every stream to be released")
+
+
+def test_a_worker_s_full_queue_gives_429_and_an_abort_empties_it(small):
+    # These take turns, as each comes to need the whole pool. One batch may pass --max-pending.
+    body = {"prompt": [prompt(190) for _ in range(600)], "max_tokens": 190, **ANY}
+    other = small.cluster.frontend()
+    other.wait_for_pools(prefill=1, decode=1)
+
+    def refusal():
+        with other.http.stream("POST", "/v1/completions", json=SHORT_STREAM) as reply:
+            return reply.status_code != 200 and reply.read() and reply
+
+    with Stream(small, **body):
+        wait_until(lambda: other.workers("decode")[0]["state"] == "full", "the queue to fill")
+        reply = wait_until(refusal, "a refusal")
+        assert small.workers("decode")[0]["waiting"] <= 320 + 1
+
+    assert (reply.status_code, reply.headers["Retry-After"]) == (429, "1")
+    assert "queue of every decode worker" in reply.json()["error"]["message"]
+    other.service.kill()
+
+
+def test_a_client_that_stops_reading_is_cut_off_and_others_are_served(pools):
+    failed = 'kvrelay_requests_total{state="failed"}'
+    before = pools.metric(failed)
+    body = json.dumps({"prompt": prompt(10), "n": 16, "logprobs": 5, "stream": True, **ENDLESS})
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+
+    with socket.socket() as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.connect(("127.0.0.1", pools.service.port))
+        connection.sendall((head + body).encode())
+
+        def cut_off():
+            pools.complete(prompt=prompt(10), max_tokens=5, **ANY)
+            return pools.metric(failed) > before
+
+        wait_until(cut_off, "the request to be ended", timeout_s=200)
+        pools.wait_until_idle()
+        assert "too far behind" in pools.service.log
