@@ -103,7 +103,8 @@ class Ledger:
             self.reachable = True
             await asyncio.sleep(_COALESCE_S)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), HEARTBEAT_S)
+                async with asyncio.timeout(HEARTBEAT_S):
+                    await self._changed.wait()
 
     async def close(self) -> None:
         if self._store:

@@ -10,6 +10,7 @@ Each key starts with `kvrelay:v1:`, where 1 is the format's version.
     restart:<role>       held by the one worker of a pool that may restart itself
 """
 
+import asyncio
 import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Self
@@ -142,10 +143,18 @@ class Store:
     @contextlib.contextmanager
     def errors(self) -> Iterator[None]:
         """Every use of `redis` belongs inside this."""
+        task = asyncio.current_task()
+        assert task
+        cancellations = task.cancelling()
         try:
             yield
         except (RedisError, OSError) as error:
             raise StoreError(f"cannot use Redis at {self._where}: {error}") from error
+        finally:
+            # The client sends under `wait_for`, which on Python 3.11 swallows a cancellation that
+            # comes just as the send ends. The caller's loop would then never stop.
+            if task.cancelling() > cancellations:
+                raise asyncio.CancelledError
 
 
 def _orphaned(record: RequestRecord) -> RequestRecord:
