@@ -139,6 +139,9 @@ class Intake:
     def waiting(self) -> int:
         return len(self._rooms) - len(self._granted)
 
+    def has_offers(self) -> bool:
+        return bool(self._waiting)
+
     def transferring(self) -> int:
         return sum(room.state in _OPEN for room in self._granted.values())
 

@@ -92,6 +92,9 @@ class DecodeRole:
     def waiting(self) -> int:
         return self._intake.waiting()
 
+    def wants_blocks(self) -> bool:
+        return self._intake.has_offers()
+
     def transferring(self) -> int:
         return self._intake.transferring()
 

@@ -261,6 +261,8 @@ class Dispatcher:
                 message = f"Prompt {room.subrequest.index} failed: {report.reason}."
                 self._fail(room.subrequest, ApiError(500, message, code="generation_failed"))
             else:
+                if report.unreachable:
+                    worker.severed_s[report.unreachable] = now_s
                 self._retry(room, report.reason, now_s, free=report.kind == "declined")
         else:
             if room.stage != "decoding":

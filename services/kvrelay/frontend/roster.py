@@ -24,6 +24,9 @@ class Worker:
     doubted_s: float = float("-inf")
     """A room failed here then. No new one comes until a later ping has been answered."""
     draining_since_s: float | None = None
+    severed_s: dict[str, float] = field(default_factory=dict)
+    """Workers that it has just said it cannot reach, and when. Trying a pair again after a while
+    is what keeps telling the two that one must restart."""
     confirmed_s: dict[int, float] = field(default_factory=dict)
     """The rooms that it should have, and when it was last known to have each."""
     charges: dict[int, int] = field(default_factory=dict)
@@ -46,6 +49,10 @@ class Worker:
     @property
     def available(self) -> bool:
         return self.state == "ready" and not self.doubted
+
+    def pairs_with(self, other: "Worker") -> bool:
+        severed = other.id in self.severed_s or self.id in other.severed_s
+        return self.info.fingerprint == other.info.fingerprint and not severed
 
     def charge(self, room: int, amount: int) -> None:
         """Set what a room adds to the load. 0 takes it off."""
@@ -117,6 +124,9 @@ class Roster:
             del self.workers[worker.id]
             level = logging.INFO if worker.state == "draining" else logging.WARNING
             log.log(level, "worker %s is no longer answering", worker.id)
+        for worker in self.workers.values():
+            recent = worker.severed_s.items()
+            worker.severed_s = {peer: s for peer, s in recent if now_s - s <= self._timeout_s}
         return silent
 
     def pool(self, role: RoleName) -> list[Worker]:
@@ -153,7 +163,7 @@ class Roster:
         if "decode" not in need.roles:
             return (prefills[0], None) if prefills else None
         for decode in decodes:
-            if alike := [w for w in prefills if w.info.fingerprint == decode.info.fingerprint]:
+            if alike := [w for w in prefills if w.pairs_with(decode)]:
                 return _nearest(alike, decode, need), decode
         return None
 

@@ -138,6 +138,9 @@ class PrefillRole:
     def waiting(self) -> int:
         return 0
 
+    def wants_blocks(self) -> bool:
+        return False
+
     def transferring(self) -> int:
         return sum(
             room.opening is not None and room.state is not State.SETTLED

@@ -221,7 +221,8 @@ class WorkerCore:
 
     def _choked(self) -> bool:
         load = self.load()
-        starved = load.blocks.quarantined > 0 and load.waiting > 0 and load.running == 0
+        wanting = bool(self.scheduler.waiting) or self._role.wants_blocks()
+        starved = load.blocks.quarantined > 0 and wanting and load.running == 0
         return starved or load.blocks.quarantined > QUARANTINE_SHARE * load.blocks.total
 
     def _submit(self, frontend: Peer, order: Submit, now_s: float) -> None:
@@ -235,7 +236,9 @@ class WorkerCore:
         elif self.state != "ready":
             self._parts.close(room, Failure(room, "declined", f"the worker is {self.state}"))
         elif other and not self._peers.meet(other, now_s):
-            self._parts.close(room, Failure(room, "lost", f"worker {other.id} is gone"))
+            self._parts.close(
+                room, Failure(room, "declined", f"worker {other.id} is gone", other.id)
+            )
         else:
             self.scheduler.work.rooms += 1
             self._role.submit(order, now_s)

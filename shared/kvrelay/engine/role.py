@@ -71,7 +71,10 @@ class Role(Protocol):
         """Send again each message that still awaits its answer."""
 
     def waiting(self) -> int:
-        """Rooms that wait for blocks, outside the scheduler."""
+        """Rooms that have no blocks yet, outside the scheduler."""
+
+    def wants_blocks(self) -> bool:
+        """Whether one of those waits for blocks, and not for its peer."""
 
     def transferring(self) -> int:
         """Rooms that hold blocks and wait for their peer, outside the scheduler."""

@@ -88,6 +88,8 @@ class Failure(_Tagged, frozen=True):
     kind: Literal["error", "lost", "declined"]
     """An error is the request's own, and final. A loss costs an attempt; a decline costs none."""
     reason: str
+    unreachable: str = ""
+    """With a decline, the room's other worker if the data path to it has broken for good."""
 
 
 Report = Started | Delta | Opening | Failure
