@@ -89,9 +89,8 @@ class Controller:
                 self._refusals = dict(list(self._refusals.items())[-_KEPT_ORDERS:])
                 await self._publish()
             if self._watcher and not failure:
-                statuses, silent = self._watcher.poll(await self._board.worker_addresses())
-                now_s = time.monotonic()
-                self._planner.observe(now_s, statuses, silent)
+                addresses, now_s = await self._board.worker_addresses(), time.monotonic()
+                self._planner.observe(now_s, *self._watcher.poll(addresses, now_s))
                 if now_s - self._planned_s >= self._policy.interval_s:
                     self._planned_s = now_s
                     await self._follow(self._planner.plan(now_s, self.sizes))

@@ -21,8 +21,13 @@ FILL = 0.7
 """The share of decode's KV pool, and of its batch, to use on average. The rest is headroom."""
 HYSTERESIS = 1.1
 """A worker is spare only if the others could take this much more load."""
+_NOISE = 1.1
+"""A rise by less than this factor is not taken for a trend."""
 _MOST_GROWTH = 1.5
 """A trend is followed no further than this. A jump from idle says little about what comes next."""
+_MOST_UNMET = 4.0
+_FEW_ROOMS = 10
+"""Added to the arrivals, so that a handful of new requests does not look like an overload."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +72,7 @@ def prefill_demand(pool: Reading, policy: Policy) -> Demand:
     return Demand(workers(1), workers(HYSTERESIS), reason)
 
 
-def decode_demand(pool: Reading, prefill: Reading, policy: Policy) -> Demand:
+def decode_demand(pool: Reading, policy: Policy) -> Demand:
     """Enough workers to keep steps under the token-gap target, with room in KV and in the batch.
 
     A step takes a fixed time plus a time for its rows. If rows take `load` seconds of each second,
@@ -80,13 +85,11 @@ def decode_demand(pool: Reading, prefill: Reading, policy: Policy) -> Demand:
     step_s = recent.busy_s / recent.steps
     fixed_s = min(pool.empty_step_s or step_s / 2, step_s)
     running, kv_tokens = recent.running_s / recent.span_s, recent.kv_token_s / recent.span_s
-    # Decode also counts as waiting the rooms that are still in prefill's queue.
-    blocked = max(0.0, recent.waiting_s - prefill.recent.waiting_s) / recent.span_s
 
     def rows(usage: Usage) -> float:
         return max(0.0, usage.busy_s - usage.steps * fixed_s) / usage.span_s
 
-    growth = _trend(pool, rows, policy) * min(2.0, 1 + blocked / max(running, 1.0))
+    growth = _unmet(recent) * _trend(pool, lambda usage: rows(usage) * _unmet(usage), policy)
     reachable = fixed_s < GAP_SHARE * policy.token_gap_target_s
     goal_s = max(GAP_SHARE * policy.token_gap_target_s, 1.25 * fixed_s)
 
@@ -101,12 +104,18 @@ def decode_demand(pool: Reading, prefill: Reading, policy: Policy) -> Demand:
 
     limit, needed = max(workers(1).items(), key=lambda item: item[1])
     reason = (
-        f"{running:.0f} sequences run and {blocked:.0f} wait, a step takes {1000 * step_s:.1f} ms "
+        f"{running:.1f} sequences run and {recent.waiting_s / recent.span_s:.1f} wait, a step takes {1000 * step_s:.1f} ms "
         f"and KV is {kv_tokens / (pool.kv_tokens * pool.workers):.0%} full; {limit} sets the size"
     )
     if not reachable:
         reason += f"; an empty step takes {1000 * fixed_s:.1f} ms, too near the target or over it"
     return Demand(math.ceil(needed), math.ceil(max(workers(HYSTERESIS).values())), reason)
+
+
+def _unmet(usage: Usage) -> float:
+    """Arrivals over departures. An overloaded pool shows only the work that it gets through."""
+    arrived = usage.rooms + _FEW_ROOMS
+    return arrived / max(arrived / _MOST_UNMET, arrived - usage.sequence_growth)
 
 
 def _unmeasured(busy_workers: int) -> Demand:
@@ -118,7 +127,7 @@ def _trend(pool: Reading, load: Callable[[Usage], float], policy: Policy) -> flo
     recent, earlier = pool.recent, pool.earlier
     if earlier.span_s < recent.span_s or not load(recent):
         return 1.0
-    rise_per_s = (load(recent) - load(earlier)) / ((recent.span_s + earlier.span_s) / 2)
+    rise_per_s = (load(recent) - _NOISE * load(earlier)) / ((recent.span_s + earlier.span_s) / 2)
     ahead_s = recent.span_s / 2 + policy.startup_s
     return min(_MOST_GROWTH, 1 + max(0.0, rise_per_s) * ahead_s / load(recent))
 

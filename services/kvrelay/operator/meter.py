@@ -23,6 +23,7 @@ class Usage(NamedTuple):
     prompt_tokens: float = 0.0
     cached_tokens: float = 0.0
     queue_growth_tokens: float = 0.0
+    sequence_growth: float = 0.0
     running_s: float = 0.0
     waiting_s: float = 0.0
     kv_token_s: float = 0.0
@@ -108,6 +109,7 @@ def _between(before: Status, after: Status, span_s: float) -> Usage:
         prompt_tokens=new.prompt_tokens - old.prompt_tokens,
         cached_tokens=new.cached_tokens - old.cached_tokens,
         queue_growth_tokens=load.queued_tokens - before.load.queued_tokens,
+        sequence_growth=load.running + load.waiting - before.load.running - before.load.waiting,
         running_s=load.running * span_s,
         waiting_s=load.waiting * span_s,
         kv_token_s=load.blocks.held * after.info.block_size * span_s,

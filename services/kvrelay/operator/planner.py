@@ -16,7 +16,9 @@ from kvrelay.protocol.messages import RoleName, Status
 
 STALE_S = 15.0
 """After this long without a full set of heartbeats, what was measured before is dropped."""
-_TREND_WINDOWS = 10
+_TREND_WINDOWS = 5
+_REGRET = 5
+"""A pool that had to grow again soon after it shrank waits this many times longer to shrink."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +36,8 @@ class Planner:
         self._doubt: str | None = None
         self._sizes: Sizes = {}
         self._resized_s = dict.fromkeys(policy.bounds, -math.inf)
+        self._shrunk_s = dict(self._resized_s)
+        self._kept_until_s = dict(self._resized_s)
         self._forget(-math.inf)
 
     def observe(self, now_s: float, statuses: Sequence[Status], silent: int = 0) -> None:
@@ -56,10 +60,13 @@ class Planner:
         """`sizes` are what the pools are set to, with the workers that are still starting."""
         policy = self._policy
         for role, size in sizes.items():
-            before = self._sizes.get(role)
-            # Growth that someone else ordered gets its time too.
-            if before is not None and size != before:
+            # A size that someone else has set gets its time too.
+            if size != self._sizes.get(role, size):
                 self._resized_s[role] = now_s
+                if size < self._sizes[role]:
+                    self._shrunk_s[role] = now_s
+                elif now_s - self._shrunk_s[role] < policy.patience_s:
+                    self._kept_until_s[role] = now_s + _REGRET * policy.patience_s
         self._sizes = dict(sizes)
 
         if doubt := self._staleness(now_s):
@@ -69,7 +76,7 @@ class Planner:
             decode = self._meters["decode"].read(policy.window_s)
             demands: dict[RoleName, Demand] = {
                 "prefill": prefill_demand(prefill, policy),
-                "decode": decode_demand(decode, prefill, policy),
+                "decode": decode_demand(decode, policy),
             }
             wishes = {role: self._wish(role, demands[role], now_s) for role in sizes}
         return self._afford({role: self._bound(role, wishes[role]) for role in sizes}, now_s)
@@ -85,7 +92,7 @@ class Planner:
             return self._doubt
         if now_s - self._heard_s > STALE_S:
             return "no worker has been heard lately"
-        if self._heard_s - self._measuring_since_s < self._policy.window_s / 2:
+        if self._heard_s - self._measuring_since_s < self._policy.window_s / 4:
             return "the load has not been measured for long enough"
         return None
 
@@ -98,6 +105,9 @@ class Planner:
         reason = f"{demand.reason}; that needs {demand.needed}"
         if demand.needed >= size:
             return Decision(demand.needed, demand.needed, reason)
+        if now_s < self._kept_until_s[role]:
+            reason += f"; the last shrink was undone, so none for {self._kept_until_s[role] - now_s:.0f} s"
+            return Decision(size, demand.needed, reason)
         if useful < size and self._settled(role, now_s):
             reason += f", and at most {useful} were of use in the last {patience_s:g} s"
             return Decision(useful, demand.needed, reason)
@@ -139,9 +149,9 @@ class Planner:
             for role, size in sizes.items()
             if size < wanted[role] and policy.affords(sizes | {role: size + 1})
         ]:
-            # Half a worker in favour of what runs already, so that a near tie moves nothing.
+            # One worker in favour of what runs already, so that a near tie moves nothing.
             role = min(
-                short, key=lambda r: (sizes[r] + (sizes[r] >= self._sizes[r]) / 2) / peaks[r]
+                short, key=lambda r: (sizes[r] + (sizes[r] >= self._sizes[r])) / peaks[r]
             )
             sizes[role] += 1
         limit = f"--gpu-budget is {policy.gpu_budget}"

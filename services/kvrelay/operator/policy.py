@@ -27,12 +27,12 @@ class Policy:
     @property
     def window_s(self) -> float:
         """Load is averaged over this long. A shorter burst is over before a worker could start."""
-        return max(self.startup_s / 2, 3 * self.interval_s)
+        return max(self.startup_s, 3 * self.interval_s)
 
     @property
     def patience_s(self) -> float:
         """How long a worker must have been spare before it goes. Getting it back takes a start."""
-        return 4 * self.window_s
+        return 3 * self.window_s
 
     def gpus(self, sizes: Sizes) -> int:
         return sum(size * self.bounds[role].gpus for role, size in sizes.items())

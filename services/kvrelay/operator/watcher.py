@@ -1,6 +1,5 @@
 """Pings workers, as a frontend does, and keeps their latest heartbeats."""
 
-import time
 from collections.abc import Iterable
 
 from kvrelay.protocol.messages import Message, Peer, Ping, Status
@@ -11,14 +10,13 @@ FRESH_S = 5.0
 
 class Watcher:
     def __init__(self, own_id: str, secret: str | None) -> None:
-        self.channel = Channel(own_id, secret, self._on_message)
+        self.channel = Channel(own_id, secret, self.on_message)
         self._latest: dict[str, Status] = {}
         """By address, so that a restarted worker replaces the one before it."""
         self._listed_s: dict[str, float] = {}
 
-    def poll(self, addresses: Iterable[str]) -> tuple[list[Status], int]:
+    def poll(self, addresses: Iterable[str], now_s: float) -> tuple[list[Status], int]:
         """Ping them all. Return the fresh heartbeats, and how many workers should have one too."""
-        now_s = time.monotonic()
         self._listed_s = {address: self._listed_s.get(address, now_s) for address in addresses}
         self._latest = {
             address: status
@@ -34,7 +32,7 @@ class Watcher:
         )
         return list(self._latest.values()), silent
 
-    def _on_message(self, sender: Peer, message: Message) -> bool:
+    def on_message(self, sender: Peer, message: Message) -> bool:
         if not isinstance(message, Status) or message.info.peer != sender:
             return False
         known = self._latest.get(sender.address)
