@@ -34,7 +34,7 @@ from kvrelay.runtime.http import free_port, listen
 from kvrelay.runtime.process import configure_logs, is_loopback, join_host_port, resolve
 from kvrelay.runtime.settings import FrontendSettings, WorkerSettings
 from kvrelay.state.pools import FOLDER_VARIABLE, ROLES, Board, FolderBoard, RedisBoard
-from kvrelay.state.store import Store
+from kvrelay.state.store import Store, StoreError
 
 log = logging.getLogger(__name__)
 
@@ -165,7 +165,10 @@ class _LocalCluster:
     def _list_workers(self, workers: list[Child]) -> None:
         if self._embedded:
             ports = [worker.variables["KVRELAY_CONTROL_PORT"] for worker in workers]
-            self._embedded.list_workers([f"tcp://127.0.0.1:{port}" for port in ports])
+            try:
+                self._embedded.list_workers([f"tcp://127.0.0.1:{port}" for port in ports])
+            except StoreError as error:
+                log.error("the frontend will not find new workers: %s", error)
 
     def _frontend(self, number: int, port: int) -> Child:
         variables = environment(
@@ -173,17 +176,12 @@ class _LocalCluster:
             FrontendSettings,
             port=port,
             admin_key=self._admin_keys,
-            worker_address=[*self._settings.worker_address, *self._first_addresses()],
             redis_url=self._redis_url,
             cluster_secret=self._secret,
         )
         if self._embedded:
             variables[FOLDER_VARIABLE] = str(self._home.folder)
         return self._child("frontend", number, variables)
-
-    def _first_addresses(self) -> list[str]:
-        ports = [worker.variables["KVRELAY_CONTROL_PORT"] for worker in self._workers.processes]
-        return [f"tcp://127.0.0.1:{port}" for port in ports if port != "0"]
 
     async def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):

@@ -31,7 +31,7 @@ class Controller:
         board: Board,
         secret: str | None,
     ) -> None:
-        self._own_id = own_id
+        self.id = own_id
         self._mode = mode
         self._policy = policy
         self._driver = driver
@@ -61,7 +61,7 @@ class Controller:
                     await asyncio.sleep(min(TICK_S, self._policy.interval_s))
         finally:
             with contextlib.suppress(StoreError):
-                await self._board.retire(self._own_id)
+                await self._board.retire(self.id)
 
     async def tick(self) -> None:
         try:
@@ -103,7 +103,7 @@ class Controller:
             planned = self.decisions[role].reason if self.decisions else None
             reason = self.problem or self._driver.trouble(role) or planned
             pools[role] = PoolReport(self.sizes.get(role), bounds.least, bounds.most, reason)
-        report = Report(self._own_id, self._driver.name, self._mode, pools, dict(self._refusals))
+        report = Report(self.id, self._driver.name, self._mode, pools, dict(self._refusals))
         leading = await self._board.publish(report)
         if leading == self._standing_by:
             self._standing_by, self.decisions = not leading, {}

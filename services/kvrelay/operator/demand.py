@@ -104,7 +104,8 @@ def decode_demand(pool: Reading, policy: Policy) -> Demand:
 
     limit, needed = max(workers(1).items(), key=lambda item: item[1])
     reason = (
-        f"{running:.1f} sequences run and {recent.waiting_s / recent.span_s:.1f} wait, a step takes {1000 * step_s:.1f} ms "
+        f"{running:.1f} sequences run and {recent.waiting_s / recent.span_s:.1f} wait, "
+        f"a step takes {1000 * step_s:.1f} ms "
         f"and KV is {kv_tokens / (pool.kv_tokens * pool.workers):.0%} full; {limit} sets the size"
     )
     if not reachable:

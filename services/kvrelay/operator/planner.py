@@ -105,8 +105,8 @@ class Planner:
         reason = f"{demand.reason}; that needs {demand.needed}"
         if demand.needed >= size:
             return Decision(demand.needed, demand.needed, reason)
-        if now_s < self._kept_until_s[role]:
-            reason += f"; the last shrink was undone, so none for {self._kept_until_s[role] - now_s:.0f} s"
+        if (left_s := self._kept_until_s[role] - now_s) > 0:
+            reason += f"; the last shrink was undone, so none for {left_s:.0f} s"
             return Decision(size, demand.needed, reason)
         if useful < size and self._settled(role, now_s):
             reason += f", and at most {useful} were of use in the last {patience_s:g} s"
@@ -150,9 +150,7 @@ class Planner:
             if size < wanted[role] and policy.affords(sizes | {role: size + 1})
         ]:
             # One worker in favour of what runs already, so that a near tie moves nothing.
-            role = min(
-                short, key=lambda r: (sizes[r] + (sizes[r] >= self._sizes[r])) / peaks[r]
-            )
+            role = min(short, key=lambda r: (sizes[r] + (sizes[r] >= self._sizes[r])) / peaks[r])
             sizes[role] += 1
         limit = f"--gpu-budget is {policy.gpu_budget}"
         return {

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from starlette.applications import Starlette
@@ -11,7 +11,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from kvrelay.operator.controller import Controller
-from kvrelay.runtime.metrics import Tally
+from kvrelay.runtime.metrics import Tally, new_registry
 
 
 class _SizeCollector(Collector):
@@ -38,7 +38,7 @@ class _SizeCollector(Collector):
 
 
 def probe_app(controller: Controller) -> Starlette:
-    registry = CollectorRegistry()
+    registry = new_registry(controller.id)
     registry.register(_SizeCollector(controller))
     registry.register(Tally("kvrelay_operator_resizes", "Resizes.", "pool", controller.resizes))
 

@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from kvrelay.protocol.messages import RoleName
-from kvrelay.state.store import PREFIX, Store
+from kvrelay.state.store import PREFIX, Store, StoreError
 
 ROLES: tuple[RoleName, ...] = ("prefill", "decode")
 CONTROLLER_LEASE_S = 10
@@ -166,5 +166,8 @@ class FolderBoard:
 
     def _write(self, name: str, data: bytes) -> None:
         draft = self._folder / f"{name}.draft"
-        draft.write_bytes(data)
-        draft.replace(self._folder / name)
+        try:
+            draft.write_bytes(data)
+            draft.replace(self._folder / name)
+        except OSError as error:
+            raise StoreError(f"cannot write in {self._folder}: {error.strerror}") from error

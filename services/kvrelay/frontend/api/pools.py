@@ -39,7 +39,7 @@ def add_routes(app: FastAPI, cluster: Cluster, store: Store | None, bodies: Body
         try:
             return json_response(_view(cluster, await board.read() if board else None))
         except StoreError as error:
-            raise _unavailable() from error
+            raise _unavailable(error) from error
 
     @app.put("/pools")
     async def resize_pools(request: Request) -> Response:
@@ -49,7 +49,7 @@ def add_routes(app: FastAPI, cluster: Cluster, store: Store | None, bodies: Body
                 raise ApiError(409, _NO_CONTROLLER, code="no_controller")
             return json_response(_view(cluster, await _order(board, sizes)))
         except StoreError as error:
-            raise _unavailable() from error
+            raise _unavailable(error) from error
 
 
 def _sizes(fields: dict[str, Any]) -> Sizes:
@@ -98,6 +98,6 @@ def _view(cluster: Cluster, report: Report | None) -> dict[str, Any]:
     }
 
 
-def _unavailable() -> ApiError:
-    message = "Redis is unreachable, and the pools' sizes are kept there."
+def _unavailable(error: StoreError) -> ApiError:
+    message = f"The pools' sizes are out of reach: {error}"
     return ApiError(503, message, code="redis_unavailable")
