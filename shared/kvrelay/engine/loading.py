@@ -79,7 +79,8 @@ def load_model(settings: EngineSettings, team: Team | None = None) -> LoadedMode
     team = team or Team()
     folder, config = prepare(settings)
     device = find_device(settings, team.shard.rank)
-    use_device(device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     whole, context_len = config.architecture, config.context_len(settings.max_model_len)
     model = team.shard.of(whole)
 
@@ -92,6 +93,8 @@ def load_model(settings: EngineSettings, team: Team | None = None) -> LoadedMode
     rows = settings.max_num_batched_tokens
     model_bytes = weights.parameters * backend.weight_bytes(weights.dtype)
     model_bytes += activation_bytes(model, rows)
+    if team.shard.size > 2:  # A sum in rank order holds every rank's term.
+        model_bytes += team.shard.size * rows * model.hidden_size * backend.kv_dtype.itemsize
     block_bytes = math.prod(shape) * backend.kv_dtype.itemsize
     # One block table serves every rank, so their pools must be equally long.
     blocks = min(team.gather(_count_blocks(settings, device, config, model_bytes, block_bytes)))
@@ -143,14 +146,6 @@ def find_device(settings: EngineSettings, rank: int = 0) -> torch.device:
     return torch.device("cuda", first + rank)
 
 
-def use_device(device: torch.device) -> None:
-    """Every thread that may touch a GPU calls this first: a new one has GPU 0, and no context."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        # That call may do nothing. This one makes the context current, which UCX needs.
-        torch.cuda.synchronize(device)
-
-
 def _weights(
     settings: EngineSettings, folder: Path, config: ModelConfig, device: torch.device, shard: Shard
 ) -> Weights:
@@ -168,7 +163,7 @@ def _backend(
     dtype: torch.dtype,
     ranks: int,
 ) -> AnyBackend:
-    threads = max(1, (settings.threads or usable_cores()) // ranks)
+    threads = settings.threads or usable_cores()
     if settings.backend == "triton" or (settings.backend, device.type) == ("auto", "cuda"):
         return _triton_backend(device, dtype, settings.deterministic)
     if device.type == "cuda":
@@ -176,7 +171,7 @@ def _backend(
             raise StartupError("--deterministic on a GPU needs --backend triton")
         return TorchBackend(device, dtype, kv_dtype=dtype)
     if settings.backend == "torch":
-        return TorchBackend(device, torch.float32, torch.float16, threads)
+        return TorchBackend(device, torch.float32, torch.float16, max(1, threads // ranks))
     return _native_backend(model, threads)
 
 
@@ -210,7 +205,9 @@ def _native_backend(model: Architecture, threads: int) -> AnyBackend:
     asked, supported = os.environ.get("KVRELAY_CPU_ISA"), native.instruction_sets()
     if asked and asked not in supported:
         raise StartupError(f"KVRELAY_CPU_ISA is {asked}, but this CPU runs {', '.join(supported)}")
-    return native.NativeBackend(threads, asked)
+    backend = native.NativeBackend(threads, asked)
+    backend.share_cores(usable_cores())
+    return backend
 
 
 def _count_blocks(

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import uvloop
 
 from kvrelay.engine.probes import probe_app
+from kvrelay.engine.ranks.wire import RankError
 from kvrelay.engine.role import Parts, Role
 from kvrelay.protocol.messages import RoleName
 from kvrelay.runtime.clock import HEARTBEAT_S
@@ -55,16 +56,23 @@ def serve_worker(
         # The compute thread takes the GIL back after every kernel, and should not wait long.
         sys.setswitchinterval(0.001)
         gc.freeze()
+        code = 1
         try:
             code = await _work(worker, settings, store, listener)
-        except Exception:
+        except* RankError as group:
+            log.error("exiting to be restarted: %s", _first(group))
+        except* Exception:
             log.exception("the worker has failed")
-            code = 1
+        worker.ranks.close()
         # An orderly exit would free the KV pool under threads that may still be using it.
         logging.shutdown()
         os._exit(code)
 
     uvloop.run(serve())
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 def _advertise_host(settings: WorkerSettings) -> str:

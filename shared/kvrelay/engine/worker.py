@@ -5,23 +5,36 @@ hold up a message or a heartbeat.
 """
 
 import asyncio
+import logging
 import os
 import queue
-import threading
 from collections.abc import Callable
 
 from kvrelay.engine.core import Policy, WorkerCore
 from kvrelay.engine.observer import Observer
+from kvrelay.engine.ranks.fanout import Fanout
+from kvrelay.engine.ranks.leader import Leader, Moved
+from kvrelay.engine.ranks.rank import start_thread
+from kvrelay.engine.recent import Recent
 from kvrelay.engine.role import Parts, Role
-from kvrelay.engine.runner import Runner
-from kvrelay.protocol.actions import Closed, MoverEvent, Send
-from kvrelay.protocol.messages import PROTOCOL_VERSION, Message, Peer, RoleName, Submit, WorkerInfo
+from kvrelay.protocol.actions import Closed, Linked, MoverEvent, Refused, Send
+from kvrelay.protocol.messages import (
+    PROTOCOL_VERSION,
+    Greeting,
+    Message,
+    Peer,
+    RoleName,
+    Severed,
+    Submit,
+    WorkerInfo,
+)
 from kvrelay.runtime.clock import HEARTBEAT_S, AwakeClock
 from kvrelay.runtime.settings import WorkerSettings
 from kvrelay.scheduling.scheduler import Limits
 from kvrelay.scheduling.step import ChunkResult, Step
 from kvrelay.transport.channel import Channel
-from kvrelay.transport.mover import Mover
+
+log = logging.getLogger(__name__)
 
 
 class Worker:
@@ -35,13 +48,16 @@ class Worker:
         max_prompt_tokens: int,
     ) -> None:
         self._loop = asyncio.get_running_loop()
-        self._inbox: asyncio.Queue[MoverEvent | list[ChunkResult] | Exception] = asyncio.Queue()
+        self._inbox: asyncio.Queue[Moved | list[ChunkResult] | Exception] = asyncio.Queue()
         self._steps: queue.SimpleQueue[Step] = queue.SimpleQueue()
         self._launched: queue.SimpleQueue[Callable[[], list[ChunkResult]]] = queue.SimpleQueue()
         self.channel = Channel(own_id, settings.cluster_secret, self._on_message)
         self.channel.listen(settings.host, settings.control_port, advertise_host)
-        self.runner = runner = Runner(settings)
-        self._mover = Mover(own_id, runner.cache, self._post)
+        sends = role_name == "prefill"
+        self.ranks = Leader(own_id, settings, self._post, sends=sends)
+        self.runner = runner = self.ranks.runner
+        self._fanout = Fanout(self.ranks.agents, self.ranks.kv_heads, sends=sends)
+        self._paths_logged: Recent[tuple[str, type], None] = Recent(4096)
         info = WorkerInfo(
             peer=self.channel.peer,
             role=role_name,
@@ -51,7 +67,7 @@ class Worker:
             vocab_size=runner.vocab_size,
             context_len=runner.context_len,
             block_size=settings.block_size,
-            block_bytes=runner.block_bytes,
+            block_bytes=self.ranks.block_bytes,
             num_blocks=runner.num_blocks,
             node=settings.node,
         )
@@ -61,19 +77,20 @@ class Worker:
             heartbeat_timeout_s=settings.heartbeat_timeout_s,
             step_timeout_s=settings.step_timeout_s,
         )
-        self.core = WorkerCore(info, self._mover.agent, policy, role)
+        self.core = WorkerCore(info, self._fanout.agent, policy, role)
         self.observer = Observer(info)
         self.clock = AwakeClock()
 
     async def run(self) -> None:
         """Work until cancelled. A fault on any thread is raised here."""
-        for body in (self._launch, self._collect, self._mover.run):
-            threading.Thread(target=self._guard, args=(body,), daemon=True).start()
+        for body in (self._launch, self._collect, self.ranks.mover.run):
+            start_thread(body, self._post)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.channel.run())
             tasks.create_task(self._read_inbox())
             while True:
                 await asyncio.sleep(HEARTBEAT_S)
+                self.ranks.check(self.clock.now_s())
                 self.core.tick(self.clock.now_s())
                 self.flush()
 
@@ -86,14 +103,19 @@ class Worker:
             if isinstance(action, Send):
                 self.channel.send(action.to, action.message)
             elif not isinstance(action, Closed):
-                self._mover.do(action)
+                for rank, part in self._fanout.split(action):
+                    self.ranks.do(rank, part)
 
     def _on_message(self, sender: Peer, message: Message) -> bool:
+        if isinstance(message, Greeting) and self._fanout.is_broken(sender.id):
+            # The peer lives on. As for a whole path, this makes the prefill side restart, which
+            # ends the pairs that are left.
+            self.channel.send(sender, Severed())
         grammar = message.sampling.grammar if isinstance(message, Submit) else ""
         if grammar and not self.runner.grammars.is_prepared(grammar):
             # Compiling on the compute thread would pause every stream. To the core, the message
             # is merely late.
-            compiled = self._loop.run_in_executor(None, self.runner.grammars.prepare, grammar)
+            compiled = self._loop.run_in_executor(None, self.ranks.prepare_grammar, grammar)
             compiled.add_done_callback(lambda _: self._deliver(sender, message))
             return True
         return self._deliver(sender, message)
@@ -111,26 +133,33 @@ class Worker:
                 raise item
             if isinstance(item, list):
                 self.core.finish_step(item, self.clock.now_s())
-            else:
-                self.observer.see(item)
-                self.core.on_mover(item, self.clock.now_s())
+            elif event := self._fanout.join(item.rank, item.event):
+                self._log_path(event)
+                self.observer.see(event)
+                self.core.on_mover(event, self.clock.now_s())
             self.flush()
+
+    def _log_path(self, event: MoverEvent) -> None:
+        if not isinstance(event, Linked | Refused):
+            return
+        if (key := (event.peer_id, type(event))) in self._paths_logged:
+            return
+        self._paths_logged[key] = None
+        if isinstance(event, Refused):
+            log.error("not pairing with %s: %s", event.peer_id, event.reason)
+        else:
+            rate = (event.bytes_per_s or 0) / 1e9
+            log.info("paired with %s over %s, at %.3g GB/s", event.peer_id, event.transport, rate)
 
     # On the other threads.
 
-    def _post(self, item: MoverEvent | list[ChunkResult] | Exception) -> None:
+    def _post(self, item: Moved | list[ChunkResult] | Exception) -> None:
         self._loop.call_soon_threadsafe(self._inbox.put_nowait, item)
 
     def _launch(self) -> None:
         while True:
-            self._launched.put(self.runner.launch(self._steps.get()))
+            self._launched.put(self.ranks.launch(self._steps.get()))
 
     def _collect(self) -> None:
         while True:
             self._post(self._launched.get()())
-
-    def _guard(self, body: Callable[[], None]) -> None:
-        try:
-            body()
-        except Exception as error:
-            self._post(error)

@@ -12,15 +12,22 @@ What NIXL does, and what follows from it:
 
 A connection that has once carried anything is never opened again after it breaks. The other side
 takes the break as proof that no more writes can come, and frees the blocks that it had granted.
+
+Before any block moves, the sender makes two trial writes between scratch buffers. They show which
+transport UCX has chosen and how fast it is, and the sender tells the receiver with every answer.
 """
 
 import contextlib
 import logging
+import math
+import os
 import queue
+import re
 import struct
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -34,10 +41,13 @@ from kvrelay.protocol.actions import (
     Linked,
     MoverAction,
     MoverEvent,
+    Refused,
     Write,
     Written,
 )
 from kvrelay.runtime.errors import StartupError
+from kvrelay.transport.names import TCP, UNKNOWN
+from kvrelay.transport.ucx import ucx_log
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +56,11 @@ DRAIN_S = 0.5
 """After a disconnect, the time left for bytes on the peer's other sockets to be taken in."""
 _QUICKEST_POLL_S, _BUSY_POLL_S, _SLOWEST_POLL_S = 0.0005, 0.004, 0.05
 _PROGRESS_DELAY_US = 100_000
-_ASK, _ANSWER = b"?", b"!"
+_HOST_SCRATCH_BYTES, _GPU_SCRATCH_BYTES = 1 << 20, 32 << 20
+_TRIALS, _TRIAL_SPANS = 2, 256
+"""The first trial also maps memory and opens connections, so it is not timed."""
+_NEWEST_WEIGHT = 0.25
+_ASK, _ANSWER, _LANDED = b"?", b"!", b"#"
 _NOTICE = struct.Struct("<QI")  # room, index
 _ERRORS: tuple[type[Exception], ...] = tuple(
     getattr(nixl, name) for name in dir(nixl) if name.endswith("Error")
@@ -57,50 +71,122 @@ _CONNECT_ERRORS: tuple[type[Exception], ...] = (msgspec.DecodeError, *_ERRORS)
 class _Agent(msgspec.Struct, frozen=True, array_like=True):
     metadata: bytes
     base: int
-    num_blocks: int
+    first_head: int
+    heads: int
     gpu: int | None
+    scratch: int
+    scratch_bytes: int
+    machine: str
+
+
+class _Path(msgspec.Struct, frozen=True, array_like=True):
+    """What the sender knows of its writes to one peer."""
+
+    transport: str
+    bytes_per_s: float
+    refused: bool
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Transfer:
+    handle: Any
+    write: Write | None
+    """None is a trial."""
+    timed_bytes: int
+    """0 if it is too small, or shares the path with another, to say anything about speed."""
+    started_s: float
 
 
 @dataclass(slots=True)
 class _Remote:
+    id: str
     agent: _Agent
+    heads: range
+    """The KV heads that both sides hold. Within a block they are one span."""
     heard: bool = False
     broke_s: float | None = None
-    handles: dict[Write, Any] = field(default_factory=dict)
+    transfers: list[_Transfer] = field(default_factory=list)
+    trials: int = 0
+    transport: str | None = None
+    path: _Path | None = None
+
+
+def check_allocator() -> None:
+    """UCX shares GPU memory by its allocation's IPC handle, which only cudaMalloc's memory has."""
+    for variable in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+        options = os.environ.get(variable, "").replace(" ", "")
+        if found := re.search("expandable_segments:True|backend:cudaMallocAsync", options):
+            raise StartupError(f"NIXL cannot share the KV pool with {found[0]} in {variable}")
 
 
 class Mover:
-    def __init__(self, name: str, cache: torch.Tensor, emit: Callable[[MoverEvent], None]) -> None:
-        """Dimension 0 of `cache` is the block. `emit` is called on the mover's thread."""
+    def __init__(
+        self,
+        name: str,
+        cache: torch.Tensor,
+        emit: Callable[[MoverEvent], None],
+        *,
+        first_head: int = 0,
+        sends: bool = True,
+        refuse_tcp: bool = False,
+    ) -> None:
+        """`cache` is [blocks, KV heads, ...], and its heads are the model's from `first_head` on.
+        `emit` is called on the mover's thread.
+        """
         self._emit = emit
-        self._block_bytes = cache[0].nbytes
+        self._sends = sends
+        self._refuse_tcp = refuse_tcp
+        self._device = cache.device
+        self._head_bytes = cache[0, 0].nbytes
+        self._ucx = ucx_log()
+        if refuse_tcp and not self._ucx.readable:
+            raise StartupError("--refuse-tcp has to read UCX's log: unset UCX_LOG_FILE")
         gpu = cache.device.index if cache.is_cuda else None
+        size = _HOST_SCRATCH_BYTES if gpu is None else _GPU_SCRATCH_BYTES
+        self._scratch = scratch = torch.zeros(size, dtype=torch.uint8, device=cache.device)
+        self._enter_device()
         config = nixl.nixlAgentConfig()
         config.useProgThread, config.useListenThread = True, False
         config.pthrDelay = _PROGRESS_DELAY_US
-        region = [(cache.data_ptr(), cache.nbytes, gpu or 0, "")]
+        regions = [(tensor.data_ptr(), tensor.nbytes, gpu or 0, "") for tensor in (cache, scratch)]
         try:
-            self._nixl = nixl.nixlAgent(name, config)
-            backend = self._nixl.createBackend("UCX", {})
-            self._nixl.registerMem(nixl.nixlRegDList(_segment(gpu), region), [backend])
+            with self._ucx.configured(), self._ucx.watch() as to_itself:
+                self._nixl = nixl.nixlAgent(name, config)
+                backend = self._nixl.createBackend("UCX", {})
+                self._nixl.registerMem(nixl.nixlRegDList(_segment(gpu), regions), [backend])
         except _ERRORS as error:
             raise StartupError(f"NIXL cannot start ({error}): check the UCX_* variables") from error
-        self._own = _Agent(self._nixl.getLocalMD(), cache.data_ptr(), len(cache), gpu)
+        best = to_itself.transport(gpu=False, span_bytes=self._head_bytes)
+        if refuse_tcp and gpu is None and best == TCP:
+            raise StartupError("--refuse-tcp is set, but UCX has no other transport: check UCX_TLS")
+        self._own = _Agent(
+            self._nixl.getLocalMD(),
+            cache.data_ptr(),
+            first_head,
+            cache.shape[1],
+            gpu,
+            scratch.data_ptr(),
+            scratch.nbytes,
+            Path("/proc/sys/kernel/random/boot_id").read_text(),
+        )
         self.agent = msgspec.msgpack.encode(self._own)
         """What a peer's `Connect` needs."""
         self._actions: queue.SimpleQueue[MoverAction] = queue.SimpleQueue()
         self._remotes: dict[str, _Remote] = {}
         self._gone: set[str] = set()
         self._unanswered: set[str] = set()
+        self._transports_seen: dict[bool, set[str]] = {False: set(), True: set()}
+        """By whether the peer was on this machine."""
 
     def do(self, action: MoverAction) -> None:
         self._actions.put(action)
 
     def run(self) -> None:
         """The thread's body. NIXL has no call that waits, so it polls: often after any activity."""
+        self._enter_device()
         poll_s, probed_s = _SLOWEST_POLL_S, 0.0
         while True:
-            busy = any(remote.handles for remote in self._remotes.values())
+            busy = any(remote.transfers for remote in self._remotes.values())
             poll_s = min(poll_s * 1.5, _BUSY_POLL_S if busy else _SLOWEST_POLL_S)
             with contextlib.suppress(queue.Empty):
                 action = self._actions.get(timeout=poll_s)
@@ -113,70 +199,152 @@ class Mover:
             probing = time.monotonic() - probed_s > PROBE_S
             if probing:
                 probed_s = time.monotonic()
-            for peer_id, remote in list(self._remotes.items()):
-                self._check_writes(remote)
+                self._ucx.pass_on()
+            for remote in list(self._remotes.values()):
+                self._check_transfers(remote)
                 if remote.broke_s is not None:
-                    self._bury(peer_id, remote, remote.broke_s)
+                    self._bury(remote, remote.broke_s)
+                elif self._sends and remote.heard and not (remote.path or remote.transfers):
+                    self._try_out(remote)
+                    poll_s = _QUICKEST_POLL_S
                 elif probing:
-                    self._notify(peer_id, _ASK)
+                    self._notify(remote, _ASK)
+
+    def _enter_device(self) -> None:
+        """UCX calls CUDA's driver, which needs a context, and a new thread has none."""
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+            torch.cuda.synchronize(self._device)  # Setting the device alone may bind nothing.
 
     def _connect(self, action: Connect) -> None:
         peer_id = action.peer_id
         if peer_id in self._remotes or peer_id in self._gone:
             return
         try:
-            agent = msgspec.msgpack.decode(action.agent, type=_Agent)
-            if self._nixl.loadRemoteMD(agent.metadata) != peer_id.encode():
+            own, agent = self._own, msgspec.msgpack.decode(action.agent, type=_Agent)
+            end = min(own.first_head + own.heads, agent.first_head + agent.heads)
+            heads = range(max(own.first_head, agent.first_head), end)
+            if not heads or self._nixl.loadRemoteMD(agent.metadata) != peer_id.encode():
                 return
         except _CONNECT_ERRORS as error:
             log.warning("NIXL cannot connect to %r: %s", peer_id, error)
             return
-        self._remotes[peer_id] = _Remote(agent)
-        self._notify(peer_id, _ASK)
+        remote = self._remotes[peer_id] = _Remote(peer_id, agent, heads)
+        self._notify(remote, _ASK)
         if peer_id in self._unanswered:
             self._unanswered.remove(peer_id)
             self._on_notice(peer_id, _ASK)
 
     def _write(self, write: Write) -> None:
         remote = self._remotes.get(write.peer_id)
+        if remote and remote.broke_s is None and (remote.path is None or remote.path.refused):
+            remote.broke_s = time.monotonic()  # As after any write that the peer never hears of.
         if remote is None or remote.broke_s is not None:
             self._emit(Written(write.room, write.index, ok=False))
             return
+        sources = self._starts(self._own, remote.heads, write.sources)
+        targets = self._starts(remote.agent, remote.heads, write.targets)
+        self._start(remote, write, sources, targets, len(remote.heads) * self._head_bytes)
+
+    def _starts(self, agent: _Agent, heads: range, blocks: tuple[int, ...]) -> list[int]:
+        first = heads.start - agent.first_head
+        return [agent.base + (block * agent.heads + first) * self._head_bytes for block in blocks]
+
+    def _try_out(self, remote: _Remote) -> None:
+        span_bytes, spans = self._trial_shape(remote)
+        sources, targets = (
+            [agent.scratch + span * span_bytes for span in range(spans)]
+            for agent in (self._own, remote.agent)
+        )
+        self._start(remote, None, sources, targets, span_bytes)
+        self._check_transfers(remote)
+
+    def _trial_shape(self, remote: _Remote) -> tuple[int, int]:
+        """The size and number of a trial's spans. They are like a real write's, if they fit."""
+        room_bytes = min(self._own.scratch_bytes, remote.agent.scratch_bytes)
+        span_bytes = min(len(remote.heads) * self._head_bytes, room_bytes)
+        return span_bytes, min(_TRIAL_SPANS, room_bytes // span_bytes)
+
+    def _start(
+        self,
+        remote: _Remote,
+        write: Write | None,
+        sources: list[int],
+        targets: list[int],
+        span_bytes: int,
+    ) -> None:
+        size = len(sources) * span_bytes
+        telling = not remote.transfers and size >= math.prod(self._trial_shape(remote))
+        transfer = _Transfer(None, write, 0, 0.0)
         try:
-            handle = remote.handles[write] = self._nixl.createXferReq(
+            handle = self._nixl.createXferReq(
                 nixl.NIXL_WRITE,
-                self._descriptors(self._own, write.sources),
-                self._descriptors(remote.agent, write.targets),
-                write.peer_id,
-                _NOTICE.pack(write.room, write.index),
+                _descriptors(self._own, sources, span_bytes),
+                _descriptors(remote.agent, targets, span_bytes),
+                remote.id,
+                _LANDED + _NOTICE.pack(write.room, write.index) if write else b"",
                 [],
             )
-            self._nixl.postXferReq(handle, b"")
+            with self._ucx.watch() as choice:
+                transfer = _Transfer(handle, write, size if telling else 0, time.monotonic())
+                self._nixl.postXferReq(handle, b"")
         except _ERRORS as error:
-            self._end_write(remote, write, error)
+            self._end(remote, transfer, error)
+            return
+        remote.transfers.append(transfer)
+        gpu = self._own.gpu is not None
+        self._learn_transport(remote, choice.transport(gpu=gpu, span_bytes=span_bytes))
 
-    def _descriptors(self, agent: _Agent, blocks: tuple[int, ...]) -> Any:
-        size = self._block_bytes
-        spans = [(agent.base + block * size, size, agent.gpu or 0) for block in blocks]
-        return nixl.nixlXferDList(_segment(agent.gpu), spans)
+    def _learn_transport(self, remote: _Remote, printed: str | None) -> None:
+        seen = self._transports_seen[remote.agent.machine == self._own.machine]
+        if printed:
+            seen.add(printed)
+            remote.transport = printed
+        elif remote.transport is None:
+            # UCX is silent when it reuses an earlier peer's choice, and does not say whose. It
+            # never mixes peers on this machine with those on others.
+            remote.transport = next(iter(seen)) if len(seen) == 1 else UNKNOWN
 
-    def _check_writes(self, remote: _Remote) -> None:
-        for write, handle in list(remote.handles.items()):
+    def _check_transfers(self, remote: _Remote) -> None:
+        for transfer in list(remote.transfers):
+            failure = None
             try:
-                if self._nixl.getXferStatus(handle) == nixl.NIXL_SUCCESS:
-                    self._end_write(remote, write, None)
+                if self._nixl.getXferStatus(transfer.handle) != nixl.NIXL_SUCCESS:
+                    continue
             except _ERRORS as error:
-                self._end_write(remote, write, error)
+                failure = error
+            remote.transfers.remove(transfer)
+            self._end(remote, transfer, failure)
 
-    def _end_write(self, remote: _Remote, write: Write, error: Exception | None) -> None:
-        if write in remote.handles:
-            with contextlib.suppress(*_ERRORS):
-                self._nixl.releaseXferReq(remote.handles.pop(write))
-        if error and remote.broke_s is None:
+    def _end(self, remote: _Remote, transfer: _Transfer, error: Exception | None) -> None:
+        if error is None:
+            self._measure(remote, transfer)
+        elif remote.broke_s is None:
             # The peer will never hear of this write, so only a disconnect can free its blocks.
-            log.warning("a write to %s failed: %s", write.peer_id, error)
+            log.warning("a write to %s failed: %s", remote.id, error)
             remote.broke_s = time.monotonic()
-        self._emit(Written(write.room, write.index, ok=error is None))
+        if transfer.handle is not None:
+            with contextlib.suppress(*_ERRORS):
+                self._nixl.releaseXferReq(transfer.handle)
+        if write := transfer.write:
+            self._emit(Written(write.room, write.index, ok=error is None))
+
+    def _measure(self, remote: _Remote, transfer: _Transfer) -> None:
+        remote.trials += transfer.write is None
+        if remote.trials < _TRIALS:
+            return
+        rate = transfer.timed_bytes / (time.monotonic() - transfer.started_s)
+        if before := remote.path:
+            weight = _NEWEST_WEIGHT if transfer.timed_bytes else 0
+            rate = weight * rate + (1 - weight) * before.bytes_per_s
+        transport = remote.transport or UNKNOWN
+        remote.path = _Path(transport, rate, self._refuses(transport))
+        if before is None:
+            self._answer(remote)
+            self._report(remote)
+
+    def _refuses(self, transport: str) -> bool:
+        return self._refuse_tcp and transport in (TCP, UNKNOWN)
 
     def _read_notices(self) -> None:
         for peer_id, notices in self._nixl.getNotifs({}).items():
@@ -189,30 +357,55 @@ class Mover:
             self._unanswered.add(peer_id)
             return
         remote.heard = True
-        if len(notice) == _NOTICE.size:
-            self._emit(Landed(peer_id, *_NOTICE.unpack(notice)))
-        elif remote.broke_s is None and notice == _ASK:
-            self._notify(peer_id, _ANSWER)
-        elif remote.broke_s is None and notice == _ANSWER:
-            self._emit(Linked(peer_id))
+        kind, body = notice[:1], notice[1:]
+        if kind == _LANDED and len(body) == _NOTICE.size:
+            self._emit(Landed(peer_id, *_NOTICE.unpack(body)))
+        elif kind == _ASK:
+            self._answer(remote)
+        elif kind == _ANSWER:
+            if not self._sends:
+                with contextlib.suppress(msgspec.DecodeError):
+                    remote.path = msgspec.msgpack.decode(body, type=_Path)
+            self._report(remote)
 
-    def _notify(self, peer_id: str, notice: bytes) -> None:
-        try:
-            self._nixl.genNotif(peer_id, notice)
-        except nixl.nixlRemoteDisconnectError:
-            self._remotes[peer_id].broke_s = time.monotonic()
-        except _ERRORS as error:
-            log.debug("cannot probe %s: %s", peer_id, error)
+    def _answer(self, remote: _Remote) -> None:
+        if remote.broke_s is None:
+            self._notify(remote, _ANSWER + msgspec.msgpack.encode(remote.path))
 
-    def _bury(self, peer_id: str, remote: _Remote, broke_s: float) -> None:
-        if remote.handles or time.monotonic() - broke_s < DRAIN_S:
+    def _report(self, remote: _Remote) -> None:
+        """Nothing is granted to a peer that was never `Linked`, so nothing moves on its path."""
+        path = remote.path
+        if path is None or remote.broke_s is not None:
             return
-        del self._remotes[peer_id]
+        if path.refused or self._refuses(path.transport):
+            how = "TCP" if path.transport == TCP else "a transport that UCX does not name"
+            reason = f"--refuse-tcp is set, and KV blocks would move over {how}"
+            self._emit(Refused(remote.id, reason))
+        else:
+            self._emit(Linked(remote.id, path.transport, path.bytes_per_s))
+
+    def _notify(self, remote: _Remote, notice: bytes) -> None:
+        try:
+            self._nixl.genNotif(remote.id, notice)
+        except nixl.nixlRemoteDisconnectError:
+            remote.broke_s = time.monotonic()
+        except _ERRORS as error:
+            log.debug("cannot probe %s: %s", remote.id, error)
+
+    def _bury(self, remote: _Remote, broke_s: float) -> None:
+        if remote.transfers or time.monotonic() - broke_s < DRAIN_S:
+            return
+        del self._remotes[remote.id]
         with contextlib.suppress(*_ERRORS):
-            self._nixl.invalidateRemoteMD(peer_id)
+            self._nixl.invalidateRemoteMD(remote.id)
         if remote.heard:
-            self._gone.add(peer_id)
-            self._emit(Gone(peer_id))
+            self._gone.add(remote.id)
+            self._emit(Gone(remote.id))
+
+
+def _descriptors(agent: _Agent, starts: list[int], span_bytes: int) -> Any:
+    spans = [(start, span_bytes, agent.gpu or 0) for start in starts]
+    return nixl.nixlXferDList(_segment(agent.gpu), spans)
 
 
 def _segment(gpu: int | None) -> Any:

@@ -1,0 +1,44 @@
+"""Workers of several sizes, shared by these tests. Each test's frontend knows only some of them."""
+
+import functools
+
+import pytest
+
+from kvrelay.runtime.http import free_port
+from tests.support.checkpoints import write_tiny_checkpoint
+from tests.support.cluster import Cluster
+
+
+class Workers:
+    def __init__(self, cluster):
+        self.cluster = cluster
+        self.shared = functools.cache(self.start)
+        self.shared_frontend = functools.cache(self.frontend)
+
+    def start(self, role, size, **options):
+        options = {"control_port": free_port(), "kv_blocks": 1000} | options
+        return self.cluster.start(role, tensor_parallel_size=size, **options)
+
+    def frontend(self, *workers):
+        front = self.cluster.frontend(worker_address=",".join(w.control_address for w in workers))
+        roles = [worker.command for worker in workers]
+        front.wait_for_pools(prefill=roles.count("prefill"), decode=roles.count("decode"))
+        return front
+
+    def pair(self, prefill_size, decode_size):
+        prefill, decode = self.shared("prefill", prefill_size), self.shared("decode", decode_size)
+        return self.shared_frontend(prefill, decode)
+
+
+@pytest.fixture(scope="package")
+def model(tmp_path_factory):
+    """Four heads, two KV heads, and a bias in every projection."""
+    options = {"attention_bias": True, "mlp_bias": True, "max_position_embeddings": 8192}
+    return write_tiny_checkpoint(tmp_path_factory.mktemp("biased"), **options)
+
+
+@pytest.fixture(scope="package")
+def workers(tmp_path_factory, model):
+    # So many processes start at once here that a healthy one can be silent for seconds.
+    with Cluster(tmp_path_factory.mktemp("ranks"), model=model, heartbeat_timeout_s=4) as cluster:
+        yield Workers(cluster)

@@ -1,0 +1,153 @@
+"""Workers of several ranks, as real processes with gloo and NIXL."""
+
+import secrets
+import shutil
+import signal
+
+import psutil
+import pytest
+from safetensors.torch import load_file, save_file
+
+from tests.cluster.requests import ANY, SAMPLED, prompt
+from tests.support.streams import Stream, answer_of
+from tests.support.waiting import wait_until
+
+# The long prompt takes several chunks, and so several writes.
+GREEDY = ANY | {
+    "prompt": [prompt(600, seed=1), prompt(70, seed=2)],
+    "max_tokens": 12,
+    "temperature": 0,
+    "logprobs": 1,
+}
+# Two KV heads of two layers, with 16 keys and 16 values of 16 fp16 numbers.
+BLOCK_BYTES = 2 * 2 * 2 * 16 * 16 * 2
+
+
+def uncached(front, request):
+    return answer_of(front.complete(**request, cache_salt=secrets.token_hex()))
+
+
+def ranks_of(worker):
+    worker.wait_for_log("ready at")
+    return [psutil.Process(worker.pid), *psutil.Process(worker.pid).children()]
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize(("prefill", "decode"), [(1, 2), (2, 1), (2, 2), (4, 1), (2, 4), (4, 4)])
+def test_any_two_sizes_match_size_1_within_rounding(workers, prefill, decode):
+    front = workers.pair(prefill, decode)
+    expected = uncached(workers.pair(1, 1), GREEDY)
+    front.wait_until_idle()
+    before = front.workers("decode")[0]["kv_bytes_received"]
+
+    answer = uncached(front, GREEDY)
+
+    for choice, reference in zip(answer["choices"], expected["choices"], strict=True):
+        assert choice["tokens"] == reference["tokens"]
+        assert choice["logprobs"] == pytest.approx(reference["logprobs"], abs=5e-3)
+    front.wait_until_idle()
+    # Decode computed neither prompt itself. Copies of a head count once.
+    assert front.workers("decode")[0]["kv_bytes_received"] - before == (38 + 5) * BLOCK_BYTES
+
+
+def test_four_ranks_give_the_same_bits_in_any_batch(workers):
+    front, request = workers.pair(4, 4), SAMPLED | {"max_tokens": 12, "n": 2}
+    prompts = [prompt(length, seed=length) for length in (90, 33, 300)]
+
+    alone = uncached(front, request | {"prompt": prompts[1]})
+    crowded = uncached(front, request | {"prompt": prompts})
+
+    assert crowded["choices"][2:4] == alone["choices"]
+
+
+def test_every_rank_follows_a_grammar(workers):
+    schema = {"name": "pet", "schema": {"enum": ["cat", "dog"]}}
+    reply = workers.pair(2, 2).openai.chat.completions.create(
+        model=workers.pair(2, 2).openai.models.list().data[0].id,
+        messages=[{"role": "user", "content": "Name a pet."}],
+        response_format={"type": "json_schema", "json_schema": schema},
+        max_tokens=50,
+    )
+    assert reply.choices[0].message.content.strip() in ('"cat"', '"dog"')
+
+
+def test_ranks_listen_only_on_loopback(workers):
+    for process in ranks_of(workers.shared("decode", 2)):
+        listening = [c for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
+        assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize(
+    ("rank", "fault", "cause"),
+    [
+        (1, signal.SIGKILL, "rank 1 died: Killed"),
+        (1, signal.SIGSTOP, "rank 1 has been silent"),
+        (0, signal.SIGKILL, None),
+    ],
+    ids=["killed", "frozen", "rank 0 killed"],
+)
+def test_a_lost_rank_ends_its_whole_worker_and_requests_fail_over(workers, rank, fault, cause):
+    victim = workers.start("decode", 2, heartbeat_timeout_s=1.5)
+    front = workers.frontend(workers.shared("prefill", 2), workers.shared("decode", 2), victim)
+    request = SAMPLED | {"prompt": [prompt(100), prompt(100)], "max_tokens": 400}
+    ranks = ranks_of(victim)
+    assert len(ranks) == 2
+
+    with Stream(front, **request) as stream:
+        wait_until(lambda: "paired with" in victim.log, "the victim to get a prompt")
+        stream.read(10)
+        if rank == 0:
+            ranks[1].suspend()  # So that it cannot end by noticing anything.
+        ranks[rank].send_signal(fault)
+        answer = stream.answer()
+
+    assert victim.process.wait(60) == (1 if cause else -signal.SIGKILL)
+    assert not cause or f"exiting to be restarted: {cause}" in victim.log
+    wait_until(lambda: all(map(has_ended, ranks)), "every rank to end")
+    assert max(each["attempt"] for each in front.record(stream.id)["subrequests"]) > 1
+    assert answer == answer_of(front.complete(**request))
+    front.wait_for_pools(prefill=1, decode=1)
+    front.wait_until_idle()
+
+
+def test_blocks_granted_to_a_worker_that_loses_a_rank_come_back(workers):
+    victim, decode = workers.start("prefill", 2), workers.shared("decode", 2)
+    front = workers.frontend(victim, decode)
+    uncached(front, GREEDY)
+    ranks = ranks_of(victim)
+
+    ranks[1].suspend()
+    with Stream(front, **GREEDY | {"prompt": prompt(600)}):
+        wait_until(lambda: front.workers("decode")[0]["blocks"]["held"], "a grant")
+        ranks[1].kill()
+        assert victim.process.wait(60) == 1
+    front.wait_for_pools(prefill=0, decode=1)
+    front.wait_until_idle()
+
+
+def test_a_signal_to_every_rank_drains_the_worker(workers):
+    worker = workers.start("decode", 2)
+    ranks = ranks_of(worker)
+    for process in reversed(ranks):
+        process.terminate()
+
+    assert worker.process.wait(60) == 0
+    assert all(map(has_ended, ranks))
+
+
+def test_a_rank_that_cannot_load_ends_the_start_with_its_cause(workers, model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    tensors, name = load_file(folder / "model.safetensors"), "model.layers.1.mlp.up_proj.weight"
+    tensors[name][-1] = 1e6  # In rank 1's half.
+    save_file(tensors, folder / "model.safetensors")
+
+    worker = workers.start("decode", 2, model=folder, dtype="float16")
+
+    assert worker.process.wait(90) == 1
+    assert worker.log.splitlines()[-1].startswith(f"kvrelay: rank 1: tensor {name} overflows")
