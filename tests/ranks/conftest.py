@@ -17,10 +17,15 @@ class Workers:
 
     def start(self, role, size, **options):
         options = {"control_port": free_port(), "kv_blocks": 1000} | options
-        return self.cluster.start(role, tensor_parallel_size=size, **options)
+        worker = self.cluster.start(role, tensor_parallel_size=size, **options)
+        worker.control_port = options["control_port"]
+        return worker
 
-    def frontend(self, *workers):
-        front = self.cluster.frontend(worker_address=",".join(w.control_address for w in workers))
+    def frontend(self, *workers, **options):
+        addresses = ",".join(f"tcp://127.0.0.1:{worker.control_port}" for worker in workers)
+        front = self.cluster.frontend(worker_address=addresses, **options)
+        for worker in workers:
+            worker.wait_for_log("ready at")
         roles = [worker.command for worker in workers]
         front.wait_for_pools(prefill=roles.count("prefill"), decode=roles.count("decode"))
         return front

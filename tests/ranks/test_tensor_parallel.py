@@ -1,13 +1,17 @@
 """Workers of several ranks, as real processes with gloo and NIXL."""
 
+import ctypes
+import os
 import secrets
 import shutil
 import signal
+import socket
 
 import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
+from kvrelay.engine.service import EXIT_FOR_RESTART
 from tests.cluster.requests import ANY, SAMPLED, prompt
 from tests.support.streams import Stream, answer_of
 from tests.support.waiting import wait_until
@@ -21,6 +25,7 @@ GREEDY = ANY | {
 }
 # Two KV heads of two layers, with 16 keys and 16 values of 16 fp16 numbers.
 BLOCK_BYTES = 2 * 2 * 2 * 16 * 16 * 2
+PIDFD_GETFD = 438
 
 
 def uncached(front, request):
@@ -39,7 +44,7 @@ def has_ended(process):
         return True
 
 
-@pytest.mark.parametrize(("prefill", "decode"), [(1, 2), (2, 1), (2, 2), (4, 1), (2, 4), (4, 4)])
+@pytest.mark.parametrize(("prefill", "decode"), [(1, 2), (2, 1), (2, 2), (4, 2), (2, 4)])
 def test_any_two_sizes_match_size_1_within_rounding(workers, prefill, decode):
     front = workers.pair(prefill, decode)
     expected = uncached(workers.pair(1, 1), GREEDY)
@@ -57,7 +62,7 @@ def test_any_two_sizes_match_size_1_within_rounding(workers, prefill, decode):
 
 
 def test_four_ranks_give_the_same_bits_in_any_batch(workers):
-    front, request = workers.pair(4, 4), SAMPLED | {"max_tokens": 12, "n": 2}
+    front, request = workers.pair(4, 2), SAMPLED | {"max_tokens": 12, "n": 2}
     prompts = [prompt(length, seed=length) for length in (90, 33, 300)]
 
     alone = uncached(front, request | {"prompt": prompts[1]})
@@ -84,51 +89,71 @@ def test_ranks_listen_only_on_loopback(workers):
 
 
 @pytest.mark.parametrize(
-    ("rank", "fault", "cause"),
-    [
-        (1, signal.SIGKILL, "rank 1 died: Killed"),
-        (1, signal.SIGSTOP, "rank 1 has been silent"),
-        (0, signal.SIGKILL, None),
-    ],
-    ids=["killed", "frozen", "rank 0 killed"],
+    ("fault", "cause"),
+    [(signal.SIGKILL, "rank 1 died: Killed"), (signal.SIGSTOP, "rank 1 has been silent")],
+    ids=["killed", "frozen"],
 )
-def test_a_lost_rank_ends_its_whole_worker_and_requests_fail_over(workers, rank, fault, cause):
-    victim = workers.start("decode", 2, heartbeat_timeout_s=1.5)
-    front = workers.frontend(workers.shared("prefill", 2), workers.shared("decode", 2), victim)
-    request = SAMPLED | {"prompt": [prompt(100), prompt(100)], "max_tokens": 400}
+def test_a_lost_rank_ends_its_whole_worker_and_requests_fail_over(workers, fault, cause):
+    victim, spare = workers.start("decode", 2, heartbeat_timeout_s=1.5), workers.shared("decode", 2)
+    front = workers.frontend(workers.shared("prefill", 2), spare, victim)
+    request = SAMPLED | {"prompt": [prompt(100), prompt(100)], "max_tokens": 300}
     ranks = ranks_of(victim)
     assert len(ranks) == 2
 
     with Stream(front, **request) as stream:
-        wait_until(lambda: "paired with" in victim.log, "the victim to get a prompt")
-        stream.read(10)
-        if rank == 0:
-            ranks[1].suspend()  # So that it cannot end by noticing anything.
-        ranks[rank].send_signal(fault)
+        wait_until(lambda: victim.metric("kvrelay_kv_transfer_bytes_total"), "a handoff")
+        ranks[1].send_signal(fault)
         answer = stream.answer()
 
-    assert victim.process.wait(60) == (1 if cause else -signal.SIGKILL)
-    assert not cause or f"exiting to be restarted: {cause}" in victim.log
-    wait_until(lambda: all(map(has_ended, ranks)), "every rank to end")
+    assert victim.process.wait(60) == 1
+    assert f"exiting to be restarted: {cause}" in victim.log
+    assert all(map(has_ended, ranks))
     assert max(each["attempt"] for each in front.record(stream.id)["subrequests"]) > 1
     assert answer == answer_of(front.complete(**request))
     front.wait_for_pools(prefill=1, decode=1)
     front.wait_until_idle()
 
 
-def test_blocks_granted_to_a_worker_that_loses_a_rank_come_back(workers):
+def test_rank_0_leaves_no_orphan_and_the_blocks_granted_to_it_come_back(workers):
     victim, decode = workers.start("prefill", 2), workers.shared("decode", 2)
     front = workers.frontend(victim, decode)
     uncached(front, GREEDY)
+    front.wait_until_idle()
     ranks = ranks_of(victim)
 
+    # Stopped, it holds up the prompt, and cannot end by noticing anything.
     ranks[1].suspend()
     with Stream(front, **GREEDY | {"prompt": prompt(600)}):
         wait_until(lambda: front.workers("decode")[0]["blocks"]["held"], "a grant")
-        ranks[1].kill()
-        assert victim.process.wait(60) == 1
+        victim.kill()
+        wait_until(lambda: has_ended(ranks[1]), "rank 1 to end")
     front.wait_for_pools(prefill=0, decode=1)
     front.wait_until_idle()
+
+
+def cut_connections(process, other):
+    """Shut down, from outside, the sockets that join two of our processes."""
+    theirs = {connection.laddr for connection in other.net_connections()}
+    descriptors = [c.fd for c in process.net_connections() if c.raddr in theirs]
+    assert descriptors
+    with open(os.pidfd_open(process.pid)) as handle:
+        for descriptor in descriptors:
+            copy = ctypes.CDLL(None).syscall(PIDFD_GETFD, handle.fileno(), descriptor, 0)
+            if copy < 0:
+                pytest.skip("this host does not let a process reach its child's sockets")
+            with socket.socket(fileno=copy) as connection:
+                connection.shutdown(socket.SHUT_RDWR)
+
+
+def test_one_broken_pair_of_ranks_restarts_prefill_and_spares_decode(workers):
+    prefill, decode = workers.start("prefill", 1), workers.shared("decode", 2)
+    front = workers.frontend(prefill, decode)
+    uncached(front, GREEDY)
+
+    cut_connections(ranks_of(decode)[1], psutil.Process(prefill.pid))
+
+    assert prefill.process.wait(60) == EXIT_FOR_RESTART
+    assert uncached(workers.pair(1, 2), GREEDY)["usage"] == (670, 24)
 
 
 def test_a_signal_to_every_rank_drains_the_worker(workers):

@@ -15,15 +15,12 @@ needs_cma = pytest.mark.skipif(
 
 
 def ask(front):
-    return front.http.post("/v1/completions", json=ANY | {"prompt": prompt(300), "max_tokens": 3})
+    return front.http.post("/v1/completions", json=ANY | {"prompt": prompt(300), "max_tokens": 9})
 
 
 def path(worker, peer):
-    transport, rate = worker.wait_for_log(
-        rf"paired with {peer.id} over (\S+), at (\S+) GB"
-    ).groups()
-    assert float(rate) > 0
-    assert worker.log.count(f"paired with {peer.id}") == 1
+    transport = worker.wait_for_log(rf"linked to {peer.id} over ([\w+]+)")[1]
+    assert worker.log.count(f"linked to {peer.id}") == 1
     return transport
 
 
@@ -46,7 +43,7 @@ def test_a_worker_that_refuses_tcp_pairs_with_everyone_else(workers, role, other
 
     reply = ask(front)
 
-    assert reply.status_code >= 500
+    assert reply.status_code == 503
     assert "--refuse-tcp is set, and KV blocks would move over TCP" in reply.text
     assert f"not pairing with {slow.id}" in strict.log
     front.wait_until_idle()
@@ -62,7 +59,7 @@ def test_tcp_is_reported_as_tcp_and_a_config_alone_can_be_served(workers, model,
 
     answer = ask(front).json()
 
-    assert answer["usage"]["completion_tokens"] == 3
+    assert answer["usage"]["completion_tokens"] == 9
     assert all(word.isdigit() for word in answer["choices"][0]["text"].split())
     front.wait_until_idle()
     for worker in front.workers():

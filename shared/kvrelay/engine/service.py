@@ -20,7 +20,7 @@ from kvrelay.protocol.messages import RoleName
 from kvrelay.runtime.clock import HEARTBEAT_S
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.http import HttpServer, listen
-from kvrelay.runtime.process import begin, resolve, stop_signal
+from kvrelay.runtime.process import begin, leave, resolve, stop_signal
 from kvrelay.runtime.settings import WorkerSettings
 from kvrelay.state.store import LEASE_S, Store, StoreError
 
@@ -65,8 +65,7 @@ def serve_worker(
             log.exception("the worker has failed")
         worker.ranks.close()
         # An orderly exit would free the KV pool under threads that may still be using it.
-        logging.shutdown()
-        os._exit(code)
+        leave(code)
 
     uvloop.run(serve())
 

@@ -17,7 +17,7 @@ from kvrelay.engine.ranks.leader import Leader, Moved
 from kvrelay.engine.ranks.rank import start_thread
 from kvrelay.engine.recent import Recent
 from kvrelay.engine.role import Parts, Role
-from kvrelay.protocol.actions import Closed, Linked, MoverEvent, Refused, Send
+from kvrelay.protocol.actions import Closed, Refused, Send
 from kvrelay.protocol.messages import (
     PROTOCOL_VERSION,
     Greeting,
@@ -57,7 +57,7 @@ class Worker:
         self.ranks = Leader(own_id, settings, self._post, sends=sends)
         self.runner = runner = self.ranks.runner
         self._fanout = Fanout(self.ranks.agents, self.ranks.kv_heads, sends=sends)
-        self._paths_logged: Recent[tuple[str, type], None] = Recent(4096)
+        self._refused: Recent[str, None] = Recent(4096)
         info = WorkerInfo(
             peer=self.channel.peer,
             role=role_name,
@@ -78,7 +78,7 @@ class Worker:
             step_timeout_s=settings.step_timeout_s,
         )
         self.core = WorkerCore(info, self._fanout.agent, policy, role)
-        self.observer = Observer(info)
+        self.observer = Observer(info, settings.device)
         self.clock = AwakeClock()
 
     async def run(self) -> None:
@@ -134,22 +134,12 @@ class Worker:
             if isinstance(item, list):
                 self.core.finish_step(item, self.clock.now_s())
             elif event := self._fanout.join(item.rank, item.event):
-                self._log_path(event)
+                if isinstance(event, Refused) and event.peer_id not in self._refused:
+                    self._refused[event.peer_id] = None
+                    log.error("not pairing with %s: %s", event.peer_id, event.reason)
                 self.observer.see(event)
                 self.core.on_mover(event, self.clock.now_s())
             self.flush()
-
-    def _log_path(self, event: MoverEvent) -> None:
-        if not isinstance(event, Linked | Refused):
-            return
-        if (key := (event.peer_id, type(event))) in self._paths_logged:
-            return
-        self._paths_logged[key] = None
-        if isinstance(event, Refused):
-            log.error("not pairing with %s: %s", event.peer_id, event.reason)
-        else:
-            rate = (event.bytes_per_s or 0) / 1e9
-            log.info("paired with %s over %s, at %.3g GB/s", event.peer_id, event.transport, rate)
 
     # On the other threads.
 

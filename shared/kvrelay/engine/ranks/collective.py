@@ -24,7 +24,8 @@ def join_team(settings: EngineSettings, rank: int, store_descriptor: int) -> Tea
     size, device = settings.tensor_parallel_size, find_device(settings, rank)
     # Neither library authenticates, and all ranks are on one host.
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-    store = distributed.FileStore(f"/proc/self/fd/{store_descriptor}", size)
+    path = f"/proc/self/fd/{store_descriptor}"
+    store = distributed.FileStore(path, size)  # type: ignore[attr-defined]
     store.set_timeout(_PATIENCE)
     on_gpu = device.type == "cuda"
     if on_gpu:
