@@ -108,6 +108,13 @@ groups:
         annotations:
           summary: Worker {{ $labels.instance }} keeps running out of KV blocks.
           runbook: docs/runbook.md#kvrelaypreempting
+      - alert: KvrelayOperatorHolding
+        expr: kvrelay_operator_holding == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The operator cannot act, so the pools keep their sizes.
+          runbook: docs/runbook.md#kvrelayoperatorholding
 
   - name: kvrelay-transport
     rules:

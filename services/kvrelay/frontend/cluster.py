@@ -50,8 +50,9 @@ class Cluster:
         self.tallies = self._observer.tallies
         self._registry = new_registry(own_id)
         self._registry.register(self._channel.dropped_metric())
+        redis_up = (lambda: self._ledger.reachable) if store else None
         self._registry.register(
-            FrontendMetrics(self.tallies, self._dispatcher, self._pressure, None)
+            FrontendMetrics(self.tallies, self._dispatcher, self._pressure, redis_up)
         )
 
     async def run(self) -> None:

@@ -3,7 +3,8 @@
 Neither a queue nor a busy worker shows it alone. A full decode pool backs prefill's queue up too,
 since prefill keeps each prompt's blocks until decode takes them. And decode is in a step all the
 time as soon as one stream runs. So a pool is the bottleneck when rooms wait for it while it is
-busy. When rooms wait and neither pool is that, the blocks are held up between the two.
+busy, and decode must also be short of places or blocks. When rooms wait and neither pool is the
+cause, the blocks are held up between the two.
 """
 
 from collections import deque
@@ -34,6 +35,8 @@ class Pace:
     tokens_per_s: float = 0.0
     rooms_per_s: float = 0.0
     waiting: float = 0.0
+    crowded: bool = False
+    """Over half of its batch or of its blocks is taken, and mostly by sequences that run."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +47,7 @@ class PoolLoad:
     """The mean number of rooms that waited for this pool, and for nothing else."""
     backlogged: bool
     saturated: bool
-    """Backlogged, and the workers at which rooms wait are busy."""
+    """Backlogged, and the workers at which rooms wait can do no more."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,12 +77,19 @@ class Pressure:
         if not seen or seen[0][0] == seen[-1][0]:
             return Pace()
         first, last, span_s = seen[0][1].work, seen[-1][1].work, seen[-1][0] - seen[0][0]
+        loads = [load for _, load in seen]
+        rows_per_step = (last.computed_tokens - first.computed_tokens) / max(
+            1, last.steps - first.steps
+        )
+        # A room whose blocks are on their way counts as running, but adds no row to a step.
+        generating = rows_per_step >= fmean(load.running for load in loads) / 2
         return Pace(
             # A step counts when it ends, so a long one can begin before the window.
             min(1.0, (last.busy_s - first.busy_s) / span_s),
             (last.computed_tokens - first.computed_tokens) / span_s,
             (last.rooms - first.rooms) / span_s,
-            fmean(load.waiting for _, load in seen),
+            fmean(load.waiting for load in loads),
+            crowded=generating and fmean(map(_taken, loads)) > 0.5,
         )
 
     def pool(self, role: RoleName) -> PoolLoad:
@@ -92,7 +102,8 @@ class Pressure:
         arrivals_per_s = sum(pace.rooms_per_s for pace in paces)
         backlogged = queue >= max(LONG_QUEUE, LONG_WAIT_S * arrivals_per_s)
         waiting = sum(pace.waiting for pace in paces)
-        waiting_on_steps = sum(pace.waiting * pace.busy for pace in paces)
+        full = [pace for pace in paces if role == "prefill" or pace.crowded]
+        waiting_on_steps = sum(pace.waiting * pace.busy for pace in full)
         return PoolLoad(
             busy=fmean(pace.busy for pace in paces),
             tokens_per_s=sum(pace.tokens_per_s for pace in paces),
@@ -105,8 +116,13 @@ class Pressure:
         backlogged = {role: load for role in ROLES if (load := self.pool(role)).backlogged}
         full: list[Part] = [role for role, load in backlogged.items() if load.saturated]
         # A burst that fills part of the window leaves a long mean queue and a low mean of `busy`.
-        # Only a queue that was there throughout shows that idle workers had work which they
-        # could not start.
+        # Only a queue that was there throughout shows that workers had room for work which
+        # they could not start.
         span_s = self._samples[-1].at_s - self._samples[0].at_s if self._samples else 0.0
         lasting = span_s >= WINDOW_S / 2 and all(any(s.queues.values()) for s in self._samples)
         return full or (["transfer"] if backlogged and lasting else [])
+
+
+def _taken(load: Load) -> float:
+    blocks = (load.blocks.held + load.blocks.quarantined) / max(1, load.blocks.total)
+    return max(blocks, load.running / max(1, load.max_running))

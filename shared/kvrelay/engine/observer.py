@@ -89,7 +89,8 @@ class Observer:
                 self._close(item)
             case Linked() if item.transport != self._transports.get(item.peer_id, ""):
                 self._transports[item.peer_id] = item.transport
-                log.info("linked to %s over %s", item.peer_id, item.transport)
+                rate = f", at {item.bytes_per_s / 1e9:.3g} GB/s" if item.bytes_per_s else ""
+                log.info("linked to %s over %s%s", item.peer_id, item.transport, rate)
 
     def _open(self, order: Submit) -> None:
         request, _, index = order.request.rpartition("-p")

@@ -7,4 +7,6 @@ job       fields -> prompts for the cluster, by way of `template` and `vocabular
 exchange  submits the job, writes the response, and watches for a disconnect
 answer    hears tokens and turns them into text, cut by `stops`
 shapes    text -> OpenAI's JSON
+
+A piece of a session comes in by `sessions`, waits in `turns`, and becomes a job in `context`.
 """

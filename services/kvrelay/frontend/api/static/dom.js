@@ -26,7 +26,6 @@ export const STATES = {
 
 export const count = (number) => Math.round(number).toLocaleString("en");
 export const percent = (share) => `${Math.round(100 * share)}%`;
-export const width = (share) => `${100 * share}%`;
 export const plural = (number, one, many = `${one}s`) =>
   `${count(number)} ${Math.round(number) === 1 ? one : many}`;
 
@@ -41,5 +40,5 @@ export function duration(seconds) {
 /** The end of an axis: a round number, with a round half, that is at least `value`. */
 export function roundUp(value) {
   const power = 10 ** Math.floor(Math.log10(value));
-  return power * ([1, 2, 3, 4, 6, 8].find((step) => step * power >= value) ?? 10);
+  return power * ([1, 1.2, 1.6, 2, 2.4, 3, 4, 6, 8].find((step) => step * power >= value) ?? 10);
 }

@@ -3,11 +3,12 @@
 import { $, count, duration, html, roundUp, STATES, svg } from "./dom.js";
 
 const MARGIN = { left: 46, top: 8, bottom: 18 };
-const SHORTEST_SPAN_S = 30;
+const SPAN_STEP_S = 10;
+const BRIDGED_S = 10;
 
 export function showPlots({ span_s, points, overall }) {
   // A frontend that has just started has less to show.
-  const known_s = Math.ceil((points[0]?.age_s ?? 1) / SHORTEST_SPAN_S) * SHORTEST_SPAN_S;
+  const known_s = Math.ceil((points[0]?.age_s ?? 1) / SPAN_STEP_S) * SPAN_STEP_S;
   const frame = (id, values, least, format) =>
     axes($(`#${id} svg`), Math.min(span_s, known_s), roundUp(Math.max(least, ...values)), format);
   const series = (read) => points.map((point) => [point.age_s, read(point)]);
@@ -73,13 +74,14 @@ function axes(canvas, span_s, top, format) {
   );
   return {
     curve(series, className) {
-      // A step with no samples breaks the line, and a point on its own is a dot.
-      const runs = [[]];
-      for (const point of series) {
-        if (point[1] === null) runs.push([]);
-        else runs.at(-1).push(point);
+      // A long spell with no samples breaks the line, and a point on its own is a dot.
+      const runs = [];
+      for (const point of series.filter(([, value]) => value !== null)) {
+        const previous = runs.at(-1)?.at(-1);
+        if (previous && previous[0] - point[0] <= BRIDGED_S) runs.at(-1).push(point);
+        else runs.push([point]);
       }
-      for (const run of runs.filter((each) => each.length)) {
+      for (const run of runs) {
         canvas.append(
           run.length > 1
             ? svg("polyline", { points: place(run), class: `curve ${className}` })

@@ -1,6 +1,6 @@
 // The verdict, and each pool's workers.
 
-import { $, count, html, percent, plural, width } from "./dom.js";
+import { $, count, html, percent, plural } from "./dom.js";
 
 export function showBanner(mood, headline, detail) {
   const banner = $("#verdict");
@@ -38,7 +38,7 @@ function verdict({ not_ready, bottlenecks, pools }) {
   const [headline, detail] = {
     prefill: ["Prefill", "Prompts queue for it while it is busy. Add prefill workers."],
     decode: ["Decode", "Prompts wait for its KV blocks or for a place in its batch. Add decode workers."],
-    transfer: ["The KV transfer", "Prompts wait while workers are idle. Check the links between the pools."],
+    transfer: ["The KV transfer", "Prompts wait although both pools have room. Check the links between the pools."],
   }[bottlenecks[0]] ?? [];
   if (headline) return ["strained", `${headline} is the bottleneck.`, detail];
   if (pools.prefill.backlogged || pools.decode.backlogged) {
@@ -79,7 +79,7 @@ function about({ state, node, links }) {
 
 function meter(shares, caption, title) {
   const parts = Object.entries(shares).map(([className, share]) =>
-    html("i", { className, style: { width: width(share) } }),
+    html("i", { className, style: { width: `${100 * share}%` } }),
   );
   const bar = html("div", { className: "meter" }, ...parts);
   return html("td", { title }, bar, html("span", { className: "quiet" }, caption));

@@ -1,6 +1,7 @@
-// A bar for each recent sub-request. All start at the left and share one scale.
+// A bar for each recent sub-request. All start at the left and share one scale, which fits the
+// rows in view: one long answer further down would otherwise flatten them all.
 
-import { $, count, duration, html, plural, roundUp, STATES, width } from "./dom.js";
+import { $, count, duration, html, plural, roundUp, STATES } from "./dom.js";
 
 let shown = [];
 let latest = [];
@@ -8,6 +9,7 @@ let expanded = null;
 let pressing = false;
 
 const nameOf = (row) => `${row.request}-p${row.prompt_index}`;
+const length = (seconds) => `calc(${seconds} * var(--second))`;
 
 export function showTimeline(rows) {
   latest = rows;
@@ -20,18 +22,28 @@ export function showTimeline(rows) {
 function draw() {
   const troubled = $("#troubled").checked;
   const rows = shown.filter((row) => !troubled || row.retries.length || row.state === "failed");
-  const scale_s = roundUp(Math.max(0.01, ...rows.map((row) => row.duration_s)));
-  const ticks = [0, scale_s / 2, scale_s].map((tick) => html("span", {}, duration(tick)));
-  $("#timeline .axis").replaceChildren(html("div", {}, ...ticks));
   const focused = document.activeElement.id;
   const lines = rows.flatMap((row) => [
-    line(row, scale_s),
+    line(row),
     ...(nameOf(row) === expanded ? [details(row)] : []),
   ]);
   const nothing = troubled ? "None was retried or failed." : "This frontend has had no request yet.";
   const empty = html("tr", {}, html("td", { colSpan: 5, className: "quiet" }, nothing));
   $("#timeline tbody").replaceChildren(...(lines.length ? lines : [empty]));
   document.getElementById(focused)?.focus({ preventScroll: true });
+  rescale();
+}
+
+function rescale() {
+  const view = $("#timeline .scroll").getBoundingClientRect();
+  const inView = shown.filter((row) => {
+    const box = document.getElementById(nameOf(row))?.getBoundingClientRect();
+    return box && box.bottom > view.top && box.top < view.bottom;
+  });
+  const scale_s = roundUp(Math.max(0.01, ...inView.map((row) => row.duration_s)));
+  const ticks = [0, scale_s / 2, scale_s].map((tick) => html("span", {}, duration(tick)));
+  $("#timeline .axis").replaceChildren(html("div", {}, ...ticks));
+  $("#timeline").style.setProperty("--second", `${100 / scale_s}%`);
 }
 
 /** [state, start, length] for each stay in a state. */
@@ -41,17 +53,17 @@ function stays({ states, duration_s }) {
   });
 }
 
-function line(row, scale_s) {
+function line(row) {
   const marks = [
     ...stays(row).map(([state, start_s, length_s]) =>
       html("i", {
         className: `state ${state}`,
         title: `${STATES[state]}: ${duration(length_s)}`,
-        style: { left: width(start_s / scale_s), width: width(length_s / scale_s) },
+        style: { left: length(start_s), width: length(length_s) },
       }),
     ),
     ...row.retries.map(([reason, at_s]) =>
-      html("i", { className: "retry", title: reason, style: { left: width(at_s / scale_s) } }),
+      html("i", { className: "retry", title: reason, style: { left: length(at_s) } }),
     ),
   ];
   const toggle = () => {
@@ -100,6 +112,7 @@ $("#troubled").addEventListener("change", () => {
   expanded = null;
   draw();
 });
+$("#timeline .scroll").addEventListener("scroll", rescale);
 $("#pause").addEventListener("change", () => showTimeline(latest));
 $("#timeline tbody").addEventListener("pointerdown", () => (pressing = true));
 for (const name of ["pointerup", "pointercancel", "contextmenu"]) {
