@@ -8,11 +8,14 @@ from tests.support.waiting import wait_until
 ADMIN_KEY, API_KEY = "root-key", "client-kéy"
 MODEL = "<img src=x onerror=alert(1)>"
 DECODE_SEATS = 4
+PATIENT = {"heartbeat_timeout_s": 3}
+"""Tests count rooms exactly, so a busy machine must not cause a retry."""
 
 
 def start_services(cluster, key=None, frontend_options=None, decode_options=None):
-    prefill, decode = cluster.start("prefill"), cluster.start("decode", **decode_options or {})
-    endpoint = cluster.frontend(key, **frontend_options or {})
+    prefill = cluster.start("prefill", **PATIENT)
+    decode = cluster.start("decode", **PATIENT, **decode_options or {})
+    endpoint = cluster.frontend(key, **PATIENT, **frontend_options or {})
     endpoint.prefill, endpoint.decode = prefill, decode
     endpoint.wait_for_pools(prefill=1, decode=1)
     return endpoint

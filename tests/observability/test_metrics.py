@@ -54,7 +54,7 @@ def operator_families(_live):
 
     async def plan_and_scrape():
         store, sizes = await Store.connect(_live.redis_url), await OneOfEach().sizes()
-        policy = ScalingSettings(interval_s=0.1).policy(sizes, sizes)
+        policy = ScalingSettings(interval_s=0.1, startup_s=0).policy(sizes, sizes)
         controller = Controller("operator", "dry-run", policy, OneOfEach(), RedisBoard(store), None)
         running = asyncio.create_task(controller.run())
         async with asyncio.timeout(90):
