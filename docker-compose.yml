@@ -68,7 +68,15 @@ x-worker: &worker
 services:
   redis:
     image: redis:7.2
-    command: [redis-server, --appendonly, "yes", --requirepass, "${REDIS_PASSWORD:-kvrelay}"]
+    command:
+      - redis-server
+      - --requirepass
+      - ${REDIS_PASSWORD:-kvrelay}
+      # A Redis that forgot its last writes would take a session back to an earlier piece.
+      - --appendonly
+      - "yes"
+      - --appendfsync
+      - always
     environment:
       REDISCLI_AUTH: ${REDIS_PASSWORD:-kvrelay}
     volumes:

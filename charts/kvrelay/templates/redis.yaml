@@ -30,6 +30,9 @@ spec:
             - /data
             - --appendonly
             - {{ ternary "yes" "no" $own.persistence.enabled | quote }}
+            # A Redis that forgot its last writes would take a session back to an earlier piece.
+            - --appendfsync
+            - always
             - --save
             - ""
             - --requirepass
