@@ -29,6 +29,14 @@ def whole_prompt(prompt: tuple[int, ...], blocks: Sequence[int], **fields: Any) 
     return Chunk(prompt, 0, tuple(blocks), **(defaults | fields))
 
 
+def follower(chunk: Chunk, follows: int | None, token: int = 0) -> Chunk:
+    """The next token after a chunk: what chunk `follows` of the step before draws, or `token`."""
+    (draw,) = chunk.draws
+    draws = (Draw(draw.choice, draw.prompt, (*draw.generated, token)),)
+    start = chunk.start + len(chunk.tokens)
+    return Chunk((token,), start, chunk.blocks, chunk.sampling, draws, follows=follows)
+
+
 def score(
     runner: Runner, tokens: tuple[int, ...], chunk_size: int, crowd: tuple[Chunk, ...] = ()
 ) -> list[Token]:

@@ -8,10 +8,21 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from kvrelay.engine.loading import Team, load_model
+from kvrelay.engine.runner import Runner
 from kvrelay.kernels.native import instruction_sets
 from kvrelay.protocol.sampling import Sampling
+from kvrelay.runtime.settings import EngineSettings
 from kvrelay.scheduling.step import Chunk, ChunkResult, Draw, Step
-from tests.models.driving import SAMPLING, generate, random_tokens, score, start, whole_prompt
+from tests.models.driving import (
+    SAMPLING,
+    follower,
+    generate,
+    random_tokens,
+    score,
+    start,
+    whole_prompt,
+)
 from tests.support.checkpoints import write_tiny_checkpoint
 
 TOKENS = random_tokens(290)
@@ -136,5 +147,44 @@ def test_a_chunk_that_raises_fails_alone(
     before, guilty, after = (whole_prompt(random_tokens(9, seed), [seed]) for seed in range(3))
     results = runner.run(Step((before, replace(guilty, **fault), after)))
     assert results[1].error
-    assert results[::2] == runner.run(Step((before,))) + runner.run(Step((after,)))
+    # Torch's bits depend on the batch, which keeps the guilty chunk only if it fails in its draw.
+    batch = (before, guilty, after) if "sampling" in fault else (before, after)
+    assert results[::2] == runner.run(Step(batch))[:: len(batch) - 1]
     assert results[0].drawn
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"presence_penalty": -50.0}, {"grammar": "start: /a[0-9]/"}]
+)
+def test_a_chunk_takes_its_token_from_the_step_before(tiny_llama: Path, options: Any) -> None:
+    runner, sampling = start(tiny_llama), replace(SAMPLING, **options)
+    broken, chunk = whole_prompt((), [0]), whole_prompt(TOKENS[:9], [1], sampling=sampling)
+    first = runner.launch(Step((broken, chunk)))
+    second = runner.launch(Step((follower(chunk, 1), follower(broken, 0))))
+    assert [*first()[1].drawn, *second()[0].drawn] == generate(runner, TOKENS[:9], 2, sampling)
+
+
+def test_an_exception_in_the_model_fails_one_request_but_the_whole_of_a_rank(
+    tiny_llama: Path,
+) -> None:
+    settings = EngineSettings(model=str(tiny_llama), backend="torch", threads=1, kv_blocks=4)
+    good, bad = whole_prompt(TOKENS[:3], [0]), whole_prompt((7,), [1])
+
+    def fragile(team: Team) -> Runner:
+        loaded = load_model(settings, team)
+        embed = loaded.backend.embed
+
+        def failing(table: Any, ids: Any, out: Any) -> None:
+            if 7 in ids:
+                raise MemoryError
+            embed(table, ids, out)
+
+        loaded.backend.embed = failing
+        return Runner(settings, loaded)
+
+    runner = fragile(Team())
+    served, failed = runner.run(Step((good, bad)))
+    assert failed.error == "the model failed on this request: MemoryError"
+    assert [served] == runner.run(Step((good,)))
+    with pytest.raises(MemoryError):
+        fragile(Team(reduce=lambda x: None)).run(Step((good, bad)))

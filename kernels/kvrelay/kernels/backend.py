@@ -53,6 +53,8 @@ class Backend(Protocol[Array, Matrix, Paging]):
     kv_dtype: torch.dtype
     threads: int
     """May be changed between two queues."""
+    asynchronous: bool
+    """Whether ops may outlast their queue. Logits are then sampled on the device."""
 
     @property
     def description(self) -> str: ...

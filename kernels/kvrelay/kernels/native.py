@@ -32,6 +32,7 @@ class NativeBackend:
         self.device = torch.device("cpu")
         self.kv_dtype = torch.float16
         self.threads = threads
+        self.asynchronous = False
         self.instruction_set = instruction_set or instruction_sets()[0]
         self._weights = Arena()
         self._activations = Arena()

@@ -1,4 +1,4 @@
-"""The ops in plain torch: what the native kernels are tested against, and what runs on CUDA."""
+"""The ops in plain torch: what the other backends are tested against. It also runs on CUDA."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -51,6 +51,7 @@ class TorchBackend:
         self.device = device
         self.kv_dtype = kv_dtype
         self.threads = threads
+        self.asynchronous = False
         self._dtype = dtype
 
     @property

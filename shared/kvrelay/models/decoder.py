@@ -24,6 +24,17 @@ class Batch:
     """The rows whose logits are needed, ascending."""
 
 
+class Inputs(NamedTuple):
+    """A batch in the backend's own types."""
+
+    tokens: Any
+    cos_sin: Any
+    paging: Any
+    wanted: Any | None = None
+    """None is every row."""
+    wanted_paging: Any | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class _Layer:
     """The backend's arrays and matrices."""
@@ -77,30 +88,43 @@ class Decoder:
 
         With `reduce`, `model` and `weights` are one rank's share of the heads and of the MLP.
         """
-        self._model = model
+        self.model = model
+        self.rotary = Rotary(model)
+        self.sharded = reduce is not None
         self._reduce = reduce
         self._ops = ops
-        self._rotary = Rotary(model)
         self._embedding = ops.pack(weights.read(EMBEDDING), None)
         self._layers = [self._load_layer(weights, index) for index in range(model.layers)]
         self._norm = ops.upload(weights.read("model.norm.weight").numpy())
         self._head = ops.pack(weights.read(HEAD), None) if HEAD in weights else self._embedding
+        # These are never replaced, since a CUDA graph holds their addresses.
         self._activations = self._allocate(rows)
         logit_rows = max(1, _LOGITS_BYTES // (4 * model.vocab_size))
         self._logits = ops.empty(min(rows, logit_rows), model.vocab_size)
 
-    def forward(self, batch: Batch, cache: torch.Tensor) -> None:
-        """Write the batch's keys and values into `cache`, and prepare for `logits`."""
-        model, ops, eps = self._model, self._ops, self._model.norm_eps
-        rows, wanted = len(batch.tokens), len(batch.wanted)
-        if rows > len(self._activations.hidden):
-            self._activations = self._allocate(rows)
-        x = self._activations.top(rows)
-        paging = ops.page(cache, batch.placement)
-        cos_sin = ops.upload(self._rotary.cos_sin(batch.placement.positions))
+    def forward(self, batch: Batch, cache: torch.Tensor) -> Any:
+        """`compute` for a batch that the host knows in full."""
+        ops, placement = self._ops, batch.placement
+        inputs = Inputs(
+            batch.tokens,
+            ops.upload(self.rotary.cos_sin(placement.positions)),
+            ops.page(cache, placement),
+        )
+        if len(batch.wanted) < len(batch.tokens):
+            inputs = inputs._replace(
+                wanted=batch.wanted, wanted_paging=ops.page(cache, placement.select(batch.wanted))
+            )
+        return self.compute(inputs)
+
+    def compute(self, inputs: Inputs) -> Any:
+        """Write the keys and values. Return the wanted rows' last states, valid until next time."""
+        model, ops, eps = self.model, self._ops, self.model.norm_eps
+        tokens, cos_sin, paging, wanted, wanted_paging = inputs
+        fits = len(tokens) <= len(self._activations.hidden)
+        x = self._activations.top(len(tokens)) if fits else self._allocate(len(tokens))
 
         with ops.queue():
-            ops.embed(self._embedding, batch.tokens, x.residual)
+            ops.embed(self._embedding, tokens, x.residual)
             for index, layer in enumerate(self._layers):
                 delta = x.hidden if index else None
                 ops.add_rms_norm(x.residual, delta, layer.attention_norm, eps, x.hidden)
@@ -108,12 +132,13 @@ class Decoder:
                 ops.rotate_and_store(
                     x.qkv, cos_sin, layer.q_norm, layer.k_norm, eps, paging, index, x.q
                 )
-                if index == model.layers - 1 and wanted < rows:
+                if index == model.layers - 1 and wanted is not None:
                     # The cache is complete, so a row that needs no logits has nothing left to do.
-                    ops.keep_rows(x.residual, batch.wanted)
-                    ops.keep_rows(x.q, batch.wanted)
-                    x = x.top(wanted)
-                    paging = ops.page(cache, batch.placement.select(batch.wanted))
+                    if not len(wanted):
+                        return x.hidden[:0]
+                    ops.keep_rows(x.residual, wanted)
+                    ops.keep_rows(x.q, wanted)
+                    x, paging = x.top(len(wanted)), wanted_paging
                 ops.attend(x.q, paging, index, model.windows[index], x.attended)
                 self._project(x.attended, layer.output, x.hidden)
                 ops.add_rms_norm(x.residual, x.hidden, layer.mlp_norm, eps, x.hidden)
@@ -121,25 +146,32 @@ class Decoder:
                 ops.silu_mul(x.gate_up, x.gated)
                 self._project(x.gated, layer.down, x.hidden)
             ops.add_rms_norm(x.residual, x.hidden, self._norm, eps, x.hidden)
+        return x.hidden
 
-    def logits(self, batch: Batch) -> Iterator[Floats]:
-        """After `forward`: [vocab_size] for each wanted row, valid until the next is asked for."""
-        hidden = self._activations.hidden[: len(batch.wanted)]
-        for first in range(0, len(hidden), len(self._logits)):
-            rows = hidden[first : first + len(self._logits)]
+    def states(self, rows: int) -> Any:
+        """Where `compute` leaves its result, for a batch of a size that was prepared for."""
+        return self._activations.hidden[:rows]
+
+    def head(self, states: Any, logits: Any) -> None:
+        with self._ops.queue():
+            self._ops.linear(states, self._head, logits)
+
+    def logits(self, states: Any) -> Iterator[Floats]:
+        """[vocab_size] on the host for each row, valid until the next is asked for."""
+        for first in range(0, len(states), len(self._logits)):
+            rows = states[first : first + len(self._logits)]
             logits = self._logits[: len(rows)]
-            with self._ops.queue():
-                self._ops.linear(rows, self._head, logits)
+            self.head(rows, logits)
             yield from self._ops.download(logits)
 
     def _project(self, x: Any, matrix: Any, out: Any) -> None:
         """A linear layer whose inputs are divided among the ranks."""
         self._ops.linear(x, matrix, out)
-        if self._reduce and len(out):
+        if self._reduce:
             self._ops.reduce(out, self._reduce)
 
     def _allocate(self, rows: int) -> _Activations:
-        return _Activations(*(self._ops.empty(rows, width) for width in _widths(self._model)))
+        return _Activations(*(self._ops.empty(rows, width) for width in _widths(self.model)))
 
     def _load_layer(self, weights: Weights, index: int) -> _Layer:
         prefix = f"model.layers.{index}"

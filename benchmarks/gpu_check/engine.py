@@ -1,0 +1,100 @@
+"""Whole steps: graphs against eager, both against the reference, and the same bits in any batch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.gpu_check.rig import (
+    LLAMA_3_8B,
+    TINY,
+    Checks,
+    Request,
+    Rig,
+    Served,
+    random_prompt,
+    serve,
+)
+from kvrelay.engine.runner import Runner
+from kvrelay.protocol.sampling import Sampling
+from kvrelay.scheduling.step import Chunk, Step
+
+SMALL = LLAMA_3_8B | {
+    "vocab_size": 4096,
+    "hidden_size": 1024,
+    "intermediate_size": 2048,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+}
+
+
+def checks(rig: Rig) -> Checks:
+    yield "graphs give the reference's logprobs", partial(check_accuracy, rig, enforce_eager=False)
+    yield "so do eager steps", partial(check_accuracy, rig, enforce_eager=True)
+    yield "--deterministic: the same bits in graphs, eager, and alone", partial(check_bits, rig)
+
+
+def _requests(rig: Rig) -> list[Request]:
+    """They end at different steps, so the batch passes through several buckets."""
+    vocab_size = rig.pick(SMALL, TINY)["vocab_size"]
+    options = ({}, {"top_p": 0.9, "top_k": 50}, {"repetition_penalty": 1.2, "presence_penalty": 1})
+    return [
+        (
+            random_prompt(length, vocab_size, index),
+            Sampling(rig.pick(8, 2) + index, index, logprobs=1, **options[index % 3]),
+        )
+        for index, length in enumerate(rig.pick((*range(1, 400, 20), 3000), (5, 2)))
+    ]
+
+
+def _serve(rig: Rig, clients: int = 99, **changes: Any) -> Served:
+    fields = {"kv_blocks": 600, "max_num_seqs": 24, "max_num_batched_tokens": 512} | changes
+    settings = rig.settings(rig.pick(SMALL, TINY), **fields)
+    runner = Runner(settings)
+    with _no_hidden_waits(rig):
+        served = serve(runner, settings, _requests(rig), clients, keep_steps=True)
+    assert any(chunk.follows is not None for step in served.steps for chunk in step.chunks)
+    return served
+
+
+@contextmanager
+def _no_hidden_waits(rig: Rig) -> Iterator[None]:
+    """Torch raises at any op that waits for the GPU. Waiting for an event is not among them."""
+    if not rig.rehearsal:
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        if not rig.rehearsal:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+def check_accuracy(rig: Rig, enforce_eager: bool) -> str:
+    """The reference scores each answer, so that one different draw does not end the comparison."""
+    answers = _serve(rig, dtype="float16", enforce_eager=enforce_eager).answers
+    fields = {"backend": "torch", "dtype": "float16", "device": "cpu", "kv_blocks": 200}
+    reference = Runner(rig.settings(rig.pick(SMALL, TINY), **fields))
+    errors = []
+    for (prompt, sampling), answer in zip(_requests(rig), answers, strict=True):
+        assert len(answer) == sampling.max_tokens
+        tokens = prompt + tuple(token.id for token in answer)
+        chunk = Chunk(tokens[:-1], 0, tuple(range(200)), sampling, scored=tokens[1:])
+        scores = reference.run(Step((chunk,)))[0].scores[-len(answer) :]
+        errors += [
+            ours.logprob - theirs.logprob for ours, theirs in zip(answer, scores, strict=True)
+        ]
+    worst = np.abs(errors).max()
+    assert worst < 0.03, f"a logprob is off by {worst}"
+    return f"at most {worst:.1e} apart over {len(errors)} tokens"
+
+
+def check_bits(rig: Rig) -> None:
+    run = partial(_serve, rig, deterministic=True)
+    graphs = run().answers
+    assert run(enforce_eager=True).answers == graphs, "graphs and eager steps differ"
+    alone = run(clients=1, max_num_batched_tokens=rig.pick(77, 3)).answers
+    assert alone == graphs, "an answer depends on its batch or its chunks"

@@ -1,0 +1,95 @@
+"""Time the runner's own work in a decode step, with the model and the sampling left out.
+
+python -m benchmarks.runner_host [--seqs 256] [--context 328]
+
+It needs no GPU. On the Triton path it covers the arrays, their staging and the results, and leaves
+out what CUDA takes to accept a launch.
+"""
+
+import argparse
+import os
+import statistics
+import tempfile
+import time
+from itertools import repeat
+from pathlib import Path
+from unittest.mock import patch
+
+os.environ["TRITON_INTERPRET"] = "1"
+
+from benchmarks.gpu_check.rig import TINY, Rig
+from kvrelay.engine import host_steps
+from kvrelay.engine.runner import Runner
+from kvrelay.kernels.triton import sampling
+from kvrelay.models.decoder import Decoder
+from kvrelay.protocol.sampling import Sampling, Token
+from kvrelay.scheduling.step import Chunk, Draw, Step
+
+STEPS = 200
+
+
+class Certain:
+    """In place of the host's sampler."""
+
+    def __init__(self, logits: object) -> None:
+        pass
+
+    def draw(self, *arguments: object) -> Token:
+        return Token(1)
+
+
+def median_step_s(rig: Rig, backend: str, seqs: int, context: int) -> float:
+    """Each sequence follows its chunk of the step before, and takes a new block now and then."""
+    width = (context + STEPS) // 16 + 2
+    config = TINY | {"max_position_embeddings": 16 * width}
+    sizes = {"max_num_seqs": seqs, "max_num_batched_tokens": seqs, "kv_blocks": seqs * width}
+    runner = Runner(rig.settings(config, backend=backend, **sizes))
+    samplings, times_s = [Sampling(STEPS, seed) for seed in range(seqs)], []
+    for step in range(STEPS):
+        chunks = []
+        for index, own in enumerate(samplings):
+            start = context + step + index % 16
+            blocks = tuple(range(index * width, index * width + start // 16 + 1))
+            draws = (Draw(0, (), (0,) * step),)
+            chunks.append(Chunk((0,), start, blocks, own, draws, (), index if step else None))
+        started_s = time.thread_time()
+        results = runner.run(Step(tuple(chunks)))
+        times_s.append(time.thread_time() - started_s)
+        assert all(result.drawn for result in results)
+    return statistics.median(times_s)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seqs", type=int, default=256)
+    parser.add_argument("--context", type=int, default=328)
+    arguments = parser.parse_args()
+
+    def nothing(*arguments: object, **options: object) -> None:
+        pass
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        patch.multiple(
+            Decoder,
+            forward=nothing,
+            compute=lambda self, inputs: self.states(1),
+            head=nothing,
+            logits=lambda self, states: repeat(None),
+        ),
+        patch.multiple(
+            sampling,
+            fill_in=lambda ids, drawn: ids.zero_(),
+            narrow=nothing,
+            choose=lambda logits, adjusted, rules, tokens: tokens.fill_(1),
+            report=nothing,
+        ),
+        patch.object(host_steps, "Distribution", Certain),
+    ):
+        for backend in ("native", "triton"):
+            step_s = median_step_s(Rig(True, Path(folder)), backend, **vars(arguments))
+            print(f"{backend}: {1e3 * step_s:.3f} ms of CPU time a step")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,171 @@
+# Triton reads a kernel's annotations as its own types, so they cannot also serve mypy.
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
+"""Paged attention. One kernel serves prompts and decoding, with a tile to suit each.
+
+A program takes the query heads that share a KV head, for some rows of one sequence, so each key is
+loaded once for all of them. Tiles of keys start at multiples of their size, and one that a row
+cannot see leaves its sums exactly as they were. So with one tile for all, and no context split, a
+row has the same bits in any chunk or batch.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay.kernels.triton.matmul import dot
+from kvrelay.kernels.triton.paging import PIECE_ROWS, TritonPaging
+
+_NO_WINDOW = 2**30
+_LOWEST = tl.constexpr(-1e30)
+"""Where a running peak starts. With minus infinity, an unseen tile would give inf - inf."""
+
+
+def attend(
+    q: Tensor, paging: TritonPaging, layer: int, window: int | None, out: Tensor, fixed_order: bool
+) -> None:
+    _, kv_heads, layers, _, block_size, head_dim = paging.cache.shape
+    heads = q.shape[1] // head_dim
+    group = heads // kv_heads
+    tile_d = max(16, triton.next_power_of_2(head_dim))
+    # Larger heads or numbers take smaller tiles, to stay within a small GPU's shared memory.
+    shrink = max(1, tile_d * q.itemsize // 256)
+    tile_n = max(16, 64 // shrink)
+
+    def launch(pieces: Tensor, rows: int, tile_m: int, partials: Tensor | None) -> None:
+        tiles = triton.cdiv(rows * group, tile_m)
+        _attend[(len(pieces) * tiles * kv_heads,)](
+            *(q, paging.cache, paging.positions, paging.tables, pieces, out, partials),
+            *(
+                tiles,
+                layer,
+                min(window or _NO_WINDOW, _NO_WINDOW),
+                math.log2(math.e) / head_dim**0.5,
+            ),
+            *(group, kv_heads, layers, block_size, head_dim, tile_m, tile_n, tile_d),
+            num_warps=8 if tile_m == 128 else 4,
+            num_stages=3,
+        )
+
+    prompt_tile = max(16, (64 if fixed_order else 128) // shrink)
+    if len(paging.prompts):
+        launch(paging.prompts, PIECE_ROWS, prompt_tile, None)
+    if len(paging.singles) and fixed_order:
+        launch(paging.singles, 1, prompt_tile, None)
+    elif len(paging.singles):
+        # A partial is a head's output for a span, and then the log of that span's total weight.
+        shape = (len(paging.singles), heads, head_dim + 4)
+        partials = torch.empty(shape, dtype=torch.float32, device=q.device)
+        launch(paging.singles, 1, 16, partials)
+        if len(paging.merges):
+            _merge[(len(paging.merges), heads)](
+                partials, paging.merges, out, heads, head_dim, tile_d
+            )
+
+
+@triton.jit(do_not_specialize=["tiles", "layer", "window"])
+def _attend(
+    q,
+    cache,
+    positions,
+    tables,
+    pieces,
+    out,
+    partials,
+    tiles,
+    layer,
+    window,
+    SCALE: tl.constexpr,
+    GROUP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    LAYERS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    TILE_D: tl.constexpr,
+):
+    """A piece's (row, query head) pairs are numbered row by row, and cut into `tiles` tiles."""
+    PLANE: tl.constexpr = BLOCK_SIZE * HEAD_DIM
+    kv_head, tile = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
+    piece = pieces + tile // tiles * 6
+    first_pair, pairs = tile % tiles * TILE_M, tl.load(piece + 1) * GROUP
+    if first_pair >= pairs:
+        return
+    first_row, table = tl.load(piece), tables + tl.load(piece + 2)
+    earliest = tl.load(positions + first_row + first_pair // GROUP)
+    latest = tl.load(positions + first_row + (tl.minimum(first_pair + TILE_M, pairs) - 1) // GROUP)
+    begin = tl.maximum(tl.load(piece + 3), earliest - window + 1)
+    end = tl.minimum(tl.load(piece + 4), latest + 1)
+
+    pair, d = first_pair + tl.arange(0, TILE_M), tl.arange(0, TILE_D)
+    row, head = first_row + pair // GROUP, kv_head * GROUP + pair % GROUP
+    position = tl.load(positions + row, pair < pairs, 0)[:, None]
+    at = ((row.to(tl.int64) * KV_HEADS * GROUP + head) * HEAD_DIM)[:, None] + d[None, :]
+    live = (pair < pairs)[:, None] & (d < HEAD_DIM)[None, :]
+    queries = tl.load(q + at, live, 0.0)
+
+    planes = cache + (kv_head * LAYERS + layer).to(tl.int64) * (2 * PLANE)
+    peak = tl.full((TILE_M,), _LOWEST, tl.float32)
+    total = tl.zeros((TILE_M,), tl.float32)
+    weighted = tl.zeros((TILE_M, TILE_D), tl.float32)
+    for step in range(begin // TILE_N, (end + TILE_N - 1) // TILE_N):
+        n = step * TILE_N + tl.arange(0, TILE_N)
+        # Keys lie along n, where a mask would stop wide loads. Those past the end are read from
+        # the last block, and their scores dropped.
+        block = tl.load(table + tl.minimum(n // BLOCK_SIZE, (end - 1) // BLOCK_SIZE))
+        start, slot = block.to(tl.int64) * (KV_HEADS * LAYERS * 2 * PLANE), n % BLOCK_SIZE
+        keys = tl.load(
+            planes + (start + slot)[None, :] + d[:, None] * BLOCK_SIZE, (d < HEAD_DIM)[:, None], 0.0
+        )
+        scores = dot(queries, keys, tl.zeros((TILE_M, TILE_N), tl.float32)) * SCALE
+        age = position - n[None, :]
+        scores = tl.where((age >= 0) & (age < window), scores, -float("inf"))
+
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        fade, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
+        values = tl.load(
+            planes + (start + PLANE + slot * HEAD_DIM)[:, None] + d[None, :],
+            (n < end)[:, None] & (d < HEAD_DIM)[None, :],
+            0.0,
+        )
+        weighted = dot(weights.to(values.dtype), values, weighted * fade[:, None])
+        peak, total = new_peak, total * fade + tl.sum(weights, 1)
+
+    total = tl.where(total == 0, 1.0, total)  # A span may lie wholly before the window.
+    result = weighted / total[:, None]
+    if partials is not None:
+        partial = tl.load(piece + 5)
+        if partial >= 0:
+            line = partials + (partial * KV_HEADS * GROUP + head) * (HEAD_DIM + 4)
+            tl.store(line[:, None] + d[None, :], result, live)
+            tl.store(line + HEAD_DIM, peak + tl.log2(total), pair < pairs)
+            return
+    tl.store(out + at, result, live)
+
+
+@triton.jit
+def _merge(
+    partials, merges, out, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, TILE_D: tl.constexpr
+):
+    merge, head = merges + 3 * tl.program_id(0), tl.program_id(1)
+    count = tl.load(merge + 2)
+    if count == 0:
+        return
+    first, d = tl.load(merge + 1), tl.arange(0, TILE_D)
+    peak = tl.full((), _LOWEST, tl.float32)
+    total = tl.zeros((), tl.float32)
+    weighted = tl.zeros((TILE_D,), tl.float32)
+    for start in range(0, count, 16):
+        part = start + tl.arange(0, 16)
+        line = partials + ((first + part) * HEADS + head) * (HEAD_DIM + 4)
+        logs = tl.load(line + HEAD_DIM, part < count, -float("inf"))
+        results = tl.load(line[:, None] + d[None, :], (part < count)[:, None] & (d < HEAD_DIM), 0.0)
+        new_peak = tl.maximum(peak, tl.max(logs, 0))
+        fade, weights = tl.exp2(peak - new_peak), tl.exp2(logs - new_peak)
+        weighted = weighted * fade + tl.sum(results * weights[:, None], 0)
+        peak, total = new_peak, total * fade + tl.sum(weights, 0)
+    at = (tl.load(merge).to(tl.int64) * HEADS + head) * HEAD_DIM + d
+    tl.store(out + at, weighted / total, d < HEAD_DIM)

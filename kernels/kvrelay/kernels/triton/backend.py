@@ -1,0 +1,107 @@
+"""The op interface on Triton kernels and cuBLAS."""
+
+import os
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor
+
+from kvrelay.kernels.backend import Floats, Indices, Placement, Reduce
+from kvrelay.kernels.reference import TorchMatrix
+from kvrelay.kernels.triton import attention, matmul, paging, rowwise
+from kvrelay.kernels.triton.link import Link
+from kvrelay.kernels.triton.paging import Plan, TritonPaging
+
+# Decode attention splits contexts until it has about this many programs for each processor.
+_PROGRAMS_PER_PROCESSOR = 8
+
+
+class TritonBackend:
+    """Implements `Backend`. Weights, activations and the cache all have `dtype`.
+
+    No op waits for the device, and none checks an index: a bad one would end the process. Indices
+    may be tensors on the device, and then the ops can be captured in a graph.
+    """
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, deterministic: bool = False
+    ) -> None:
+        """Raises ValueError for a GPU that is too old."""
+        if device.type == "cuda" and (version := torch.cuda.get_device_capability(device)) < (8, 0):
+            raise ValueError(
+                f"the Triton kernels need compute capability 8.0, but {device} has "
+                f"{version[0]}.{version[1]}: use --backend torch"
+            )
+        # Triton 3.9 warns that it will stop fusing multiplications and additions unless asked to.
+        os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
+        self.device = device
+        self.kv_dtype = dtype
+        self.threads = 1
+        self.asynchronous = True
+        self.link = Link(device)
+        self._deterministic = deterministic
+        self.add_rms_norm = rowwise.add_rms_norm
+        self.silu_mul = rowwise.silu_mul
+        self.rotate_and_store = rowwise.rotate_and_store
+
+    @property
+    def description(self) -> str:
+        return f"{'deterministic ' if self._deterministic else ''}triton kernels, {self.link.name}"
+
+    def weight_bytes(self, dtype: torch.dtype) -> int:
+        return self.kv_dtype.itemsize
+
+    def pack(self, weight: Tensor, bias: Tensor | None) -> TorchMatrix:
+        def copy(tensor: Tensor) -> Tensor:
+            return tensor.to(self.device, self.kv_dtype, copy=True).contiguous()
+
+        return TorchMatrix(copy(weight), None if bias is None else copy(bias))
+
+    def upload(self, values: Floats) -> Tensor:
+        return torch.tensor(values, device=self.device)
+
+    def empty(self, rows: int, width: int) -> Tensor:
+        return torch.zeros(rows, width, dtype=self.kv_dtype, device=self.device)
+
+    def download(self, x: Tensor) -> Floats:
+        return x.float().cpu().numpy()
+
+    def plan(self, cache: Tensor, placement: Placement, padded_rows: int | None = None) -> Plan:
+        """The host's half of `page`. Only a batch of one row a sequence can be padded."""
+        _, kv_heads, _, _, block_size, _ = cache.shape
+        spare = _PROGRAMS_PER_PROCESSOR * self.link.processors // kv_heads
+        spare = 0 if self._deterministic else spare
+        plan = paging.plan(placement, block_size, spare)
+        return plan if padded_rows is None else paging.pad(plan, padded_rows, spare)
+
+    def page(self, cache: Tensor, placement: Placement) -> TritonPaging:
+        with self.link.current():
+            return TritonPaging(cache, *self.link.send(self.plan(cache, placement)))
+
+    def queue(self) -> AbstractContextManager[object]:
+        return self.link.current()
+
+    def embed(self, table: TorchMatrix, ids: Indices | Tensor, out: Tensor) -> None:
+        torch.index_select(table.weight, 0, self._index(ids), out=out)
+
+    def linear(self, x: Tensor, matrix: TorchMatrix, out: Tensor) -> None:
+        if self._deterministic:
+            matmul.linear(x, matrix.weight, matrix.bias, out)
+        elif matrix.bias is None:
+            torch.mm(x, matrix.weight.T, out=out)
+        else:
+            torch.addmm(matrix.bias, x, matrix.weight.T, out=out)
+
+    def attend(
+        self, q: Tensor, paging: TritonPaging, layer: int, window: int | None, out: Tensor
+    ) -> None:
+        attention.attend(q, paging, layer, window, out, fixed_order=self._deterministic)
+
+    def keep_rows(self, x: Tensor, rows: Indices | Tensor) -> None:
+        x[: len(rows)] = x.index_select(0, self._index(rows))
+
+    def reduce(self, x: Tensor, across_ranks: Reduce) -> None:
+        across_ranks(x)
+
+    def _index(self, indices: Indices | Tensor) -> Tensor:
+        return indices if isinstance(indices, Tensor) else self.link.send([indices])[0]

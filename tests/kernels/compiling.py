@@ -1,0 +1,82 @@
+"""Compile the kernels for a GPU that is not here, as the backend would launch them.
+
+python -m tests.kernels.compiling 90 prints a line of JSON for each. Triton must not interpret.
+"""
+
+import json
+import re
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from benchmarks.gpu_check.kernels import Heads, Sequences
+from kvrelay.kernels.triton import TritonBackend, sampling
+
+CPU = torch.device("cpu")
+
+
+def compile_for(capability):
+    target = GPUTarget("cuda", capability, 32)
+    driver = SimpleNamespace(
+        get_current_target=lambda: target,
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    run, kernels = JITFunction.run, {}
+
+    def only_compile(self, *arguments, warmup, **options):
+        kernel = run(self, *arguments, warmup=True, **options)
+        kernels[kernel.hash] = kernel
+
+    JITFunction.run = only_compile
+    launch_all()
+    return kernels.values()
+
+
+def attend(ops, shape, norm=None):
+    data = Sequences(ops, shape, (20, 300))
+    q = data.store(ops.empty(len(data.rows), data.width), (norm, norm))
+    for rows in (data.rows, data.rows[:17], data.last_rows, data.last_rows[1:]):
+        data.attend(q, rows, None if len(rows) > 1 else 64)
+
+
+def launch_all():
+    """Llama 3 8B's sizes in bf16, and smaller heads in fp16. Each op gets batches of many sizes."""
+    ops, fixed = TritonBackend(CPU, torch.bfloat16), TritonBackend(CPU, torch.bfloat16, True)
+    attend(ops, Heads(32, 8, 128, 16))
+    attend(fixed, Heads(32, 8, 128, 16))
+    attend(TritonBackend(CPU, torch.float16), Heads(9, 3, 64, 16), torch.ones(64))
+    matrix = fixed.pack(torch.zeros(256, 4096), torch.zeros(256))
+    for rows in (1, 3, 16):
+        x, logits = ops.empty(rows, 4096), ops.empty(rows, 128256)
+        ops.add_rms_norm(x, x, torch.ones(4096), 1e-5, x)
+        ops.silu_mul(ops.empty(rows, 28672), ops.empty(rows, 14336))
+        fixed.linear(x, matrix, ops.empty(rows, 256))
+        rules = torch.zeros(rows, 8, dtype=torch.float64)
+        tokens, adjusted = torch.zeros(rows, dtype=torch.int32), logits.float()
+        sampling.fill_in(tokens, tokens)
+        sampling.narrow(adjusted, rules, by_mass=False)
+        sampling.narrow(adjusted, rules, by_mass=True)
+        sampling.choose(logits, adjusted, rules, tokens)
+        sampling.report(logits, rules, tokens, rules.new_empty(rows, 2 * rows))
+
+
+def describe(kernel):
+    ptx = kernel.asm["ptx"]
+    return {
+        "name": kernel.name,
+        "cubin_bytes": len(kernel.asm["cubin"]),
+        "shared_bytes": kernel.metadata.shared,
+        "tensor_cores": "mma" in ptx,
+        "narrow_loads": len(re.findall(r"ld\.global\S*\.[bu]16 ", ptx)),
+    }
+
+
+if __name__ == "__main__":
+    for kernel in compile_for(int(sys.argv[1])):
+        print(json.dumps(describe(kernel)))
