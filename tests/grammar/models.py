@@ -67,6 +67,8 @@ class Model:
         self.grammars = Grammars(folder, self.served.vocab_size)
 
     def job(self, **fields):
+        if self.flavour == "plain":  # So that every flavour passes the same tests.
+            fields.setdefault("parallel_tool_calls", True)
         return chat_job(self.served, parse(json.dumps({"messages": [USER]} | fields).encode()))
 
     def prompt(self, **fields):

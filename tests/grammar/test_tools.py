@@ -54,6 +54,11 @@ def test_without_parallel_calls_the_first_ends_the_answer(any_model):
     assert result == answer(None, ("weather", OSLO))
 
 
+def test_calls_are_parallel_by_default_only_if_the_template_knows_tools(any_model):
+    fields = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": None}
+    assert any_model.allows(two_calls(any_model), **fields) == (any_model.flavour != "plain")
+
+
 def test_a_call_that_is_cut_short_does_not_finish_as_one(any_model):
     text = any_model.call("weather", OSLO)
     for fields, finish in (({}, "length"), ({"stop": "Os"}, "stop")):

@@ -128,7 +128,7 @@ def chat_job(model: ServedModel, fields: dict[str, Any]) -> Job:
     sampling = _sampling(model, body, body.top_logprobs if body.logprobs else None, echo=False)
     conversation = Conversation.parse(fields)
     text = model.template.render(conversation)
-    rule, use = text_rule(body), tool_use(conversation)
+    rule, use = text_rule(body), tool_use(conversation, trained=model.template.knows_tools)
     thought = model.template.thought(conversation, text)
     sampling = structs.replace(sampling, grammar=grammar_for(model, rule, use, thought))
     which = "the conversation"

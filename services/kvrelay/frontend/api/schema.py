@@ -236,7 +236,7 @@ class Conversation(Body, kw_only=True):
     add_special_tokens: bool = False
     tools: _Tools = []
     tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
-    parallel_tool_calls: bool = True
+    parallel_tool_calls: bool | None = None
     reasoning_effort: Literal["none"] | None = None
 
 

@@ -61,6 +61,7 @@ class ChatTemplate:
         self._reasons = THINK in (self._source or "") or END_THINK in (self._source or "")
         self._own_format = self._probe([{"type": "function", "function": _PROBE_FUNCTION}])
         self._own_format_without_tools = self._own_format and self._probe([])
+        self.knows_tools = self._own_format is not None
         self.call_format = self._own_format or HERMES
 
     def _probe(self, tools: list[dict[str, Any]]) -> CallFormat | None:
@@ -92,7 +93,7 @@ class ChatTemplate:
         if continues and conversation.add_generation_prompt:
             raise invalid("continue_final_message", "it excludes add_generation_prompt")
         turns = [_turn(m, f"messages[{i}]") for i, m in enumerate(conversation.messages)]
-        use = tool_use(conversation)
+        use = tool_use(conversation, trained=self.knows_tools)
         tools = use.descriptions() if use else []
         own_format = self._own_format if tools else self._own_format_without_tools
         if own_format is LLAMA:

@@ -49,8 +49,8 @@ class ToolUse:
         return described
 
 
-def tool_use(conversation: Conversation) -> ToolUse | None:
-    """None if the answer can hold no call."""
+def tool_use(conversation: Conversation, *, trained: bool) -> ToolUse | None:
+    """None if the answer can hold no call. `trained` says whether the model knows its format."""
     offered = tuple(function_of(tool, f"tools[{i}]") for i, tool in enumerate(conversation.tools))
     indices: dict[str, int] = {}
     for index, function in enumerate(offered):
@@ -63,6 +63,8 @@ def tool_use(conversation: Conversation) -> ToolUse | None:
         return indices[name]
 
     choice, parallel = conversation.tool_choice, conversation.parallel_tool_calls
+    if parallel is None:
+        parallel = trained  # Any other model tends to repeat its call for as long as it may.
     if isinstance(choice, str):
         mode, allowed = choice, set(indices.values())
     elif choice.type != "allowed_tools":
