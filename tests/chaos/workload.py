@@ -42,6 +42,12 @@ def _request(number, rng, shared):
         "stop": rng.sample(_STOPS, 2),
     }
     body |= {name: value for name, value in optional.items() if rng.random() < 0.3}
+    if rng.random() < 0.1:  # A grammar decides by itself where the answer may end.
+        body |= {
+            "guided_regex": "[A-Z][a-z ]{20,90}[0-9]{30}",
+            "min_tokens": 0,
+            "ignore_eos": False,
+        }
     if rng.random() < 0.6:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
     top = rng.choice([None, None, 0, 2])

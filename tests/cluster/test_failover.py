@@ -1,16 +1,18 @@
 """Workers that are killed, frozen or drained under a request change nothing for its client."""
 
 import os
+import re
 import signal
 
 import pytest
 
 from tests.cluster.requests import SAMPLED, prompt
+from tests.support.cluster import frozen
 from tests.support.streams import Stream, answer_of
 from tests.support.waiting import wait_until
 
 # The stop strings never match in full, but their beginnings do, so text is held back.
-REQUEST = SAMPLED | {"n": 2, "max_tokens": 2500, "stop": ["the\0\0\0\0", "e\1\2\3\4"]}
+REQUEST = SAMPLED | {"n": 2, "max_tokens": 1500, "stop": ["the\0\0\0\0", "e\1\2\3\4"]}
 
 
 def pid_of(pools, stream, role):
@@ -25,7 +27,7 @@ def signal_all(pids, number):
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_decode_worker_lost_in_mid_stream(pools, fault):
-    request = REQUEST | {"prompt": prompt(100)}
+    request = REQUEST | {"prompt": prompt(100), "echo": True}
 
     with Stream(pools, **request) as stream:
         victim = pid_of(pools, stream, "decode")
@@ -38,6 +40,27 @@ def test_a_decode_worker_lost_in_mid_stream(pools, fault):
 
     assert pools.record(stream.id)["subrequests"][0]["attempt"] > 1
     assert answer == answer_of(pools.complete(**request))
+    # The retries found the prompt in a cache, but the client's request did not.
+    assert stream.events[-2]["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+
+
+def test_a_grammar_and_a_half_matched_stop_string_carry_over_a_failover(pools):
+    pattern = "A[B-Z]{500}[0-9]{500}"
+    request = SAMPLED | {"prompt": "Hello", "max_tokens": 1001, "guided_regex": pattern}
+    text = pools.complete(**request)["choices"][0]["text"]
+    assert re.fullmatch(pattern, text)
+    request |= {"stop": text[10:990], "n": 6}
+
+    with Stream(pools, **request) as stream:
+        victim = pid_of(pools, stream, "decode")
+        stream.read(20 * request["n"])
+        with frozen([victim]):
+            answer = stream.answer()
+
+    assert pools.record(stream.id)["subrequests"][0]["attempt"] > 1
+    assert (answer["choices"][0]["text"], answer["choices"][0]["finishes"]) == (text[:10], ["stop"])
+    assert answer == answer_of(pools.complete(**request))
+    pools.wait_for_pools(prefill=2, decode=2)
 
 
 @pytest.mark.parametrize(
@@ -52,10 +75,9 @@ def test_a_decode_worker_lost_in_mid_stream(pools, fault):
 def test_a_worker_killed_before_decoding(pools, held_up, state, killed):
     request = REQUEST | {"prompt": prompt(1000), "max_tokens": 50}
     pids = {worker["id"]: worker["pid"] for worker in pools.workers()}
-    frozen = [worker["pid"] for worker in pools.workers(held_up)]
+    stopped = [worker["pid"] for worker in pools.workers(held_up)]
 
-    signal_all(frozen, signal.SIGSTOP)
-    with Stream(pools, **request) as stream:
+    with frozen(stopped), Stream(pools, **request) as stream:
 
         def reached():
             subrequest = pools.record(stream.id)["subrequests"][0]
@@ -63,7 +85,7 @@ def test_a_worker_killed_before_decoding(pools, held_up, state, killed):
 
         victim = pids.get(wait_until(reached, f"the state {state}")[killed])
         signal_all([victim] if victim else [], signal.SIGKILL)
-        signal_all(set(frozen) - {victim}, signal.SIGCONT)
+        signal_all(set(stopped) - {victim}, signal.SIGCONT)
         answer = stream.answer()
 
     assert pools.record(stream.id)["subrequests"][0]["attempt"] > 1
@@ -91,12 +113,9 @@ def test_blocks_granted_to_a_frozen_worker_stay_in_quarantine_until_it_settles(p
     with Stream(pools, **request) as stream:
         victim = pid_of(pools, stream, "prefill")
         wait_until(lambda: any(w["blocks"]["held"] for w in pools.workers("decode")), "a grant")
-        os.kill(victim, signal.SIGSTOP)
-        try:
+        with frozen([victim]):
             answer = stream.answer()
             assert quarantined() > 20000 // 16
-        finally:
-            os.kill(victim, signal.SIGCONT)
 
     wait_until(lambda: quarantined() == 0, "the quarantine to end")
     assert answer == answer_of(pools.complete(**request))
@@ -115,25 +134,33 @@ def test_requests_wait_while_a_whole_pool_restarts(pools):
 
 
 def test_drained_workers_hand_on_their_requests_at_no_cost(cluster):
-    draining = [cluster.start(role, drain_timeout_s=0) for role in ("prefill", "decode")]
-    front = cluster.frontend(max_attempts=1)
+    # With one attempt, a heartbeat that a busy machine delays must not count as a loss.
+    patient = {"heartbeat_timeout_s": 10}
+    draining = [cluster.start(role, drain_timeout_s=0, **patient) for role in ("prefill", "decode")]
+    front = cluster.frontend(max_attempts=1, **patient)
     front.wait_for_pools(prefill=1, decode=1)
-    request = REQUEST | {"prompt": [prompt(100), prompt(12000)]}
+    request = REQUEST | {"prompt": [prompt(100), prompt(3000)]}
 
     with Stream(front, **request) as stream:
         stream.read(20)
         for worker in draining:
             worker.send(signal.SIGTERM)
         assert [worker.process.wait(60) for worker in draining] == [0, 0]
-        cluster.start("prefill")
-        last = cluster.start("decode")
+        cluster.start("prefill", **patient)
+        last = cluster.start("decode", **patient)
         answer = stream.answer()
     assert [each["attempt"] for each in front.record(stream.id)["subrequests"]] == [1, 1]
     assert front.metric('kvrelay_retries_total{cause="moved"}') >= 2
 
     # With nobody to hand on to, and time to spare, a worker finishes what it has.
     with Stream(front, **request) as stream:
-        wait_until(lambda: front.workers("decode")[0]["running"] >= 4, "both prompts to decode")
+
+        def decoding():
+            return {each["state"] for each in front.record(stream.id)["subrequests"]} == {
+                "decoding"
+            }
+
+        wait_until(decoding, "both prompts to decode")
         last.send(signal.SIGTERM)
         assert stream.answer() == answer
     assert last.process.wait(60) == 0

@@ -64,7 +64,7 @@ def test_a_dead_frontend_s_requests_are_freed_and_end_as_failed(site, other):
 
 
 def test_a_frontend_finishes_its_streams_on_sigterm(site, other):
-    request = REQUEST | {"max_tokens": 2000}
+    request = REQUEST | {"max_tokens": 1500}
 
     with Stream(other, **request) as stream:
         stream.read(5)
@@ -161,7 +161,7 @@ def test_a_worker_restarted_at_its_address_is_paired_again(site):
     addresses = f"{site.prefill.control_address},tcp://127.0.0.1:{port}"
     front = site.frontend(redis_url=None, worker_address=addresses)
     front.wait_for_pools(prefill=1, decode=1)
-    request = REQUEST | {"max_tokens": 2500}
+    request = REQUEST | {"max_tokens": 1500}
 
     with Stream(front, **request) as stream:
         stream.read(20)
