@@ -111,6 +111,13 @@ def test_impossible_settings_are_refused(folder: Path, monkeypatch: pytest.Monke
     assert "KVRELAY_CPU_ISA is mmx" in refusal(folder)
 
 
+def test_triton_on_the_cpu_needs_its_interpreter(
+    folder: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    assert "needs --device cuda, or TRITON_INTERPRET=1" in refusal(folder, backend="triton")
+
+
 def test_too_little_memory_is_noticed_before_any_weight_is_read(
     folder: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:

@@ -3,8 +3,7 @@
 import pytest
 
 from kvrelay.runtime.errors import StartupError
-from kvrelay.transport.mover import check_allocator
-from kvrelay.transport.ucx import Choice
+from kvrelay.transport.ucx import Choice, check_allocator
 
 TABLES = """
 | w intra-node cfg#1 | remote memory write by ucp_put*(multi) from cuda/GPU0 to cuda/dev[0] |

@@ -16,7 +16,7 @@ _USABLE_SHARE = 0.9
 # What a worker holds on a GPU besides its tensors: the CUDA context, compiled kernels, cuBLAS's
 # workspace, graphs and UCX's buffers; and NCCL's, if there are several ranks.
 _GPU_OVERHEAD_BYTES, _NCCL_BYTES = 3 << 29, 1 << 30
-_SAMPLING_BYTES_PER_LOGIT = 16
+_SAMPLING_BYTES_PER_LOGIT, _MOST_LOGITS = 16, 1 << 26
 
 
 def free_host_bytes(root: Path = Path("/")) -> int:
@@ -70,7 +70,7 @@ def size_pool(
 
 
 def gpu_headroom_bytes(max_seqs: int, vocab_size: int, ranks: int) -> int:
-    sampling = max_seqs * vocab_size * _SAMPLING_BYTES_PER_LOGIT
+    sampling = min(max_seqs * vocab_size, _MOST_LOGITS) * _SAMPLING_BYTES_PER_LOGIT
     return _GPU_OVERHEAD_BYTES + sampling + (_NCCL_BYTES if ranks > 1 else 0)
 
 

@@ -1,6 +1,7 @@
 """From settings to a model in memory. Whatever can be refused is refused before it is loaded."""
 
 import hashlib
+import logging
 import math
 import os
 import sys
@@ -32,6 +33,8 @@ from kvrelay.models.shard import WHOLE, Shard, check_divisible
 from kvrelay.models.weights import CheckpointWeights, DummyWeights, Weights
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import EngineSettings
+
+log = logging.getLogger(__name__)
 
 # Raise this when the bytes of a block come to mean something else.
 _BLOCK_LAYOUT_VERSION = 1
@@ -267,6 +270,6 @@ def _progress(label: str, total: int, team: Team) -> Iterator[Callable[[int], No
         done += amount
         if done == total or time.monotonic() - reported_s >= _LOG_INTERVAL_S:
             reported_s = time.monotonic()
-            print(f"{label}: {100 * done // total}%", file=sys.stderr, flush=True)
+            log.info("%s: %d%%", label, 100 * done // total)
 
     yield advance

@@ -17,15 +17,13 @@ Before any block moves, the sender makes two trial writes between scratch buffer
 transport UCX has chosen and how fast it is, and the sender tells the receiver with every answer.
 """
 
-import contextlib
 import logging
 import math
-import os
 import queue
-import re
 import struct
 import time
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -47,7 +45,7 @@ from kvrelay.protocol.actions import (
 )
 from kvrelay.runtime.errors import StartupError
 from kvrelay.transport.names import TCP, UNKNOWN
-from kvrelay.transport.ucx import ucx_log
+from kvrelay.transport.ucx import Choice, ucx_log
 
 log = logging.getLogger(__name__)
 
@@ -106,17 +104,10 @@ class _Remote:
     heard: bool = False
     broke_s: float | None = None
     transfers: list[_Transfer] = field(default_factory=list)
-    trials: int = 0
+    started: int = 0
+    """How many transfers, of which the first are the trials."""
     transport: str | None = None
     path: _Path | None = None
-
-
-def check_allocator() -> None:
-    """UCX shares GPU memory by its allocation's IPC handle, which only cudaMalloc's memory has."""
-    for variable in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
-        options = os.environ.get(variable, "").replace(" ", "")
-        if found := re.search("expandable_segments:True|backend:cudaMallocAsync", options):
-            raise StartupError(f"NIXL cannot share the KV pool with {found[0]} in {variable}")
 
 
 class Mover:
@@ -188,7 +179,7 @@ class Mover:
         while True:
             busy = any(remote.transfers for remote in self._remotes.values())
             poll_s = min(poll_s * 1.5, _BUSY_POLL_S if busy else _SLOWEST_POLL_S)
-            with contextlib.suppress(queue.Empty):
+            with suppress(queue.Empty):
                 action = self._actions.get(timeout=poll_s)
                 poll_s = _QUICKEST_POLL_S
                 if isinstance(action, Connect):
@@ -276,6 +267,9 @@ class Mover:
         size = len(sources) * span_bytes
         telling = not remote.transfers and size >= math.prod(self._trial_shape(remote))
         transfer = _Transfer(None, write, 0, 0.0)
+        # The first real write is watched too, in case UCX treats the pool unlike the scratch.
+        remote.started += 1
+        watch = self._ucx.watch() if remote.started <= _TRIALS + 1 else nullcontext(Choice([]))
         try:
             handle = self._nixl.createXferReq(
                 nixl.NIXL_WRITE,
@@ -285,7 +279,7 @@ class Mover:
                 _LANDED + _NOTICE.pack(write.room, write.index) if write else b"",
                 [],
             )
-            with self._ucx.watch() as choice:
+            with watch as choice:
                 transfer = _Transfer(handle, write, size if telling else 0, time.monotonic())
                 self._nixl.postXferReq(handle, b"")
         except _ERRORS as error:
@@ -324,14 +318,13 @@ class Mover:
             log.warning("a write to %s failed: %s", remote.id, error)
             remote.broke_s = time.monotonic()
         if transfer.handle is not None:
-            with contextlib.suppress(*_ERRORS):
+            with suppress(*_ERRORS):
                 self._nixl.releaseXferReq(transfer.handle)
         if write := transfer.write:
             self._emit(Written(write.room, write.index, ok=error is None))
 
     def _measure(self, remote: _Remote, transfer: _Transfer) -> None:
-        remote.trials += transfer.write is None
-        if remote.trials < _TRIALS:
+        if remote.started < _TRIALS:
             return
         rate = transfer.timed_bytes / (time.monotonic() - transfer.started_s)
         if before := remote.path:
@@ -364,7 +357,7 @@ class Mover:
             self._answer(remote)
         elif kind == _ANSWER:
             if not self._sends:
-                with contextlib.suppress(msgspec.DecodeError):
+                with suppress(msgspec.DecodeError):
                     remote.path = msgspec.msgpack.decode(body, type=_Path)
             self._report(remote)
 
@@ -396,7 +389,7 @@ class Mover:
         if remote.transfers or time.monotonic() - broke_s < DRAIN_S:
             return
         del self._remotes[remote.id]
-        with contextlib.suppress(*_ERRORS):
+        with suppress(*_ERRORS):
             self._nixl.invalidateRemoteMD(remote.id)
         if remote.heard:
             self._gone.add(remote.id)

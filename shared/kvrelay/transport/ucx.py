@@ -22,6 +22,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from kvrelay.runtime.errors import StartupError
 from kvrelay.transport.names import combine
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,14 @@ _TABLE = re.compile(r"^(\[[^]]*\]\s*)*[|+]")
 _MESSAGE = re.compile(r"UCX\s+(\w+)\s+(.*)")
 _LEVELS = {"FATAL": logging.ERROR, "ERROR": logging.ERROR, "WARN": logging.WARNING}
 _KEPT_BYTES = 1 << 20
+
+
+def check_allocator() -> None:
+    """UCX shares GPU memory by its allocation's IPC handle, which only cudaMalloc's memory has."""
+    for variable in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+        options = os.environ.get(variable, "").replace(" ", "")
+        if found := re.search("expandable_segments:True|backend:cudaMallocAsync", options):
+            raise StartupError(f"NIXL cannot share the KV pool with {found[0]} in {variable}")
 
 
 @dataclass(frozen=True, slots=True)

@@ -31,7 +31,7 @@ from kvrelay.protocol.actions import MoverAction, MoverEvent
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import EngineSettings
 from kvrelay.scheduling.step import ChunkResult, Step
-from kvrelay.transport.mover import check_allocator
+from kvrelay.transport.ucx import check_allocator
 
 RANK_PATIENCE = 4
 """In heartbeat timeouts. A wrong verdict costs a restart, not just a retry."""
