@@ -16,6 +16,7 @@ _OPTIONAL = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
     "chat_template.json",
 ]
 
