@@ -45,11 +45,12 @@ def median_step_s(rig: Rig, backend: str, seqs: int, context: int) -> float:
     sizes = {"max_num_seqs": seqs, "max_num_batched_tokens": seqs, "kv_blocks": seqs * width}
     runner = Runner(rig.settings(config, backend=backend, **sizes))
     samplings, times_s = [Sampling(STEPS, seed) for seed in range(seqs)], []
+    pool = list(range(runner.num_blocks))
     for step in range(STEPS):
         chunks = []
         for index, own in enumerate(samplings):
             start = context + step + index % 16
-            blocks = tuple(range(index * width, index * width + start // 16 + 1))
+            blocks = tuple(pool[index * width : index * width + start // 16 + 1])
             draws = (Draw(0, (), (0,) * step),)
             chunks.append(Chunk((0,), start, blocks, own, draws, (), index if step else None))
         started_s = time.thread_time()

@@ -57,7 +57,7 @@ def launch_all():
         ops.add_rms_norm(x, x, torch.ones(4096), 1e-5, x)
         ops.silu_mul(ops.empty(rows, 28672), ops.empty(rows, 14336))
         fixed.linear(x, matrix, ops.empty(rows, 256))
-        rules = torch.zeros(rows, 8, dtype=torch.float64)
+        rules = torch.zeros(rows, sampling.RULE_WIDTH.value, dtype=torch.float64)
         tokens, adjusted = torch.zeros(rows, dtype=torch.int32), logits.float()
         sampling.fill_in(tokens, tokens)
         sampling.narrow(adjusted, rules, by_mass=False)

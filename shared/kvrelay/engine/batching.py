@@ -1,14 +1,12 @@
 """From a step's chunks to arrays.
 
-This runs for every sequence in every step, so loops over chunks are left to `map` and to numpy.
+This runs for every sequence in every step, so it takes a field of all chunks at a time.
 """
 
-from array import array
-from collections.abc import Iterable, Sequence
+import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import chain, repeat
-from operator import attrgetter
+from itertools import chain
 
 import numpy as np
 from msgspec.structs import replace
@@ -16,8 +14,6 @@ from msgspec.structs import replace
 from kvrelay.kernels.backend import Indices, Placement
 from kvrelay.models.decoder import Batch
 from kvrelay.scheduling.step import Chunk
-
-_FIELDS = attrgetter("tokens", "start", "blocks", "draws", "scored", "follows")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +24,8 @@ class Layout:
     """Those with an error have been emptied."""
     errors: dict[int, str]
     """By chunk."""
+    decoding: bool
+    """Whether every chunk is one token and one draw. Chunks, rows and picks are then the same."""
     batch: Batch
     bounds: Indices
     """[chunks + 1]: where each chunk's picks start."""
@@ -49,7 +47,7 @@ def failure(cause: object) -> str:
 
 def pack_ids(ids: Sequence[int]) -> bytes:
     """As int32."""
-    return array("i", ids).tobytes()
+    return struct.pack(f"{len(ids)}i", *ids)
 
 
 class Batcher:
@@ -60,19 +58,21 @@ class Batcher:
         self._num_blocks = num_blocks
         self._vocab_size = vocab_size
         self._context_len = context_len
-        # A table changes once in a block's worth of steps, and is quicker to find than to convert.
-        self._pack_table = lru_cache(2 * max_seqs)(pack_ids)
+        self._most_tables = 4 * max_seqs
+        # A table changes once in a block's worth of steps, and is quicker to compare than to pack.
+        self._tables: dict[int, tuple[tuple[int, ...], bytes]] = {}
+        """By last block."""
 
     def lay_out(self, chunks: Sequence[Chunk]) -> Layout:
         """Every index in the result is within bounds: on a GPU, a bad one ends the process."""
         try:
             return self._build(chunks, {})
-        except (ValueError, OverflowError):
+        except (ValueError, struct.error):
             errors = {}
             for index, chunk in enumerate(chunks):
                 try:
                     self._build([chunk], {})
-                except (ValueError, OverflowError) as error:
+                except (ValueError, struct.error) as error:
                     errors[index] = failure(error)
         emptied = [
             replace(chunk, tokens=(), start=0, blocks=(), draws=(), scored=(), follows=None)
@@ -83,54 +83,71 @@ class Batcher:
         return self._build(emptied, errors)
 
     def _build(self, chunks: Sequence[Chunk], errors: dict[int, str]) -> Layout:
-        columns = zip(*map(_FIELDS, chunks), strict=True) if chunks else repeat((), 6)
-        tokens, starts, blocks, draws, scored, follows = columns
-        start = _indices(starts)
-        lengths, widths, drawing, scoring = (
-            _indices(map(len, column)) for column in (tokens, blocks, draws, scored)
-        )
-        if np.count_nonzero(lengths) + len(errors) < len(chunks) or (scoring > lengths).any():
-            raise ValueError("a chunk has too few tokens")
-        if (start + lengths > widths * self._block_size).any():
-            raise ValueError("a chunk has too few blocks")
+        starts = indices([chunk.start for chunk in chunks])
+        followed = indices([-1 if chunk.follows is None else chunk.follows for chunk in chunks])
+        tokens = [
+            c.tokens[0] for c in chunks if len(c.tokens) == 1 == len(c.draws) and not c.scored
+        ]
+        if decoding := len(tokens) == len(chunks):
+            first_rows = bounds = np.arange(len(chunks) + 1, dtype=np.int32)
+            sequences = wanted = owners = sources = first_rows[:-1]
+            positions, given = starts, np.full(len(chunks), -1, np.int32)
+        else:
+            lengths = indices([len(chunk.tokens) for chunk in chunks])
+            scoring = indices([len(chunk.scored) for chunk in chunks])
+            if np.count_nonzero(lengths) + len(errors) < len(chunks) or (scoring > lengths).any():
+                raise ValueError("a chunk has too few tokens")
+            tokens = [*chain.from_iterable([chunk.tokens for chunk in chunks])]
+            first_rows, sequences, offsets = _spread(lengths)
+            positions = starts[sequences] + offsets
 
-        width = int(widths.max(initial=1))
-        padded = map(bytes.ljust, map(self._pack_table, blocks), repeat(4 * width), repeat(b"\0"))
-        tables = np.frombuffer(bytearray().join(padded), np.int32).reshape(-1, width)
-        ids = _indices(chain.from_iterable(tokens))
-        first_rows, sequences, offsets = _spread(lengths)
-        positions = start[sequences] + offsets
-        _check(tables, self._num_blocks, "a block is outside the pool")
+            bounds, owners, ranks = _spread(scoring + indices([len(c.draws) for c in chunks]))
+            is_score, given = ranks < scoring[owners], np.full(len(owners), -1, np.int32)
+            given[is_score] = indices([token for chunk in chunks for token in chunk.scored])
+            _check(given[is_score], self._vocab_size, "a scored token is outside the vocabulary")
+            rows = np.where(is_score, first_rows[owners] + ranks, first_rows[owners + 1] - 1)
+            wanted = np.unique(rows)
+            sources = wanted.searchsorted(rows).astype(np.int32)
+
+        ids = indices(tokens)
         _check(ids, self._vocab_size, "a token is outside the vocabulary")
         _check(positions, self._context_len, "a position is outside the context")
-
-        bounds, owners, ranks = _spread(scoring + drawing)
-        rows, given = first_rows[owners + 1] - 1, np.full(len(owners), -1, np.int32)
-        if scoring.any():
-            is_score = ranks < scoring[owners]
-            rows[is_score] = (first_rows[owners] + ranks)[is_score]
-            given[is_score] = scored_ids = _indices(chain.from_iterable(scored))
-            _check(scored_ids, self._vocab_size, "a scored token is outside the vocabulary")
-        is_new = np.ones(len(rows), np.bool_)
-        is_new[1:] = rows[1:] != rows[:-1]
-
-        followed = _indices([-1 if index is None else index for index in follows])
-        follower = followed >= 0
+        batch = Batch(ids, self._place(chunks, sequences, positions), wanted)
+        followers = (followed >= 0).nonzero()[0]
+        picks = (bounds, owners, sources, given)
         return Layout(
-            chunks,
-            errors,
-            Batch(ids, Placement(tables, sequences, positions), rows[is_new]),
-            bounds,
-            owners,
-            is_new.cumsum(dtype=np.int32) - 1,
-            given,
-            first_rows[:-1][follower],
-            followed[follower],
+            chunks, errors, decoding, batch, *picks, first_rows[followers], followed[followers]
         )
 
+    def _place(self, chunks: Sequence[Chunk], sequences: Indices, positions: Indices) -> Placement:
+        if len(self._tables) > self._most_tables:
+            self._tables.clear()
+        find = self._tables.get
+        packed = [
+            known[1]
+            if (blocks := chunk.blocks) and (known := find(blocks[-1])) and known[0] == blocks
+            else self._pack_table(blocks)
+            for chunk in chunks
+        ]
+        sizes = [*map(len, packed)]
+        if (positions // self._block_size >= indices(sizes)[sequences] // 4).any():
+            raise ValueError("a chunk has too few blocks")
+        size = max(sizes, default=0) or 4
+        joined = bytearray().join([table.ljust(size, b"\0") for table in packed])
+        tables = np.frombuffer(joined, np.int32).reshape(-1, size // 4)
+        _check(tables, self._num_blocks, "a block is outside the pool")
+        return Placement(tables, sequences, positions)
 
-def _indices(values: Iterable[int]) -> Indices:
-    return np.fromiter(values, np.int32)
+    def _pack_table(self, blocks: tuple[int, ...]) -> bytes:
+        packed = pack_ids(blocks)
+        if blocks:
+            self._tables[blocks[-1]] = blocks, packed
+        return packed
+
+
+def indices(values: Sequence[int]) -> Indices:
+    """Quicker than numpy's own conversion."""
+    return np.frombuffer(bytearray(pack_ids(values)), np.int32)
 
 
 def _spread(counts: Indices) -> tuple[Indices, Indices, Indices]:

@@ -53,10 +53,18 @@ class HostSteps:
         ]
         states = self._decoder.forward(batch, cache) if len(batch.tokens) else ()
         logits = self._decoder.logits(states)
+        if layout.decoding:
+            return [*map(self._sample_one, layout.chunks, logits)]
         results = [self._sample(chunk, logits) for chunk in layout.chunks]
         for index, error in layout.errors.items():
             results[index] = ChunkResult(error=error)
         return results
+
+    def _sample_one(self, chunk: Chunk, logits: Floats) -> ChunkResult:
+        try:
+            return ChunkResult((self._draw(Distribution(logits), chunk, chunk.draws[0]),))
+        except (SamplingError, IndexError) as error:
+            return _undrawn(error)
 
     def _sample(self, chunk: Chunk, logits: Iterator[Floats]) -> ChunkResult:
         """Take all of this chunk's rows from `logits`, even after an error: the next's follow."""
@@ -75,10 +83,8 @@ class HostSteps:
                 if row == last:
                     for draw in chunk.draws:
                         drawn.append(self._draw(distribution, chunk, draw))
-            except SamplingError as error:
-                failed = ChunkResult(error=str(error))
-            except IndexError:
-                failed = ChunkResult(error=failure("a token is outside the vocabulary"))
+            except (SamplingError, IndexError) as error:
+                failed = _undrawn(error)
         return failed or ChunkResult(tuple(drawn), tuple(scores))
 
     def _draw(self, distribution: Distribution, chunk: Chunk, draw: Draw) -> Token:
@@ -94,6 +100,12 @@ def reads_history(sampling: Sampling) -> bool:
     """Whether a draw depends on which tokens came before it, and not only on how many."""
     penalties = sampling.presence_penalty or sampling.frequency_penalty
     return bool(penalties or sampling.grammar or sampling.repetition_penalty != 1)
+
+
+def _undrawn(error: SamplingError | IndexError) -> ChunkResult:
+    if isinstance(error, IndexError):
+        return ChunkResult(error=failure("a token is outside the vocabulary"))
+    return ChunkResult(error=str(error))
 
 
 def _failed(error: Exception) -> ChunkResult:

@@ -20,9 +20,11 @@ ALTERNATIVES = tl.constexpr(4)
 """How many of the likeliest tokens to report. With -1, not even the token's own logprob is."""
 GIVEN = tl.constexpr(5)
 """A token to take in place of a draw, or -1."""
-UNIFORM = tl.constexpr(6)
-"""In [0, 1): the draw's only randomness."""
-RULE_WIDTH = tl.constexpr(8)
+SEED = tl.constexpr(6)
+"""The bits of a uint64. With the next two, it is the draw's only randomness."""
+CHOICE = tl.constexpr(7)
+POSITION = tl.constexpr(8)
+RULE_WIDTH = tl.constexpr(10)
 
 # What `choose` gives in place of a token.
 NOT_FINITE = tl.constexpr(-1)
@@ -138,7 +140,7 @@ def _choose(
             weights = _weigh(_load(row, start + lanes, VOCAB), peak, sharpness)
             mass = tl.sum(tl.where(weights >= floor, weights, 0.0), 0).to(tl.float64)
             masses = tl.where(tl.arange(0, TILES) == start // TILE, mass, masses)
-        tile, rest = _locate(masses, tl.load(rule + UNIFORM) * tl.sum(masses, 0), TILES)
+        tile, rest = _locate(masses, _uniform(rule) * tl.sum(masses, 0), TILES)
         inside = _weigh(_load(row, tile * TILE + lanes, VOCAB), peak, sharpness)
         lane, rest = _locate(tl.where(inside >= floor, inside, 0.0).to(tl.float64), rest, TILE)
         token = tile * TILE + lane
@@ -173,6 +175,23 @@ def _report(logits, rules, tokens, out, width, VOCAB: tl.constexpr, TILE: tl.con
             logit, best = _likeliest(row, logit, best, VOCAB, TILE)
         tl.store(line + 1 + 2 * rank, best)
         tl.store(line + 2 + 2 * rank, logit - peak - log_total)
+
+
+@triton.jit
+def _uniform(rule):
+    """In [0, 1): the host's `uniform_at`."""
+    x = _mix(tl.load(rule + SEED).to(tl.uint64, bitcast=True))
+    x = _mix(x ^ tl.load(rule + CHOICE).to(tl.uint64))
+    x = _mix(x ^ tl.load(rule + POSITION).to(tl.uint64))
+    return (x >> 11).to(tl.float64) * 2.0**-53
+
+
+@triton.jit
+def _mix(x):
+    x += 0x9E3779B97F4A7C15
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+    return x ^ (x >> 31)
 
 
 @triton.jit

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvrelay.engine.batching import Layout
 from kvrelay.kernels.backend import Indices, Placement
 from kvrelay.kernels.triton import TritonBackend, link, sampling
 from kvrelay.kernels.triton.paging import Plan, TritonPaging, extend
-from kvrelay.models.decoder import Batch, Decoder, Inputs
+from kvrelay.models.decoder import Decoder, Inputs
 
 _NONE = np.empty(0, np.int32)
 _NOWHERE = Placement(np.zeros((1, 1), np.int32), _NONE, _NONE)
@@ -49,16 +50,16 @@ class Forward:
         if not graph_rows:  # Only padding runs the kernel that merges, short of a long context.
             self._compute(cache, *ops.link.send(self._padded(_NONE, _NOWHERE, 1)))
 
-    def run(self, batch: Batch, cache: Tensor, drawn: Tensor | None) -> Tensor:
+    def run(self, layout: Layout, cache: Tensor, drawn: Tensor | None) -> Tensor:
         """Return the wanted rows' last states. With `drawn`, a token ~i stands for drawn[i]."""
-        ops, placement, rows = self._ops, batch.placement, len(batch.tokens)
+        ops, batch = self._ops, layout.batch
+        placement, rows = batch.placement, len(batch.tokens)
         index = bisect_left(self._buckets, rows)
         if (
-            index < len(self._buckets)
+            layout.decoding
+            and index < len(self._buckets)
             and cache is self._cache
             and placement.tables.size <= self._table_room
-            and len(batch.wanted) == rows
-            and (placement.sequences[1:] != placement.sequences[:-1]).all()
         ):
             graph = self._graphs[self._buckets[index]]
             ops.link.write(self._padded(batch.tokens, placement, len(graph.tokens)), self._buffer)

@@ -7,7 +7,7 @@ after one event, which also follows every write that the step makes to the cache
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -19,12 +19,12 @@ from kvrelay.engine.device.edits import Edits, Prompts
 from kvrelay.engine.device.forward import Forward
 from kvrelay.engine.device.rules import (
     ALTERNATIVES,
-    EDITS,
+    EDITS_UNTIL,
+    POSITION,
     TOP_K,
     TOP_P,
+    Rulebook,
     Rules,
-    pack_rule,
-    rules_of,
 )
 from kvrelay.engine.grammar import Grammars
 from kvrelay.engine.loading import LoadedModel
@@ -62,7 +62,7 @@ class DeviceSteps:
         ops, self._decoder, self._grammars = loaded.backend, loaded.decoder, grammars
         self._link = ops.link
         self._vocab_size = loaded.vocab_size
-        self._pack_rule = lru_cache(2 * settings.max_num_seqs)(partial(pack_rule, self._vocab_size))
+        self._rulebook = Rulebook(self._vocab_size, settings.max_num_seqs)
         self._prompts = Prompts()
         seqs = min(settings.max_num_seqs, settings.max_num_batched_tokens)
         # A multiple of 4, which keeps every group's slice of the tokens aligned.
@@ -99,8 +99,8 @@ class DeviceSteps:
         batch.tokens[layout.followers] = ~self._before.last_picks[layout.followed]
         if len(batch.tokens):
             drawn = self._before.tokens if len(layout.followers) else None
-            states = self._forward.run(batch, cache, drawn)
-        rules = rules_of(layout, self._pack_rule)
+            states = self._forward.run(layout, cache, drawn)
+        rules = self._rulebook.rules(layout)
         if not picks:
             return self._without_picks(len(layout.chunks)), rules
 
@@ -127,7 +127,7 @@ class DeviceSteps:
         self, logits: Tensor, layout: Layout, first_pick: int, rules: Rules, sent: Tensor
     ) -> Tensor:
         """The logits to draw from. The model's own are kept, for logprobs."""
-        edited = (rules[:, EDITS] > 0).nonzero()[0].tolist()
+        edited = (rules[:, POSITION] < rules[:, EDITS_UNTIL]).nonzero()[0].tolist()
         top_k, top_p = rules[:, TOP_K].any(), rules[:, TOP_P].min() < 1
         if not (edited or top_k or top_p):
             return logits
@@ -175,13 +175,14 @@ def _results(layout: Layout, rules: Rules | None, wait: Callable[[], Arrays]) ->
             top = zip(map(int, line[1 : 2 * count : 2]), line[2 : 2 * count + 1 : 2], strict=True)
             tokens[pick] = Token(tokens[pick].id, line[0], tuple(top))
 
-    bounds = layout.bounds
-    if (bounds[1:] - bounds[:-1] == 1).all() and (layout.given < 0).all():
+    if layout.decoding:
         results = list(map(ChunkResult, zip(tokens[: len(layout.chunks)])))
     else:
         results = [
             ChunkResult(tuple(tokens[split:end]), tuple(tokens[start:split]))
-            for chunk, (start, end) in zip(layout.chunks, pairwise(bounds.tolist()), strict=True)
+            for chunk, (start, end) in zip(
+                layout.chunks, pairwise(layout.bounds.tolist()), strict=True
+            )
             for split in (start + len(chunk.scored),)
         ]
     for index, error in layout.errors.items():
