@@ -61,12 +61,15 @@ def test_no_two_rows_of_a_dummy_matrix_are_equal(tmp_path):
 
 def test_loading_needs_no_large_or_compiled_package_but_torch(tmp_path):
     script = f"""
-import sys
+import os, sys
 for name in ("transformers", "nixl", "zmq", "redis", "fastapi", "triton", "kvrelay.kernels._cpu"):
     sys.modules[name] = None
 from kvrelay.engine.loading import EngineSettings, load_model
 model = dict(model={str(config_only(tmp_path, **NARROW))!r}, load_format="dummy", kv_blocks=2)
 print(load_model(EngineSettings(**model, backend="torch")).description)
+os.environ["TRITON_INTERPRET"] = "1"
+load_model(EngineSettings(**model, backend="triton"))
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "torch kernels" in done.stdout, done.stderr
+    assert "StartupError: Triton is not installed" in done.stderr

@@ -184,7 +184,7 @@ def _triton_backend(device: torch.device, dtype: torch.dtype, deterministic: boo
     try:
         from kvrelay.kernels.triton import TritonBackend
     except ModuleNotFoundError as error:
-        if error.name != "triton":
+        if str(error.name).partition(".")[0] != "triton":
             raise
         raise StartupError(
             "Triton is not installed: install kvrelay[gpu], or use --backend torch"
