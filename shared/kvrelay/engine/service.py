@@ -56,6 +56,7 @@ def serve_worker(
         # The compute thread takes the GIL back after every kernel, and should not wait long.
         sys.setswitchinterval(0.001)
         gc.freeze()
+        gc.set_threshold(50_000)  # Young collections are a large part of the host's work in a step.
         code = 1
         try:
             code = await _work(worker, settings, store, listener)

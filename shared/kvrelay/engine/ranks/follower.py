@@ -61,6 +61,7 @@ class Follower:
         rank = load_rank(setup.worker_id, settings, team, self._control.send, sends=setup.sends)
         sys.setswitchinterval(0.001)
         gc.freeze()
+        gc.set_threshold(50_000)  # Young collections are a large part of the host's work in a step.
         for body in (self._collect, rank.mover.run, lambda: self._obey(rank)):
             start_thread(body, self._fail)
         self._steps.send(Ready(rank.mover.agent))
