@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from kvrelay.frontend.api.context import vocabulary_digest
-from kvrelay.frontend.api.turns import MAX_HELD_BYTES, Turns
+from kvrelay.frontend.api.sessions.context import vocabulary_digest
+from kvrelay.frontend.api.sessions.turns import MAX_HELD_BYTES, Turns
 from kvrelay.frontend.errors import ApiError
 from kvrelay.runtime.settings import FrontendSettings
 from kvrelay.state import sessions

@@ -10,7 +10,7 @@ import pytest
 
 from kvrelay.frontend.api import limits
 from kvrelay.frontend.api.job import completion_job
-from kvrelay.frontend.api.trial import Trials
+from kvrelay.frontend.api.structure.trial import Trials
 from kvrelay.frontend.errors import ApiError
 from tests.api.scripted import serve
 from tests.grammar.models import answer, tool

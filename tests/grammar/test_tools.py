@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvrelay.frontend.api.markup import HERMES, LLAMA, Calls, Markup
-from kvrelay.frontend.api.reader import MessageReader
+from kvrelay.frontend.api.structure.markup import HERMES, LLAMA, Calls, Markup
+from kvrelay.frontend.api.structure.reader import MessageReader
 from kvrelay.frontend.api.template import ChatTemplate
 from kvrelay.frontend.api.tokenizing import tokenize
 from kvrelay.frontend.errors import ApiError

@@ -2,12 +2,12 @@
 
 app       the routes, behind the keys of `access`
 body      bytes -> JSON
-schema    JSON -> typed fields, or a 400 that names one
-job       fields -> prompts for the cluster, by way of `template` and `vocabulary`
-grammar   `structured` and `tools` -> one llguidance grammar, which `trial` compiles in a child
+schema    JSON -> typed fields, within `limits`, or a 400 from `responses` that names one
+job       fields -> prompts for the cluster, by way of the `model`'s `template` and `vocabulary`
 exchange  submits the job, writes the response, and watches for a disconnect
-answer    hears tokens and turns them into text, cut by `stops` and split up by `reader`
+answer    hears tokens and turns them into text, cut by `stops`
 shapes    text -> OpenAI's JSON
 
-A piece of a session comes in by `sessions`, waits in `turns`, and becomes a job in `context`.
+structure/ adds structured output, tool calls and reasoning to that path. sessions/ adds a context
+that is sent in pieces. The other routes are in `tokenizing`, `pools` and `page`.
 """

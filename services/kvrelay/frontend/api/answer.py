@@ -12,8 +12,8 @@ from msgspec import Struct, structs
 
 from kvrelay.frontend.api.job import Job
 from kvrelay.frontend.api.limits import MAX_UNREAD_ENTRIES, MAX_UNREAD_ENTRIES_PER_CHOICE
-from kvrelay.frontend.api.reader import CallDelta, MessageReader
 from kvrelay.frontend.api.stops import StopMatcher
+from kvrelay.frontend.api.structure.reader import CallDelta, MessageReader
 from kvrelay.frontend.api.vocabulary import Detokenizer, Vocabulary
 from kvrelay.frontend.errors import ApiError
 from kvrelay.protocol.sampling import Finish, Token

@@ -8,13 +8,14 @@ from fastapi import Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from kvrelay.frontend.api import page, pools, sessions, tokenizing
+from kvrelay.frontend.api import page, pools, tokenizing
 from kvrelay.frontend.api.access import Keys
 from kvrelay.frontend.api.body import BodyReader
 from kvrelay.frontend.api.exchange import Exchange
 from kvrelay.frontend.api.job import chat_job, completion_job
 from kvrelay.frontend.api.model import ServedModel
 from kvrelay.frontend.api.responses import bytes_response, error_response, json_response
+from kvrelay.frontend.api.sessions import routes as sessions
 from kvrelay.frontend.api.shapes import ChatShape, CompletionShape
 from kvrelay.frontend.cluster import Cluster
 from kvrelay.frontend.errors import ApiError

@@ -12,14 +12,12 @@ from typing import Any
 from msgspec import structs
 from tokenizers import Encoding
 
-from kvrelay.frontend.api.grammar import grammar_for
 from kvrelay.frontend.api.limits import (
     MAX_BATCH_GRAMMAR_BYTES,
     MAX_CHOICES,
     MAX_ECHO_CHARS,
     MAX_ECHO_ENTRIES,
 )
-from kvrelay.frontend.api.markup import Calls, Markup
 from kvrelay.frontend.api.model import ServedModel
 from kvrelay.frontend.api.responses import invalid, unsupported
 from kvrelay.frontend.api.schema import (
@@ -29,8 +27,10 @@ from kvrelay.frontend.api.schema import (
     GenerationBody,
     StreamOptions,
 )
-from kvrelay.frontend.api.structured import text_rule
-from kvrelay.frontend.api.tools import tool_use
+from kvrelay.frontend.api.structure.formats import text_rule
+from kvrelay.frontend.api.structure.grammar import grammar_for
+from kvrelay.frontend.api.structure.markup import Calls, Markup
+from kvrelay.frontend.api.structure.tools import tool_use
 from kvrelay.frontend.api.vocabulary import Detokenizer
 from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.order import Prompt

@@ -6,10 +6,10 @@ from typing import Self
 
 import msgspec
 
-from kvrelay.frontend.api.markup import MARKERS
 from kvrelay.frontend.api.schema import GenerationBody
+from kvrelay.frontend.api.structure.markup import MARKERS
+from kvrelay.frontend.api.structure.trial import Trials
 from kvrelay.frontend.api.template import ChatTemplate
-from kvrelay.frontend.api.trial import Trials
 from kvrelay.frontend.api.vocabulary import BareVocabulary, Vocabulary
 from kvrelay.frontend.errors import ApiError
 from kvrelay.models.checkpoint import locate, tokenizer_digest, tokenizer_file

@@ -12,8 +12,8 @@ from msgspec import structs
 from kvrelay.frontend.api.answer import Answer, Piece
 from kvrelay.frontend.api.job import Job
 from kvrelay.frontend.api.model import ServedModel
-from kvrelay.frontend.api.reader import CallDelta
 from kvrelay.frontend.api.responses import error_body, new_id
+from kvrelay.frontend.api.structure.reader import CallDelta
 from kvrelay.protocol.sampling import MIN_LOGPROB, Token
 
 _Json = dict[str, Any]

@@ -10,10 +10,23 @@ import orjson
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from kvrelay.frontend.api.body import check_nesting
-from kvrelay.frontend.api.markup import END_THINK, HERMES, LLAMA, THINK, CallFormat, Thought
 from kvrelay.frontend.api.responses import invalid, unsupported
 from kvrelay.frontend.api.schema import ContentPart, Conversation, Message, Tool
-from kvrelay.frontend.api.tools import Turn, function_of, one_call_a_turn, spell_out, tool_use
+from kvrelay.frontend.api.structure.markup import (
+    END_THINK,
+    HERMES,
+    LLAMA,
+    THINK,
+    CallFormat,
+    Thought,
+)
+from kvrelay.frontend.api.structure.tools import (
+    Turn,
+    function_of,
+    one_call_a_turn,
+    spell_out,
+    tool_use,
+)
 from kvrelay.runtime.errors import StartupError
 
 # The renderer's own parameters, which a client's variables must not reach.

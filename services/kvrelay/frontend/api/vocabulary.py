@@ -14,7 +14,7 @@ from typing import Any
 import orjson
 from tokenizers import Encoding, Tokenizer, pre_tokenizers
 
-from kvrelay.frontend.api.markup import MARKERS, PAIRED_MARKERS
+from kvrelay.frontend.api.structure.markup import MARKERS, PAIRED_MARKERS
 from kvrelay.frontend.errors import ApiError
 from kvrelay.runtime.errors import StartupError
 

@@ -5,12 +5,12 @@ import re
 import orjson
 
 from kvrelay.frontend.api.limits import MAX_GRAMMAR_BYTES, MAX_PARALLEL_CALLS
-from kvrelay.frontend.api.markup import END_THINK, THINK, CallFormat, Thought
 from kvrelay.frontend.api.model import ServedModel
 from kvrelay.frontend.api.responses import invalid
 from kvrelay.frontend.api.schema import Function
-from kvrelay.frontend.api.structured import Rule, json_rule, literal
-from kvrelay.frontend.api.tools import ToolUse
+from kvrelay.frontend.api.structure.formats import Rule, json_rule, literal
+from kvrelay.frontend.api.structure.markup import END_THINK, THINK, CallFormat, Thought
+from kvrelay.frontend.api.structure.tools import ToolUse
 from kvrelay.frontend.api.vocabulary import BareVocabulary
 
 _ANY = "/(?s:.*)/"

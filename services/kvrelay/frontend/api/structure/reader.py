@@ -12,7 +12,7 @@ from typing import TypeVar
 import orjson
 from msgspec import Struct
 
-from kvrelay.frontend.api.markup import END_THINK, THINK, Calls, Markup
+from kvrelay.frontend.api.structure.markup import END_THINK, THINK, Calls, Markup
 
 _T = TypeVar("_T")
 _Waits = Generator[None, None, _T]

@@ -1,6 +1,4 @@
-"""The routes of sessions. A piece waits in `turns`, becomes a job in `context`, and is committed
-before its client sees the end. Until then the stored session is untouched, whatever fails.
-"""
+"""The routes of sessions. Until a piece commits, the stored session is untouched."""
 
 import asyncio
 import re
@@ -10,13 +8,13 @@ from functools import partial
 from fastapi import FastAPI, Request, Response
 from starlette.types import Receive, Scope, Send
 
-from kvrelay.frontend.api import context
 from kvrelay.frontend.api.body import BodyReader
 from kvrelay.frontend.api.exchange import Exchange, send_response, while_connected
 from kvrelay.frontend.api.model import ServedModel
 from kvrelay.frontend.api.responses import error_response, json_response, new_id
+from kvrelay.frontend.api.sessions import context
+from kvrelay.frontend.api.sessions.turns import Turn, Turns, read_session, refused, storage_errors
 from kvrelay.frontend.api.shapes import CompletionShape
-from kvrelay.frontend.api.turns import Turn, Turns, read_session, refused, storage_errors
 from kvrelay.frontend.cluster import Cluster
 from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.order import Listener

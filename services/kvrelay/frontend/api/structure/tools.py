@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from kvrelay.frontend.api.markup import HERMES
 from kvrelay.frontend.api.responses import invalid, unsupported
 from kvrelay.frontend.api.schema import Conversation, Function, Tool, ToolChoice
+from kvrelay.frontend.api.structure.markup import HERMES
 
 Turn = dict[str, Any]
 """A message as templates read it."""
