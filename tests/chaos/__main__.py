@@ -14,6 +14,8 @@ import threading
 import time
 from pathlib import Path
 
+from kvrelay.models.checkpoint import locate
+from kvrelay.models.config import read_config
 from tests.chaos.clients import Call, Clients
 from tests.chaos.faults import Site, plan
 from tests.chaos.verdict import Run, judge
@@ -38,6 +40,11 @@ def parse_options():
     if options.faults < 4 or min(options.requests, options.clients) < 1:
         parser.error("a run needs at least 4 faults, 1 request and 1 client")
     return options
+
+
+def block_bytes(model):
+    shape = read_config(locate(str(model), None, weights=False)).architecture
+    return shape.layers * shape.kv_heads * shape.head_dim * 2 * 16 * 2  # K and V, tokens, fp16.
 
 
 def rounds(requests, enough):
@@ -86,7 +93,7 @@ def main():
         # Between processes of one host UCX copies at once, which hides late writes. TCP does not.
         Cluster(folder, env={"UCX_TLS": "tcp"}, model=model, redis_url=redis.url) as cluster,
     ):
-        checks = judge(run(Site(cluster, redis, KV_BLOCKS), options))
+        checks = judge(run(Site(cluster, redis, KV_BLOCKS, block_bytes(model)), options))
         print(f"\nafter {time.monotonic() - started_s:.0f} s:")
         for ok, seen in checks:
             print(f"{'ok' if ok else 'MISS':6}{seen}")

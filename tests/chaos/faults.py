@@ -4,6 +4,7 @@ import itertools
 import random
 import signal
 import time
+from collections import Counter
 from dataclasses import dataclass
 
 import psutil
@@ -55,8 +56,9 @@ class Site:
     One of each pair, the elder, is stopped but never ended. A restart would hide what it leaks.
     """
 
-    def __init__(self, cluster, redis, kv_blocks):
+    def __init__(self, cluster, redis, kv_blocks, block_bytes):
         self._cluster, self._server, self._kv_blocks = cluster, redis, kv_blocks
+        self._block_bytes, self._blocks_used = block_bytes, Counter()
         self._elders = {role: self._start(role) for role in ROLES}
         self._victims = {role: self._start(role) for role in ROLES}
         self.front = cluster.frontend()
@@ -70,8 +72,16 @@ class Site:
         return int(self.front.metric("kvrelay_retries_total"))
 
     def memory_bytes(self):
-        lasting = {"frontend": self.front.service, **self._elders}
-        return {name: psutil.Process(each.pid).memory_info().rss for name, each in lasting.items()}
+        """Without the KV pools, which take their memory only as blocks are first used."""
+        for role, worker in self._elders.items():
+            if listed := self._listed(worker):
+                used = sum(listed["blocks"][state] for state in ("held", "cached", "quarantined"))
+                self._blocks_used[role] = max(self._blocks_used[role], used)
+        return {
+            name: psutil.Process(service.pid).memory_info().rss
+            - self._blocks_used[name] * self._block_bytes
+            for name, service in {"frontend": self.front.service, **self._elders}.items()
+        }
 
     def suffer(self, fault, clients):
         """Do one fault, and return once every request that it may have touched has ended.

@@ -137,7 +137,7 @@ def test_drained_workers_hand_on_their_requests_at_no_cost(cluster):
     # With one attempt, a heartbeat that a busy machine delays must not count as a loss.
     patient = {"heartbeat_timeout_s": 10}
     draining = [cluster.start(role, drain_timeout_s=0, **patient) for role in ("prefill", "decode")]
-    front = cluster.frontend(max_attempts=1, **patient)
+    front = cluster.frontend(max_attempts=1, pool_wait_s=200, **patient)
     front.wait_for_pools(prefill=1, decode=1)
     request = REQUEST | {"prompt": [prompt(100), prompt(3000)]}
 

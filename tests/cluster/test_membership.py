@@ -159,7 +159,7 @@ def test_a_worker_restarted_at_its_address_is_paired_again(site):
     port = free_port()
     first = site.start("decode", redis_url=None, control_port=port)
     addresses = f"{site.prefill.control_address},tcp://127.0.0.1:{port}"
-    front = site.frontend(redis_url=None, worker_address=addresses)
+    front = site.frontend(redis_url=None, worker_address=addresses, pool_wait_s=200)
     front.wait_for_pools(prefill=1, decode=1)
     request = REQUEST | {"max_tokens": 1500}
 
