@@ -32,7 +32,7 @@ settings:
 
 # How long a pod may take to download and load the model.
 startupSeconds: 1800
-# How long a pod that is told to stop goes on with its requests. Grace periods follow from it.
+# The longest that a pod which is told to stop goes on with its requests. It sets grace periods.
 drainSeconds: 120
 # "::" on a cluster whose pods have IPv6 addresses first.
 listenAddress: 0.0.0.0
@@ -182,7 +182,8 @@ modelCache:
 # For frontends and workers.
 extraVolumes: []
 extraVolumeMounts: []
-# For frontends, workers and the operator.
+# For frontends, workers and the operator. A variable here replaces the chart's of that name, and
+# is replaced by one in a component's own extraEnv.
 extraEnv: []
 
 podDisruptionBudget:

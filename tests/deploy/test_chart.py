@@ -111,6 +111,20 @@ def test_values_reach_the_services_as_they_were_written():
     assert not objects.of("StatefulSet")
 
 
+def test_an_extra_variable_replaces_an_earlier_one_of_its_name():
+    def variables(**values):
+        return [{"name": name, "value": value} for name, value in values.items()]
+
+    objects = render(
+        ucx={"UCX_TLS": "tcp"},
+        extraEnv=variables(HF_TOKEN="mine", NCCL_DEBUG="WARN"),
+        decode={"extraEnv": variables(NCCL_DEBUG="INFO", RAIL="rc", UCX_TLS="$(RAIL),tcp")},
+    )
+    names = ("HF_TOKEN", "NCCL_DEBUG", "UCX_TLS")
+    assert [objects.env("prefill")[name] for name in names] == ["mine", "WARN", "tcp"]
+    assert [objects.env("decode")[name] for name in names] == ["mine", "INFO", "rc,tcp"]
+
+
 def test_each_pool_has_its_own_placement():
     prefill, decode = (rendered("everything").pods[pool] for pool in POOLS)
     assert prefill["spec"]["nodeSelector"] == {"pool": "compute"}

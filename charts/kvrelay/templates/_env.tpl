@@ -15,9 +15,24 @@
 
 {{/*
 A service's variables. Takes the root context, the settings that the chart makes for it, and its
-component. Settings from the values win over the chart's.
+component. Server-side apply refuses a name that comes twice, so only its last entry stays.
 */}}
 {{- define "kvrelay.env" -}}
+{{- $values := (first .).Values -}}
+{{- $ours := include "kvrelay.chartEnv" . | fromYamlArray -}}
+{{- $seen := dict -}}
+{{- $kept := list -}}
+{{- range concat $ours ($values.extraEnv | default list) ((get $values (last .)).extraEnv | default list) | reverse -}}
+  {{- if not (hasKey $seen .name) -}}
+    {{- $_ := set $seen .name true -}}
+    {{- $kept = prepend $kept . -}}
+  {{- end -}}
+{{- end -}}
+{{- toYaml $kept -}}
+{{- end }}
+
+{{/* The same without extraEnv. Settings from the values win over the chart's. */}}
+{{- define "kvrelay.chartEnv" -}}
 {{- $root := first . -}}
 {{- $values := $root.Values -}}
 {{- $own := get $values (last .) -}}
@@ -37,6 +52,26 @@ component. Settings from the values win over the chart's.
 {{- if ne (last .) "operator" }}
 {{ include "kvrelay.secretEnv" (list $root "HF_TOKEN" "hub-token") }}
 {{- end }}
+{{- if and (eq (last .) "frontend") $values.secrets.requireKeys }}
+{{ include "kvrelay.secretEnv" (list $root "KVRELAY_API_KEY" "api-key") }}
+{{ include "kvrelay.secretEnv" (list $root "KVRELAY_ADMIN_KEY" "admin-key") }}
+{{- end }}
+{{- if has (last .) (list "prefill" "decode") }}
+- name: KVRELAY_ADVERTISE_HOST
+  valueFrom:
+    fieldRef: {fieldPath: status.podIP}
+- name: KVRELAY_NODE
+  valueFrom:
+    fieldRef: {fieldPath: spec.nodeName}
+{{- if $values.nvlink.enabled }}
+- name: OWN_GPUS_FIRST
+  value: "1"
+{{- end }}
+{{- range $name, $value := $values.ucx }}
+- name: {{ $name }}
+  value: {{ include "kvrelay.text" $value }}
+{{- end }}
+{{- end }}
 {{- range $name, $value := $settings }}
 {{- if not (has (toJson $value) (list "null" "\"\"")) }}
 - name: KVRELAY_{{ upper $name }}
@@ -46,8 +81,5 @@ component. Settings from the values win over the chart's.
 {{- with $values.monitoring.otlpEndpoint }}
 - name: OTEL_EXPORTER_OTLP_ENDPOINT
   value: {{ quote . }}
-{{- end }}
-{{- with concat ($values.extraEnv | default list) ($own.extraEnv | default list) }}
-{{ toYaml . }}
 {{- end }}
 {{- end }}

@@ -1,6 +1,10 @@
 {{/* Short enough for the StatefulSet, whose name may have 52 characters. */}}
 {{- define "kvrelay.name" -}}
 {{- $name := ternary .Release.Name (printf "%s-kvrelay" .Release.Name) (contains "kvrelay" .Release.Name) -}}
+{{- /* A release may be called 8b, but a Service's name must start with a letter. */ -}}
+{{- if regexMatch "^[0-9]" $name -}}
+{{- $name = printf "kvrelay-%s" .Release.Name -}}
+{{- end -}}
 {{- $name = .Values.fullnameOverride | default $name | replace "." "-" -}}
 {{- if gt (len $name) 46 -}}
 {{- $name = printf "%s-%s" (trunc 39 $name) (sha256sum $name | trunc 6) -}}

@@ -21,10 +21,6 @@
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: [frontend]
           env:
-            {{- if .Values.secrets.requireKeys }}
-            {{- include "kvrelay.secretEnv" (list . "KVRELAY_API_KEY" "api-key") | nindent 12 }}
-            {{- include "kvrelay.secretEnv" (list . "KVRELAY_ADMIN_KEY" "admin-key") | nindent 12 }}
-            {{- end }}
             {{- include "kvrelay.env" (list . (dict "served_model_name" .Values.model.servedName) "frontend") | nindent 12 }}
           ports:
             - {name: http, containerPort: 8000}

@@ -57,20 +57,6 @@
           imagePullPolicy: {{ $values.image.pullPolicy }}
           args: [{{ $pool }}]
           env:
-            - name: KVRELAY_ADVERTISE_HOST
-              valueFrom:
-                fieldRef: {fieldPath: status.podIP}
-            - name: KVRELAY_NODE
-              valueFrom:
-                fieldRef: {fieldPath: spec.nodeName}
-            {{- if $values.nvlink.enabled }}
-            - name: OWN_GPUS_FIRST
-              value: "1"
-            {{- end }}
-            {{- range $name, $value := $values.ucx }}
-            - name: {{ $name }}
-              value: {{ include "kvrelay.text" $value }}
-            {{- end }}
             {{- include "kvrelay.env" (list $ $settings $pool) | nindent 12 }}
           ports:
             - {name: http, containerPort: 8000}
