@@ -15,7 +15,8 @@ _CONTROLLERS = "deployment,replicaset,statefulset,serviceaccount,resourcequota"
 class ControlPlane(contextlib.AbstractContextManager):
     def __init__(self, folder):
         self._folder, self._processes = folder, {}
-        self._port = free_port()
+        self.port = free_port()
+        self.certificate = folder / "certificates/apiserver.crt"
         self._admin_token = secrets.token_hex(16)
         self.env = {"KUBECONFIG": self.kubeconfig("admin", self._admin_token), "HOME": str(folder)}
 
@@ -34,8 +35,8 @@ class ControlPlane(contextlib.AbstractContextManager):
 
     def kubeconfig(self, user, token):
         server = {
-            "server": f"https://127.0.0.1:{self._port}",
-            "certificate-authority": str(self._folder / "certificates/apiserver.crt"),
+            "server": f"https://127.0.0.1:{self.port}",
+            "certificate-authority": str(self.certificate),
         }
         config = {
             "apiVersion": "v1",
@@ -68,7 +69,7 @@ class ControlPlane(contextlib.AbstractContextManager):
             etcd_servers=clients,
             bind_address="127.0.0.1",
             advertise_address="127.0.0.1",
-            secure_port=self._port,
+            secure_port=self.port,
             endpoint_reconciler_type="none",
             cert_dir="certificates",
             token_auth_file="tokens.csv",
@@ -76,7 +77,7 @@ class ControlPlane(contextlib.AbstractContextManager):
             allow_privileged="true",
             service_account_key_file="accounts.key",
             service_account_signing_key_file="accounts.key",
-            service_account_issuer=f"https://127.0.0.1:{self._port}",
+            service_account_issuer=f"https://127.0.0.1:{self.port}",
             service_cluster_ip_range="10.96.0.0/24",
         )
         wait_until(self._ready, "the API server")

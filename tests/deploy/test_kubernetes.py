@@ -1,12 +1,15 @@
 """The chart and the operator against a real API server."""
 
+import asyncio
 import dataclasses
 import json
 import secrets
 import subprocess
 
 import pytest
+from kubernetes.config import incluster_config
 
+from kvrelay.operator import kubernetes
 from tests.deploy.chart import CHART, EXAMPLES, Objects, render
 from tests.deploy.containers import Loopback
 from tests.deploy.control_plane import ControlPlane
@@ -113,6 +116,24 @@ def test_the_operator_scales_each_pool_and_an_upgrade_keeps_the_sizes(release, m
         assert "orbidden" in attempt("kubectl", "-n", release.namespace, *words, env=env).stderr
 
 
+def test_in_a_pod_the_operator_takes_the_mounted_token_and_namespace(
+    release, tmp_path, monkeypatch
+):
+    release.helm("install")
+    (tmp_path / "token").write_text(release.kubectl("create", "token", "kvrelay-operator").strip())
+    (tmp_path / "namespace").write_text(release.namespace)
+    monkeypatch.setattr(incluster_config, "SERVICE_TOKEN_FILENAME", str(tmp_path / "token"))
+    monkeypatch.setattr(incluster_config, "SERVICE_CERT_FILENAME", str(release.plane.certificate))
+    monkeypatch.setattr(kubernetes, "_OWN_NAMESPACE", tmp_path / "namespace")
+    monkeypatch.delenv("KUBECONFIG", raising=False)
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(release.plane.port))
+
+    driver = kubernetes.KubernetesDriver({pool: f"kvrelay-{pool}" for pool in POOLS}, None)
+    asyncio.run(driver.resize({"decode": 3}))
+    assert asyncio.run(driver.sizes()) == {"prefill": 1, "decode": 3}
+
+
 def test_a_size_in_the_values_counts_only_when_it_changes(release):
     release.helm("install", "--set", "prefill.replicas=2,decode.replicas=3")
     assert release.sizes() == [2, 3]
@@ -155,7 +176,8 @@ def test_a_rollout_needs_no_spare_gpu(release):
 
 def test_the_api_server_accepts_the_examples_and_every_option(release):
     for values in (*EXAMPLES.values(), ROOT / "tests/deploy/everything.yaml"):
-        objects = render("-n", release.namespace, "-f", values)
+        # People name a release for its model, and 8b does not start with a letter.
+        objects = render("-n", release.namespace, "-f", values, release=values.stem)
         # A pod is refused until the controller has made its namespace's default account.
         wait_until(lambda: release.get("serviceaccounts"), "the default service account")
         known = [each for each in objects if "monitoring.coreos.com" not in each["apiVersion"]]
