@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from kvrelay.operator.controller import Controller
+from kvrelay.operator.driver import DriverError
 from kvrelay.operator.policy import Bounds
 from kvrelay.operator.watcher import FRESH_S, Watcher
 from kvrelay.state.pools import Order, RedisBoard
@@ -64,6 +65,30 @@ def test_only_autoscale_acts_on_a_plan_and_a_dry_run_logs_it(redis, caplog, mode
 
     assert driver.set == {"prefill": 1, "decode": size}
     assert line in caplog.text if line else not caplog.text
+
+
+def test_a_resize_that_keeps_failing_stays_a_problem_until_it_works(redis, caplog):
+    class Forbidden(Numbers):
+        allowed = False
+
+        async def resize(self, changes):
+            if not self.allowed:
+                raise DriverError("forbidden")
+            await super().resize(changes)
+
+    async def scenario(board):
+        bounds = POLICY.bounds | {"decode": Bounds(2, 4, 1)}
+        policy, driver = replace(POLICY, bounds=bounds, interval_s=3600), Forbidden()
+        controller = Controller("a", "autoscale", policy, driver, board, None)
+        for _ in range(3):
+            await controller.tick()
+            assert controller.problem == "forbidden"
+        assert caplog.text.count("forbidden") == 1
+        driver.allowed = True
+        await controller.tick()
+        assert controller.problem is None and driver.set["decode"] == 2
+
+    run(redis, scenario)
 
 
 def test_a_dry_run_refuses_orders(redis):

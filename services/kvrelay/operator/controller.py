@@ -92,8 +92,9 @@ class Controller:
                 addresses, now_s = await self._board.worker_addresses(), time.monotonic()
                 self._planner.observe(now_s, *self._watcher.poll(addresses, now_s))
                 if now_s - self._planned_s >= self._policy.interval_s:
-                    self._planned_s = now_s
                     await self._follow(self._planner.plan(now_s, self.sizes))
+                    # After a failed resize the next tick tries again, so the problem stays in view.
+                    self._planned_s = now_s
         if failure:
             raise failure
 
