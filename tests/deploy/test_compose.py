@@ -83,12 +83,20 @@ def test_the_gpu_override_gives_each_pool_its_own_gpus(project):
     (device,) = services["decode"]["deploy"]["resources"]["reservations"]["devices"]
     assert device["capabilities"] == ["gpu"]
 
-    services = compose.services(
-        project, *GPU, DECODE_GPU="2", KVRELAY_PREFILL_TENSOR_PARALLEL_SIZE="2"
-    )
+
+@pytest.mark.parametrize(
+    ("env", "sizes", "decode_device"),
+    [
+        ({"KVRELAY_PREFILL_TENSOR_PARALLEL_SIZE": "2"}, (2, 1), "cuda:2"),
+        ({"KVRELAY_TENSOR_PARALLEL_SIZE": "4"}, (4, 4), "cuda:4"),
+        ({"KVRELAY_DECODE_TENSOR_PARALLEL_SIZE": "2", "DECODE_GPU": "0"}, (1, 2), "cuda:0"),
+    ],
+)
+def test_decodes_gpus_follow_prefills_unless_they_are_named(project, env, sizes, decode_device):
+    services = compose.services(project, *GPU, **env)
     prefill, decode = settings(services, "prefill"), settings(services, "decode")
-    assert (prefill.tensor_parallel_size, decode.tensor_parallel_size) == (2, 1)
-    assert decode.device == "cuda:2"
+    assert (prefill.tensor_parallel_size, decode.tensor_parallel_size) == sizes
+    assert decode.device == decode_device
 
 
 def mounted_files(service):
