@@ -72,7 +72,7 @@ def dispatcher_leftovers(dispatcher, live_ids):
     found = _filled_tables([dispatcher, *workers], but="retries")
     found += [f"an entry for {worker.id}" for worker in workers if worker.id not in live_ids]
     found += [f"{worker.id} as {worker.state}" for worker in workers if worker.state != "ready"]
-    if dispatcher.pending or any(worker.load for worker in workers):
+    if dispatcher.pending or dispatcher._unread or any(worker.load for worker in workers):
         found.append("load")
     if dispatcher._on_probation:
         found.append("a request on probation")

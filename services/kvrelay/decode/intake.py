@@ -51,7 +51,7 @@ class Intake:
         self._deliver = deliver
         self._rooms: dict[int, _Room] = {}
         self._waiting: dict[str, OrderedDict[int, _Room]] = {}
-        """Offered and not granted: for each prefill worker, oldest first."""
+        """Offered and not granted: for each prefill worker, retries and then the oldest first."""
         self._turns = itertools.count()
         self._granted: dict[int, _Room] = {}
         self._early_s: Recent[tuple[Peer, int], float] = Recent(_EARLY_OFFERS)
@@ -111,7 +111,7 @@ class Intake:
             hanging[held.prefill.id] += len(held.sequence.blocks)
             seats += len(held.sequence.choices) if held.state in _OPEN else 0
         passed_over: set[str] = set()
-        while room := self._oldest_offer(passed_over):
+        while room := self._next_offer(passed_over):
             sequence, peer_id = room.sequence, room.prefill.id
             length, choices = len(sequence.tokens), len(sequence.choices)
             count = blocks_to_fork(length, choices, scheduler.block_size)
@@ -150,7 +150,7 @@ class Intake:
             if room.state in _CLOSED:
                 yield from room.sequence.blocks
 
-    def _oldest_offer(self, passed_over: set[str]) -> _Room | None:
+    def _next_offer(self, passed_over: set[str]) -> _Room | None:
         queues = (queue for peer_id, queue in self._waiting.items() if peer_id not in passed_over)
         heads = (next(iter(queue.values())) for queue in queues)
         return min(heads, key=lambda room: room.turn, default=None)
@@ -168,8 +168,7 @@ class Intake:
             room.writes = writes
         self._announce(room)
         if following is State.WAITING:
-            room.turn = next(self._turns)
-            self._waiting.setdefault(room.prefill.id, OrderedDict())[room.id] = room
+            self._enqueue(room)
         elif following is State.GRANTED:
             self._granted[room.id] = room
         elif following is State.LANDING:
@@ -180,6 +179,15 @@ class Intake:
             self._check_landed(room)
         else:
             self._finish(room)
+
+    def _enqueue(self, room: _Room) -> None:
+        retry, queue = (
+            room.sequence.order.retry,
+            self._waiting.setdefault(room.prefill.id, OrderedDict()),
+        )
+        room.turn = next(self._turns) * (-1 if retry else 1)
+        queue[room.id] = room
+        queue.move_to_end(room.id, last=not retry)
 
     def _announce(self, room: _Room) -> None:
         if room.state is State.GRANTED and room.grant:

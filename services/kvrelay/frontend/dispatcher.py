@@ -29,6 +29,8 @@ from kvrelay.state.records import State
 
 DRAIN_GRACE_S = 5.0
 """How long a draining worker keeps rooms that another could take. Moving one costs a recompute."""
+UNREAD_FACTOR = 4
+"""In units of --max-pending: the choices that may have ended and still wait for their clients."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,7 @@ class Dispatcher:
         self.jobs: dict[str, Job] = {}
         """From `submit` until `release`."""
         self.pending = 0
+        self._unread = 0
         self.retries: Counter[str] = Counter()
         self._parked: dict[int, Room] = {}
         self._placed: dict[int, Room] = {}
@@ -72,6 +75,8 @@ class Dispatcher:
             self._check_pools(Need(len(prompt.tokens), prompt.sampling.max_tokens, prompt.n))
         if self.pending and self.pending + size > self._policy.max_pending:
             raise _overloaded(f"{self.pending} choices are already pending")
+        if self._unread >= UNREAD_FACTOR * self._policy.max_pending:
+            raise _overloaded(f"clients have yet to read {self._unread} choices")
         job = Job(request_id, listener, now_s + self._policy.request_timeout_s, size, trace=trace)
         self.jobs[request_id] = job
         self.pending += size
@@ -93,7 +98,7 @@ class Dispatcher:
         """The response is over. If the request is not, its client has left."""
         self.abort(request_id, "the client disconnected")
         if job := self.jobs.pop(request_id, None):
-            self.pending -= job.size
+            self._unread -= job.size
 
     # From the cluster.
 
@@ -137,8 +142,11 @@ class Dispatcher:
                 )
                 self._end(job, "failed", ApiError(504, message, code="deadline_exceeded"), message)
         self._place_parked(now_s)
+        handing_over = {role for role in ("prefill", "decode") if self.roster.is_draining(role)}
         for room in list(self._parked.values()):
-            if now_s - room.waiting_since_s > self._policy.pool_wait_s:
+            if handing_over and not handing_over.isdisjoint(room.need().roles):
+                room.waiting_since_s = now_s  # A successor may start only when the drain has ended.
+            elif now_s - room.waiting_since_s > self._policy.pool_wait_s:
                 self._fail(room.subrequest, self._unplaceable(room))
 
     def take_sends(self) -> list[Send]:
@@ -201,6 +209,8 @@ class Dispatcher:
         room.prefill, room.decode = pair
         self._placed[room.id] = self._parked.pop(room.id)
         room.job.placed += 1
+        if room.losses:
+            room.job.retried_on = frozenset(worker.id for worker in room.workers)
         room.job.fingerprint = room.workers[0].info.fingerprint
         order = room.order()
         for worker in room.workers:
@@ -243,14 +253,17 @@ class Dispatcher:
                 self._sends.append(Send(worker.info.peer, Abort(room_id)))
         since_s = worker.draining_since_s
         moving = since_s is not None and now_s - since_s > DRAIN_GRACE_S
-        for room in self._rooms_on(worker):
+        rooms = self._rooms_on(worker)
+        # Asked first, as each retry makes the room's other worker unavailable for a moment.
+        movable = {room.id for room in rooms if moving and self.roster.choose(room.need())}
+        for room in rooms:
             confirmed_s = worker.confirmed_s.get(room.id, now_s)
             if status.state == "stuck":
                 self._retry(room, f"worker {worker.id} is stuck", now_s)
             elif status.ping_s - confirmed_s > self._policy.heartbeat_timeout_s:
                 free = any(other.state == "draining" for other in room.workers)
                 self._retry(room, f"worker {worker.id} lost the room", now_s, free=free)
-            elif moving and self.roster.choose(room.need()):
+            elif room.id in movable:
                 self._retry(room, f"worker {worker.id} is draining", now_s, free=True)
 
     def _on_report(self, worker: Worker, room: Room, report: Report, now_s: float) -> None:
@@ -313,7 +326,7 @@ class Dispatcher:
             subrequest.latest = next(r for r in job.rooms.values() if r.subrequest is subrequest)
         if not job.rooms:
             job.outcome = "done"
-            job.listener.on_end(None)
+            self._hand_over(job)
 
     def _retry(self, room: Room, reason: str, now_s: float, *, free: bool = False) -> None:
         """Resume a room's choices elsewhere. A `free` retry costs no attempt."""
@@ -358,7 +371,13 @@ class Dispatcher:
                 subrequest.outcome, subrequest.reason = others or outcome, reason
         for room in list(job.rooms.values()):
             self._close(Move(room, room.subrequest.outcome or outcome, room.subrequest.reason))
-        job.listener.on_end(error)
+        self._hand_over(job)
+
+    def _hand_over(self, job: Job) -> None:
+        """A client that is slow to read an ended request must not keep new ones out."""
+        self.pending -= job.size
+        self._unread += job.size
+        job.listener.on_end(job.error)
 
 
 def _overloaded(cause: str) -> ApiError:

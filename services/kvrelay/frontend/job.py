@@ -28,6 +28,8 @@ class Job:
     """How many of them are on workers."""
     fingerprint: str | None = None
     """Of the first workers used. One answer never mixes two sets of weights."""
+    retried_on: frozenset[str] = frozenset()
+    """The workers that last took one of its rooms after a loss."""
     answered: bool = False
     trace: str = ""
     outcome: State | None = None
@@ -106,6 +108,7 @@ class Room:
             fingerprint=job.fingerprint if job.answered or job.placed else None,
             avoid=self.avoid,
             home=prompt.home,
+            beside=job.retried_on if self.losses else frozenset(),
         )
 
     def order(self) -> Submit:
@@ -121,6 +124,7 @@ class Room:
             cache_salt=prompt.cache_salt,
             request=f"{self.job.id}-p{self.subrequest.index}",
             trace=self.job.trace,
+            retry=self.attempt > 1 or bool(self.generated),
         )
 
     def reach(self, stage: State) -> bool:

@@ -72,6 +72,8 @@ class Need:
     fingerprint: str | None = None
     avoid: frozenset[str] = frozenset()
     home: Home | None = None
+    beside: frozenset[str] = frozenset()
+    """Where the request's other lost rooms went. If it kills workers, it kills only these."""
 
     @property
     def roles(self) -> tuple[RoleName, ...]:
@@ -80,10 +82,10 @@ class Need:
     def fits(self, worker: Worker) -> bool:
         return fits(worker.info, self.known, self.to_come, self.choices)
 
-    def rank(self, worker: Worker) -> tuple[bool, bool]:
+    def rank(self, worker: Worker) -> tuple[bool, bool, bool]:
         """What counts before load. Lower is better."""
         at_home = self.home is not None and worker.id in (self.home.prefill, self.home.decode)
-        return worker.id in self.avoid, not at_home
+        return worker.id in self.avoid, worker.id not in self.beside, not at_home
 
 
 Pair = tuple[Worker | None, Worker | None]
@@ -135,6 +137,9 @@ class Roster:
     def is_full(self, role: RoleName) -> bool:
         states = {worker.state for worker in self.pool(role)}
         return "full" in states and "ready" not in states
+
+    def is_draining(self, role: RoleName) -> bool:
+        return {worker.state for worker in self.pool(role)} == {"draining"}
 
     def shortage(self) -> str | None:
         """Why no request could be served now, if that is so."""

@@ -51,6 +51,8 @@ class Submit(_Tagged, frozen=True):
     """The sub-request's id, for logs."""
     trace: str = ""
     """A W3C traceparent, if the request is traced."""
+    retry: bool = False
+    """It has waited its turn before, and now goes ahead of new rooms."""
 
 
 class Abort(_Tagged, frozen=True):

@@ -66,7 +66,11 @@ class Scheduler:
         return sum(each.remaining for each in (*self.waiting, *self.running) if each.remaining > 1)
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        place = len(self.waiting)
+        if sequence.order.retry:
+            newer = (i for i, s in enumerate(self.waiting) if not (s.opened or s.order.retry))
+            place = next(newer, place)
+        self.waiting.insert(place, sequence)
 
     def park(self, sequence: Sequence) -> None:
         """Stop running a sequence, which keeps its blocks."""

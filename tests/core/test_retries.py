@@ -1,0 +1,127 @@
+"""What the dispatcher does when many rooms are lost, moved or left unread at once."""
+
+import itertools
+
+import pytest
+
+from kvrelay.decode.role import DecodeRole
+from kvrelay.frontend.dispatcher import DRAIN_GRACE_S, UNREAD_FACTOR, Dispatcher, Policy
+from kvrelay.frontend.errors import ApiError
+from kvrelay.frontend.order import Prompt
+from kvrelay.prefill.role import PrefillRole
+from kvrelay.protocol.actions import Linked, Send
+from kvrelay.protocol.messages import Delta, Grant, Offer, Opening, Output, Peer, Submit
+from kvrelay.protocol.sampling import Sampling, Token
+from tests.core.parts import DECODE, FRONTEND, PREFILL, Recorder, finish, status, worker_core
+
+POOL_WAIT_S = 10
+OTHERS = [Peer(f"decode-{number}", f"tcp://{number}") for number in range(7)]
+
+
+class Frontend:
+    def __init__(self, *workers, max_pending=1000):
+        policy = Policy(3, max_pending, 1.5, POOL_WAIT_S, 3600)
+        self.dispatcher = Dispatcher("words", policy, itertools.count(1).__next__)
+        self.states = dict.fromkeys(workers, "ready")
+        self.orders = {}
+        self.now_s = 0.0
+        self.wait(0.2)
+
+    def submit(self, *, n=1, max_tokens=10):
+        request_id, listener = str(len(self.dispatcher.jobs)), Recorder()
+        prompts = [Prompt((1, 2, 3), Sampling(max_tokens), n)]
+        self.dispatcher.submit(request_id, prompts, listener, self.now_s)
+        self._take_orders()
+        return listener
+
+    def open(self, room):
+        order = self.orders[room]
+        ends = "length" if order.decode is None else None
+        firsts = tuple(Delta(room, choice, 0, Token(1), ends) for choice in order.choices)
+        self.dispatcher.on_message(PREFILL, Output((Opening(room, 0, (), firsts),)), self.now_s)
+
+    def wait(self, duration_s):
+        """Every worker in `states` answers each heartbeat, and has all of its rooms."""
+        for _ in range(round(duration_s / 0.2)):
+            self.now_s += 0.2
+            for peer, state in self.states.items():
+                known = self.dispatcher.roster.workers.get(peer.id)
+                rooms = tuple(known.confirmed_s) if known else ()
+                beat = status(peer, rooms=rooms, ping_s=self.now_s, state=state)
+                self.dispatcher.on_message(peer, beat, self.now_s)
+            self.dispatcher.tick([], self.now_s)
+            self._take_orders()
+
+    def _take_orders(self):
+        sent = (send.message for send in self.dispatcher.take_sends())
+        self.orders |= {order.room: order for order in sent if isinstance(order, Submit)}
+
+    def retries(self):
+        return [order for order in self.orders.values() if order.retry]
+
+
+def test_the_choices_of_a_lost_room_stay_together_so_a_fatal_request_takes_one_worker_a_try():
+    frontend = Frontend(PREFILL, DECODE, *OTHERS)
+    frontend.submit(n=4)
+    frontend.open(1)
+    del frontend.states[frontend.orders[1].decode]
+    frontend.wait(3)
+    assert len(frontend.retries()) == 4
+    assert len({order.decode for order in frontend.retries()}) == 1
+
+
+def test_a_draining_worker_hands_on_all_of_its_rooms_at_once():
+    frontend = Frontend(DECODE, PREFILL)
+    for room in range(1, 101):
+        frontend.submit()
+        frontend.open(room)
+    frontend.states |= {DECODE: "draining", OTHERS[0]: "ready"}
+    frontend.wait(DRAIN_GRACE_S + 1)
+    assert [order.decode for order in frontend.retries()] == [OTHERS[0]] * 100
+
+
+def test_the_wait_for_a_pool_starts_when_its_last_worker_has_drained():
+    frontend = Frontend(PREFILL, DECODE)
+    frontend.states[DECODE] = "draining"
+    frontend.wait(0.2)
+    client = frontend.submit()
+    frontend.wait(2 * POOL_WAIT_S)
+    assert client.ends == []
+    del frontend.states[DECODE]
+    frontend.wait(POOL_WAIT_S + 2)
+    assert [error.code for error in client.ends] == ["no_workers"]
+
+
+def test_unread_answers_have_a_bound_of_their_own():
+    frontend = Frontend(PREFILL, DECODE, max_pending=2)
+    for room in range(1, UNREAD_FACTOR + 1):
+        client = frontend.submit(n=2, max_tokens=1)
+        frontend.open(room)
+        assert client.ends == [None]
+    with pytest.raises(ApiError, match="yet to read"):
+        frontend.submit()
+
+
+def order(room, *, retry):
+    return Submit(room, (room,) * 8, (), (0,), Sampling(2), PREFILL, DECODE, retry=retry)
+
+
+def test_prefill_computes_retries_before_new_rooms():
+    core, computed = worker_core(PREFILL, PrefillRole, prompt_tokens=8), []
+    for room in 1, 2, 3, 4:
+        core.on_message(FRONTEND, order(room, retry=room > 2), 0.0)
+    while step := core.next_step(0.0):
+        computed.append(step.chunks[0].tokens[0])
+        finish(core, step)
+    assert computed == [3, 4, 1, 2]
+
+
+def test_decode_grants_a_retry_before_new_rooms():
+    core = worker_core(DECODE, DecodeRole)
+    for room in 1, 2, 3:
+        core.on_message(FRONTEND, order(room, retry=room == 3), 0.0)
+        core.on_message(PREFILL, Offer(room), 0.0)
+    core.on_mover(Linked(PREFILL.id), 0.0)
+    core.next_step(0.0)
+    sent = [action.message for action in core.take_actions() if isinstance(action, Send)]
+    assert [grant.room for grant in sent if isinstance(grant, Grant)] == [3, 1, 2]
