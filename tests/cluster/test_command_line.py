@@ -130,6 +130,30 @@ def test_up_restarts_its_children_and_sigterm_ends_them_after_the_streams(tmp_pa
         assert len(children) == 5 and all_ended(children)
 
 
+def test_up_under_nohup_outlives_a_logout_and_a_death_before_its_last_worker_is_up(
+    tmp_path, tiny_model
+):
+    with Cluster(tmp_path, model=tiny_model) as cluster:
+        service = cluster.start("up", program=["nohup", *KVRELAY], port=free_port(), decode=2)
+        endpoint = Endpoint(service.port)
+
+        def decodes():
+            children = psutil.Process(service.pid).children()
+            found = [child for child in children if child.cmdline()[-1:] == ["decode"]]
+            return len(found) == 2 and found
+
+        serving, slow = wait_until(decodes, "both decode workers to start")
+        slow.suspend()
+        endpoint.wait_for_pools(prefill=1, decode=1)
+        service.send(signal.SIGHUP)
+        serving.kill()
+        service.wait_for_log("restarting decode")
+        slow.resume()
+
+        service.wait_for_log("kvrelay is ready")
+        endpoint.wait_for_pools(prefill=1, decode=2)
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_with_no_redis_up_runs_embedded_and_leaves_nothing_behind(tmp_path, tiny_model, number):
     # The same interpreter, seen through a folder that has no redis-server in it.

@@ -84,6 +84,8 @@ def test_requests_go_on_without_redis_and_records_return_with_it(site):
         assert answer_of(site.front.complete(**REQUEST)) == expected
         assert site.front.http.get("/ready").status_code == 200
         assert site.front.http.get("/v1/requests/cmpl-unknown").status_code == 503
+        pool = site.front.http.get("/pools").json()["pools"]["decode"]
+        assert pool["ready"] == 1 and "Redis" in pool["reason"]
         site.redis.start()
 
         # A new frontend can know only what has been written again.

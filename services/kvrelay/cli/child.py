@@ -19,6 +19,8 @@ CAUSE_FILE_VARIABLE = "_KVRELAY_CAUSE_FILE"
 """A child that cannot start says why in this file, so that one cause is printed only once."""
 
 _FIRST_DELAY_S, _LONGEST_DELAY_S = 0.1, 30.0
+_NOTICE_S = 0.3
+"""Time for `up` to see that a child was serving just before it died."""
 _PR_SET_PDEATHSIG = 1
 
 
@@ -44,6 +46,7 @@ class Child:
         self.variables = variables
         self.trouble: str | None = None
         """Why it keeps exiting soon after it starts, if it does."""
+        self.has_served = False
         self._arguments = arguments
         self._home = home
         self._cause_file = home.folder / f"{name}.cause"
@@ -54,7 +57,7 @@ class Child:
         return self._process.pid if self._process else None
 
     async def keep_alive(self) -> None:
-        """Run until cancelled. A death before the cluster was ever ready is a StartupError."""
+        """Run until cancelled. Failing to start with the cluster is a StartupError."""
         delay_s = _FIRST_DELAY_S
         while True:
             started_s = time.monotonic()
@@ -72,8 +75,11 @@ class Child:
             self.trouble = None
             code = await self._process.wait()
             cause = self._cause(code)
-            if not self._home.has_been_ready():
-                raise StartupError(cause)
+            # A cluster can answer before its last worker is up. What has served can start again.
+            if not (self._home.has_been_ready() or self.has_served):
+                await asyncio.sleep(_NOTICE_S)
+                if not self.has_served:
+                    raise StartupError(cause)
             failing = code > 0 and time.monotonic() - started_s < _LONGEST_DELAY_S
             delay_s = min(4 * delay_s, _LONGEST_DELAY_S) if failing else _FIRST_DELAY_S
             self.trouble = cause if failing else None

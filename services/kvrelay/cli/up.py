@@ -184,7 +184,8 @@ class _LocalCluster:
         return self._child("frontend", number, variables)
 
     async def run(self) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+        for number in (signal.SIGTERM, signal.SIGINT, *(() if under_nohup else (signal.SIGHUP,))):
             asyncio.get_running_loop().add_signal_handler(number, self._signals.put_nowait, number)
         grace_s = 0.0
         try:
@@ -243,6 +244,9 @@ class _LocalCluster:
         finally:
             connection.close()
         pids = {worker["pid"] for worker in workers if worker["state"] != "incompatible"}
+        self._frontends[self._ports.index(port)].has_served = True
+        for child in self._workers.processes:
+            child.has_served |= child.pid in pids
         return all(child.pid in pids for child in self._workers.processes)
 
     def _banner(self) -> str:

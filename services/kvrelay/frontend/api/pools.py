@@ -39,7 +39,10 @@ def add_routes(app: FastAPI, cluster: Cluster, store: Store | None, bodies: Body
         try:
             return json_response(_view(cluster, await board.read() if board else None))
         except StoreError as error:
-            raise _unavailable(error) from error
+            view = _view(cluster, None)
+            for pool in view["pools"].values():
+                pool["reason"] = f"the desired size is unknown: {error}"
+            return json_response(view)
 
     @app.put("/pools")
     async def resize_pools(request: Request) -> Response:
