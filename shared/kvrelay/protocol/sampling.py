@@ -40,7 +40,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     """In llguidance's form. Each draw is limited to the tokens that it allows next."""
 
 
-class Token(Struct, frozen=True, array_like=True):
+class Token(Struct, frozen=True, array_like=True, gc=False):
     """A token, with logprobs of the model's own distribution: before penalties and temperature."""
 
     id: Count
