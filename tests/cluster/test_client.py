@@ -8,6 +8,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from kvrelay import client as kv
@@ -115,6 +116,12 @@ def test_the_same_in_the_async_form(pools):
     asyncio.run(main())
 
 
+def test_ids_and_options_may_come_from_numpy(client):
+    with client.create_session() as session:
+        session.send(np.array([5, 6]), max_tokens=np.int64(0), stop_token_ids=range(7, 9))
+        assert session.token_ids() == [5, 6]
+
+
 def test_errors_name_their_cause(client):
     with client.create_session() as session:
         with pytest.raises(kv.InvalidRequest) as caught:
@@ -123,6 +130,8 @@ def test_errors_name_their_cause(client):
         with pytest.raises(kv.ApiError, match="failed") as caught:
             session.send([NAN_TOKEN])
         assert client.get_request(caught.value.request_id).state == "failed"
+        with pytest.raises(kv.InvalidRequest, match="temperature"):
+            session.send("a", temperature=float("nan"))
         with pytest.raises(TypeError, match="max_token"):
             session.send("a", max_token=1)
         with pytest.raises(TypeError, match="bytes"):

@@ -1,6 +1,7 @@
 """Calls as HTTP, and replies as values. The two forms of the client differ only in their I/O."""
 
 import contextlib
+import json
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
@@ -129,7 +130,15 @@ def input_call(session_id: str, piece: Prompt | Piece, options: Options, *, stre
     if stream:
         fields["stream_options"] = {"continuous_usage_stats": True}
     path = f"{session_call('POST', session_id).path}/input"
-    return Call("POST", path, msgspec.json.encode(fields))
+    # msgspec would write NaN as null, which the server takes for the default.
+    return Call("POST", path, json.dumps(fields, default=_plain).encode())
+
+
+def _plain(value: Any) -> object:
+    """A NumPy or torch value, or any mapping or sequence, as JSON's own types."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return dict(value) if isinstance(value, Mapping) else list(value)
 
 
 def check_pieces(pieces: object) -> None:
