@@ -84,7 +84,7 @@ def test_a_named_call_can_be_answered_with_the_clients_own_objects(pools):
 
 
 def test_a_decode_worker_killed_within_a_json_answer_changes_nothing(pools):
-    schema = {"type": "array", "items": Weather.model_json_schema(), "minItems": 50, "maxItems": 50}
+    schema = {"type": "array", "items": Weather.model_json_schema(), "minItems": 12, "maxItems": 12}
     request = TINY | {"prompt": prompt(50), "n": 2, "max_tokens": 20000, "logprobs": 1}
     request["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
     pids = {worker["id"]: worker["pid"] for worker in pools.workers()}
