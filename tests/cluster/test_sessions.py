@@ -1,5 +1,7 @@
 """A session answers as one request over its kept tokens would, and computes nothing twice."""
 
+import json
+
 import pytest
 
 from tests.cluster.requests import ANY, CONTEXT, NAN_TOKEN, SAMPLED, prompt
@@ -53,6 +55,25 @@ def test_each_piece_equals_one_request_over_the_kept_tokens(
         assert fields is not ENDS_WITH_EOS or generated[5:] == [EOS_TOKEN_ID]
         context += generated[:kept]
         assert session.token_ids() == context
+
+
+def test_a_grammar_binds_its_own_piece_from_the_start_and_no_other(pools):
+    schema = {"type": "array", "items": {"enum": ["a", "b"]}, "minItems": 3, "maxItems": 3}
+    bound = {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    bound |= {"ignore_eos": False, "max_tokens": 400}
+    session = Session(pools)
+
+    for number, fields in enumerate([bound, bound, {"max_tokens": 9}]):
+        tokens, request = prompt(20), SAMPLED | fields
+        context = session.token_ids() + tokens
+        completion = session.send(prompt=tokens, **request)
+
+        cold = pools.complete(prompt=context, cache_salt=f"{session.id}{number}", **request)
+        assert answer_of(completion) == answer_of(cold)
+        # After the first, a piece goes straight to decode, which then draws its first token too.
+        assert (pools.record(completion["id"])["subrequests"][0]["prefill"] is None) == (number > 0)
+        if fields is bound:
+            assert len(json.loads(completion["choices"][0]["text"])) == 3
 
 
 @pytest.mark.parametrize("keep_stop_token", [True, False])

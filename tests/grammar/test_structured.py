@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,7 @@ import pytest
 
 from kvrelay.frontend.api import limits
 from kvrelay.frontend.api.job import completion_job
+from kvrelay.frontend.api.sessions.context import Input
 from kvrelay.frontend.api.structure.trial import Trials
 from kvrelay.frontend.errors import ApiError
 from tests.api.scripted import serve
@@ -98,6 +100,9 @@ def test_whitespace_is_bounded_whatever_the_schema_asks(model):
         assert not model.allows(text, **fields)
     compact = {"structured_outputs": {"json_object": True, "disable_any_whitespace": True}}
     assert model.allows('{"a":1}', **compact) and not model.allows('{"a": 1}', **compact)
+    compact["structured_outputs"].pop("json_object")
+    for wanted in ({"response_format": {"type": "json_object"}}, response_format({})):
+        assert not model.allows('{"a": 1}', **compact, **wanted)
 
 
 @pytest.mark.parametrize("regex", [r"^\d{3}/[\w-]{2}$", '(é|日本)\n"\\\\/', r"a\/b|// c"])
@@ -117,6 +122,53 @@ def test_only_strict_false_passes_over_a_keyword_that_cannot_be_enforced(model):
     assert model.allows("[1, 1]", **response_format(schema, strict=False))
     with pytest.raises(ApiError, match="uniqueItems"):
         model.job(**response_format(schema))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "enforced"),
+    [(r"^(?!\.)a+$", False), (r"\ba\b", False), (r"(a)\1", False), (r"^[(?=]\\b\(?=$", True)],
+)
+def test_a_lenient_schema_passes_over_only_a_pattern_with_look_around(model, pattern, enforced):
+    schema = {"type": "object", "properties": {"x": {"type": "string", "pattern": pattern}}}
+    fields = {
+        "tools": [{"function": {"name": "f", "parameters": schema}}],
+        "tool_choice": "required",
+    }
+    assert model.allows(model.call("f", '{"x": "z"}'), **fields) != enforced
+    assert model.allows('{"x": "z"}', **response_format(schema, strict=False)) != enforced
+    if not enforced:
+        with pytest.raises(ApiError, match="not supported"):
+            model.job(**response_format(schema))
+
+
+@pytest.mark.parametrize(("kind", "end"), [("integer", 2**63), ("number", sys.float_info.max)])
+def test_a_range_may_span_a_whole_machine_type(model, kind, end):
+    whole = {"allOf": [{"type": kind, "minimum": -end, "maximum": end - 1}]}
+    assert all(model.allows(text, guided_json=whole) for text in ("-7", "0", str(2 * 10**18)))
+    assert not model.allows(str(10**19), guided_json=whole)
+    assert not model.allows("-7", guided_json={"type": kind, "minimum": 0, "exclusiveMaximum": end})
+
+
+def test_a_null_keyword_is_absent_but_a_null_constant_is_not(model):
+    properties = {"a": {"type": "integer", "enum": None}, "b": {"const": None}}
+    fields = {"guided_json": {"type": "object", "properties": properties, "required": None}}
+    assert model.allows('{"a": 1, "b": null}', **fields)
+    assert not model.allows('{"b": 1}', **fields) and not model.allows('{"c": 1}', **fields)
+
+
+def test_null_types_and_whole_floats_are_read_as_clean_ones(model):
+    def prompt(kind, number):
+        named = {"type": kind, "function": {"name": "f"}}
+        messages = [{"role": "user", "content": "?"}, {"role": "assistant", "tool_calls": [named]}]
+        numbers = dict.fromkeys(["seed", "max_tokens", "top_k", "n"], number)
+        return model.job(messages=messages, tools=[named], tool_choice=named, **numbers).prompts
+
+    assert prompt(None, 40.0) == prompt("function", 40)
+
+
+def test_a_piece_has_its_grammar_tried_before_it_queues(model):
+    with pytest.raises(ApiError, match="unclosed group"):
+        Input.parse(model.served, {"prompt": "a", "regex": "(a"})
 
 
 SCHEMA = "response_format.json_schema.schema"

@@ -207,7 +207,7 @@ def _prompt(
         raise _too_long(model, length_param, detail)
     if body.min_tokens > max_tokens:
         raise invalid("min_tokens", f"it is above the {max_tokens} tokens that may be generated")
-    seed = secrets.randbits(63) if body.seed is None else int(body.seed) % 2**63
+    seed = secrets.randbits(63) if body.seed is None else body.seed % 2**63
     sampling = structs.replace(sampling, max_tokens=max_tokens, seed=seed)
     return Prompt(tokens, sampling, body.n, body.cache_salt)
 
@@ -215,8 +215,6 @@ def _prompt(
 def _sampling(
     model: ServedModel, body: GenerationBody, logprobs: int | None, *, echo: bool
 ) -> Sampling:
-    if isinstance(body.seed, float) and not body.seed.is_integer():
-        raise invalid("seed", "it must be an integer")
     if body.best_of not in (None, 1, body.n):
         raise unsupported("best_of", " unless it equals n")
     check_token_ids(body.stop_token_ids, model.vocab_size, "stop_token_ids")

@@ -70,7 +70,13 @@ class Body(Struct, kw_only=True):
 
     @classmethod
     def parse(cls, fields: Mapping[str, Any]) -> Self:
-        given = {name: value for name, value in fields.items() if value is not None}
+        # JSON has one kind of number, so 40.0 is an integer. orjson also reads one of more than
+        # 64 bits as a float.
+        given = {
+            name: int(value) if isinstance(value, float) and value.is_integer() else value
+            for name, value in fields.items()
+            if value is not None
+        }
         for name, harmless in cls.refused.items():
             if name in given and given[name] not in harmless:
                 raise unsupported(name)
@@ -127,11 +133,10 @@ class GenerationBody(Body, kw_only=True):
 
     n: Annotated[int, Meta(ge=1, le=limits.MAX_N)] = 1
     best_of: int | None = None
-    seed: int | float | None = None
-    """orjson reads an integer of more than 64 bits as a float."""
+    seed: int | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
     top_p: _Fraction = 1.0
-    top_k: Annotated[int, Meta(ge=-1)] = 0
+    top_k: Annotated[int, Meta(ge=-1, le=2**63 - 1)] = 0
     min_p: _Fraction = 0.0
     presence_penalty: _Penalty = 0.0
     frequency_penalty: _Penalty = 0.0
@@ -190,7 +195,7 @@ class Function(Struct):
 class Tool(Struct):
     """With an id, a past call."""
 
-    type: str = "function"
+    type: str | None = None
     function: Function | None = None
     id: str | None = None
 
@@ -204,7 +209,7 @@ class AllowedTools(Struct):
 
 
 class ToolChoice(Struct):
-    type: str = "function"
+    type: str | None = None
     function: Function | None = None
     allowed_tools: AllowedTools | None = None
 

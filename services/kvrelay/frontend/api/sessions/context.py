@@ -1,7 +1,7 @@
 """What a piece does to a session's context: the job that it becomes, and the tokens that stay.
 
 A piece is an ordinary completion whose prompt is the whole context, as token ids. That is why its
-result equals one request's. Nothing here touches shared state, so it can run on any thread.
+result equals one request's. All of this can run on any thread.
 """
 
 import hashlib
@@ -17,6 +17,8 @@ from kvrelay.frontend.api.limits import MAX_CACHE_SALT_CHARS
 from kvrelay.frontend.api.model import ServedModel
 from kvrelay.frontend.api.responses import invalid, unsupported
 from kvrelay.frontend.api.schema import Body, CompletionBody
+from kvrelay.frontend.api.structure.formats import text_rule
+from kvrelay.frontend.api.structure.grammar import grammar_for
 from kvrelay.frontend.order import Home, Prompt
 from kvrelay.state.records import SubrequestRecord
 from kvrelay.state.sessions import KeepOutput, OpenText, Session
@@ -80,6 +82,10 @@ class Input:
             if len(source) > 1:
                 raise invalid("prompt", "a piece is one text or one array of ids, and not a batch")
             source = source[0]
+        if rule := text_rule(body):
+            # Tried here, among the other grammars, so that `extend` finds the verdict and holds
+            # no thread that streams need.
+            grammar_for(model, rule, None, None)
         size_bytes = len(orjson.dumps(fields))
         return cls(fields, source, body.add_special_tokens, body.cache_salt, size_bytes)
 

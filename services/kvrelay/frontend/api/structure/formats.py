@@ -1,6 +1,7 @@
 """Read what a request demands of its answer's text, in OpenAI's, vLLM's or SGLang's spelling."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,10 @@ _COMBINING = frozenset({"$ref", "anyOf", "oneOf"})
 _NEEDS_OPEN_OBJECTS = frozenset(
     {"allOf", "patternProperties", "minProperties", "dependentRequired"}
 )
+_MAX_BOUND = 9 * 10**18
+"""llguidance spells a range out in 64-bit integers, and refuses the ends of int64 or a double."""
+_REGEX_ATOM = re.compile(r"(\(\?<?[=!]|\\[bBk1-9])|\\.|\[(?:\\.|[^]\\])*+\]?")
+"""The group is a look-around or a back-reference. The rest passes over escapes and classes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,9 +42,10 @@ def text_rule(body: GenerationBody) -> Rule | None:
 
 
 def _rules(body: GenerationBody) -> Iterator[Rule]:
-    if body.response_format and body.response_format.type != "text":
-        yield _response_format(body.response_format)
     options = body.structured_outputs or StructuredOutputs()
+    compact = bool(options.disable_any_whitespace)
+    if body.response_format and body.response_format.type != "text":
+        yield _response_format(body.response_format, compact=compact)
     for name in ("grammar", "structural_tag", "whitespace_pattern"):
         if getattr(options, name) is not None:
             raise unsupported(f"structured_outputs.{name}")
@@ -50,7 +56,7 @@ def _rules(body: GenerationBody) -> Iterator[Rule]:
         ("json_schema", body.json_schema),
     ):
         if schema is not None:
-            yield json_rule(schema, param, compact=bool(options.disable_any_whitespace))
+            yield json_rule(schema, param, compact=compact)
     for param, regex in (
         ("structured_outputs.regex", options.regex),
         ("guided_regex", body.guided_regex),
@@ -68,15 +74,17 @@ def _rules(body: GenerationBody) -> Iterator[Rule]:
             yield Rule(" | ".join(map(literal, choices)), param)
 
 
-def _response_format(wanted: ResponseFormat) -> Rule:
+def _response_format(wanted: ResponseFormat, *, compact: bool) -> Rule:
     if wanted.type == "json_object":
-        return json_rule({"type": "object"} | (wanted.schema or {}), "response_format")
+        schema = {"type": "object"} | (wanted.schema or {})
+        return json_rule(schema, "response_format", compact=compact)
     if wanted.type != "json_schema":
         raise unsupported("response_format.type", ": use text, json_object or json_schema")
     param = "response_format.json_schema.schema"
     if wanted.json_schema is None:
         raise invalid("response_format.json_schema", "this field is required")
-    return json_rule(wanted.json_schema.schema, param, lenient=wanted.json_schema.strict is False)
+    lenient = wanted.json_schema.strict is False
+    return json_rule(wanted.json_schema.schema, param, lenient=lenient, compact=compact)
 
 
 def literal(text: str) -> str:
@@ -97,20 +105,37 @@ def json_rule(
     if not isinstance(own, dict):
         raise invalid(param, "a schema must be a JSON object")
     check_nesting(own, param)
-    _close_objects(own)
+    schemas = list(_subschemas(own))
+    for each in schemas:
+        _adapt(each, lenient=lenient)
+    _close_objects(schemas)
     spacing = {"whitespace_flexible": False} if compact else {"whitespace_pattern": _GAP}
     own["x-guidance"] = {"lenient": lenient, **spacing}
     return Rule(f"%json {orjson.dumps(own).decode()}", param)
 
 
-def _close_objects(root: dict[str, Any]) -> None:
+def _adapt(schema: dict[str, Any], *, lenient: bool) -> None:
+    """Rewrite what schema generators often emit and llguidance refuses, even when it is lenient."""
+    for keyword, value in list(schema.items()):
+        if value is None and keyword != "const":
+            del schema[keyword]
+        elif isinstance(value, int | float):
+            if keyword in ("minimum", "exclusiveMinimum"):
+                schema[keyword] = max(value, -_MAX_BOUND)
+            elif keyword in ("maximum", "exclusiveMaximum"):
+                schema[keyword] = min(value, _MAX_BOUND)
+    pattern = schema.get("pattern")
+    if lenient and isinstance(pattern, str) and any(_REGEX_ATOM.findall(pattern)):
+        del schema["pattern"]
+
+
+def _close_objects(schemas: list[dict[str, Any]]) -> None:
     """Allow only the listed properties, unless the schema says otherwise.
 
     JSON Schema allows any others by default, and a small model invents them without end. A closed
     object still fits its schema. But two closed ones cannot be merged, so a schema that merges
     objects is left as it is.
     """
-    schemas = list(_subschemas(root))
     for schema in schemas:
         combines = _COMBINING & schema.keys()
         if len(combines) + bool({"properties", "required"} & schema.keys()) > 1:
@@ -133,7 +158,7 @@ def _subschemas(schema: object) -> Iterator[dict[str, Any]]:
         children: list[object] = []
         if keyword in ("properties", "$defs", "definitions") and isinstance(value, dict):
             children = list(value.values())
-        elif keyword in ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf"):
+        elif keyword in ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf"):
             children = value if isinstance(value, list) else [value]
         for child in children:
             yield from _subschemas(child)

@@ -82,7 +82,7 @@ def tool_use(conversation: Conversation, *, trained: bool) -> ToolUse | None:
 
 
 def function_of(tool: Tool | ToolChoice, param: str) -> Function:
-    if tool.type != "function":
+    if tool.type not in ("function", None):
         raise unsupported(f"{param}.type", ": only function tools are")
     if tool.function is None:
         raise invalid(f"{param}.function", "this field is required")
