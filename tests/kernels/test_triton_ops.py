@@ -1,5 +1,9 @@
 """Each Triton op under the interpreter, against the torch reference."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +14,7 @@ from benchmarks.gpu_check import kernels as checks
 from benchmarks.gpu_check.kernels import Heads, Sequences
 from kvrelay.kernels.backend import Placement
 from kvrelay.kernels.triton import TritonBackend, paging
+from kvrelay.kernels.triton.link import Link
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 DTYPES = pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
@@ -94,6 +99,19 @@ def test_triton_nan_token_spoils_only_the_positions_after_it(column):
     data.qkv[10, column] = torch.nan
     spoiled = data.attend(data.queries(), data.rows, None).ours.isnan().any(1)
     assert spoiled.nonzero().flatten().tolist() == list(range(10, 30))
+
+
+def test_triton_results_are_awaited_on_their_own_gpu(monkeypatch):
+    """A thread that has chosen no device makes a context on GPU 0, in another worker's memory."""
+    thread, used = threading.local(), []
+    cuda = Mock()
+    cuda.set_device = lambda device: setattr(thread, "gpu", device.index)
+    cuda.Event().synchronize = lambda: used.append(getattr(thread, "gpu", 0))
+    monkeypatch.setattr(torch, "cuda", cuda)
+    wait = Link(torch.device("cuda", 3)).receive([])
+    with ThreadPoolExecutor(1) as collector:
+        collector.submit(wait).result()
+    assert used == [3]
 
 
 def test_triton_embed_and_keep_rows():

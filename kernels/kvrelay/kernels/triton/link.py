@@ -82,6 +82,8 @@ class Link:
 
         def wait() -> Arrays:
             if done is not None:
+                # A new thread's device is GPU 0, where this call would make a context of its own.
+                torch.cuda.set_device(self._device)
                 done.synchronize()
             return [copy.numpy() for copy in copies]
 
