@@ -114,6 +114,37 @@ def test_a_lost_rank_ends_its_whole_worker_and_requests_fail_over(workers, fault
     front.wait_until_idle()
 
 
+# Python runs a `sitecustomize` on its path in every process. This one acts in the ranks after 0.
+OTHER_LUCK = """
+import sys
+
+if "kvrelay.engine.ranks" in sys.orig_argv:
+    from kvrelay.engine import sampler
+
+    uniform_at = sampler.uniform_at
+    sampler.uniform_at = lambda *key: (uniform_at(*key) + 0.5) % 1
+"""
+
+
+def test_ranks_that_draw_different_tokens_end_their_worker_and_requests_fail_over(
+    workers, tmp_path
+):
+    (tmp_path / "sitecustomize.py").write_text(OTHER_LUCK)
+    victim = workers.start("decode", 2, env={"PYTHONPATH": str(tmp_path)})
+    front = workers.frontend(workers.shared("prefill", 2), workers.shared("decode", 2), victim)
+    request = SAMPLED | {"prompt": [prompt(100), prompt(100)], "max_tokens": 20}
+    ranks = ranks_of(victim)
+
+    answer = uncached(front, request)
+
+    assert victim.process.wait(60) == 1
+    assert "exiting to be restarted: rank 1 drew other tokens than rank 0" in victim.log
+    assert all(map(has_ended, ranks))
+    assert answer == uncached(workers.pair(2, 2), request)
+    front.wait_for_pools(prefill=1, decode=1)
+    front.wait_until_idle()
+
+
 def test_rank_0_leaves_no_orphan_and_the_blocks_granted_to_it_come_back(workers):
     victim, decode = workers.start("prefill", 2), workers.shared("decode", 2)
     front = workers.frontend(victim, decode)
