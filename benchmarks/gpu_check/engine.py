@@ -1,8 +1,11 @@
 """Whole steps: graphs against eager, both against the reference, and the same bits in any batch."""
 
+import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
@@ -15,11 +18,16 @@ from benchmarks.gpu_check.rig import (
     Request,
     Rig,
     Served,
+    Skipped,
+    hear,
     random_prompt,
     serve,
+    spawn,
 )
+from kvrelay.engine.loading import load_model
+from kvrelay.engine.ranks.collective import join_team
 from kvrelay.engine.runner import Runner
-from kvrelay.protocol.sampling import Sampling
+from kvrelay.protocol.sampling import Sampling, Token
 from kvrelay.scheduling.step import Chunk, Step
 
 SMALL = LLAMA_3_8B | {
@@ -35,6 +43,7 @@ SMALL = LLAMA_3_8B | {
 def checks(rig: Rig) -> Checks:
     yield "graphs give the reference's logprobs", partial(check_accuracy, rig, enforce_eager=False)
     yield "so do eager steps", partial(check_accuracy, rig, enforce_eager=True)
+    yield "so do two ranks, which draw the same tokens", partial(check_ranks, rig)
     yield "--deterministic: the same bits in graphs, eager, and alone", partial(check_bits, rig)
 
 
@@ -51,10 +60,13 @@ def _requests(rig: Rig) -> list[Request]:
     ]
 
 
-def _serve(rig: Rig, clients: int = 99, **changes: Any) -> Served:
+def _serve(rig: Rig, clients: int = 99, rank: int | None = None, **changes: Any) -> Served:
     fields = {"kv_blocks": 600, "max_num_seqs": 24, "max_num_batched_tokens": 512} | changes
     settings = rig.settings(rig.pick(SMALL, TINY), **fields)
-    runner = Runner(settings)
+    team = None
+    if rank is not None:
+        team = join_team(settings, rank, os.open(rig.folder / "ranks", os.O_RDWR | os.O_CREAT))
+    runner = Runner(settings, load_model(settings, team))
     with _no_hidden_waits(rig):
         served = serve(runner, settings, _requests(rig), clients, keep_steps=True)
     assert any(chunk.follows is not None for step in served.steps for chunk in step.chunks)
@@ -74,8 +86,27 @@ def _no_hidden_waits(rig: Rig) -> Iterator[None]:
 
 
 def check_accuracy(rig: Rig, enforce_eager: bool) -> str:
+    return _score(rig, _serve(rig, dtype="float16", enforce_eager=enforce_eager).answers)
+
+
+def check_ranks(rig: Rig) -> str:
+    """Each rank schedules the same steps by itself. Their sums run inside graphs and outside."""
+    if not rig.rehearsal and torch.cuda.device_count() < 2:
+        raise Skipped("this needs two GPUs")
+    with spawn(_rank, (rig, 0), (rig, 1)) as pipes:
+        first, second = map(hear, pipes)
+    assert first == second, "the ranks' answers differ"
+    return _score(rig, first)
+
+
+def _rank(rig: Rig, rank: int, pipe: Connection) -> None:
+    warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton.runtime.interpreter")
+    pipe.send(_serve(rig, rank=rank, dtype="float16", tensor_parallel_size=2).answers)
+    pipe.recv()  # The other rank may still need this one, so it stays until it is killed.
+
+
+def _score(rig: Rig, answers: list[list[Token]]) -> str:
     """The reference scores each answer, so that one different draw does not end the comparison."""
-    answers = _serve(rig, dtype="float16", enforce_eager=enforce_eager).answers
     fields = {"backend": "torch", "dtype": "float16", "device": "cpu", "kv_blocks": 200}
     reference = Runner(rig.settings(rig.pick(SMALL, TINY), **fields))
     errors = []

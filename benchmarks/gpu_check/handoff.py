@@ -1,7 +1,6 @@
 """Scattered blocks move through NIXL from one process's pool to another's."""
 
 import importlib.util
-import multiprocessing
 import os
 import queue
 import threading
@@ -13,11 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.gpu_check.rig import Checks, Rig, Skipped
+from benchmarks.gpu_check.rig import TIMEOUT_S, Checks, Rig, Skipped, hear, spawn
 from kvrelay.kernels.backend import block_shape
 from kvrelay.protocol.actions import Connect, Landed, Linked, Write, Written
 
-_TIMEOUT_S = 90
 _ROUNDS = 3
 
 
@@ -30,32 +28,16 @@ def check_handoff(rig: Rig) -> str:
         raise Skipped("NIXL is not installed")
     devices = rig.pick(("cuda:0", f"cuda:{min(1, torch.cuda.device_count() - 1)}"), ("cpu", "cpu"))
     shape = rig.pick((256, *block_shape(8, 32, 16, 128)), (8, *block_shape(2, 2, 16, 16)))
-    context = multiprocessing.get_context("spawn")
-    pipes, processes = [], []
-    try:
-        for name, device in zip(("sender", "receiver"), devices, strict=True):
-            ours, theirs = context.Pipe()
-            processes.append(context.Process(target=_side, args=(name, device, shape, theirs)))
-            processes[-1].start()
-            theirs.close()
-            pipes.append(ours)
-        for pipe, agent in zip(pipes, [_hear(pipe) for pipe in reversed(pipes)], strict=True):
+    sides = ("sender", devices[0], shape), ("receiver", devices[1], shape)
+    with spawn(_side, *sides) as pipes:
+        for pipe, agent in zip(pipes, [hear(pipe) for pipe in reversed(pipes)], strict=True):
             pipe.send(agent)
-        (transport, bytes_per_s), (intact, limit) = map(_hear, pipes)
-    finally:
-        for process in processes:
-            process.kill()
-            process.join()
+        (transport, bytes_per_s), (intact, limit) = map(hear, pipes)
     assert intact, "the receiver's pool does not hold what was sent"
     return (
         f"{devices[0]} to {devices[1]} over {transport}: {bytes_per_s / 1e9:.1f} GB/s; "
         f"a copy within one device makes {limit / 1e9:.1f} GB/s"
     )
-
-
-def _hear(pipe: Connection) -> Any:
-    assert pipe.poll(_TIMEOUT_S), "a process of the handoff is stuck"
-    return pipe.recv()
 
 
 def _side(name: str, device: str, shape: tuple[int, ...], pipe: Connection) -> None:
@@ -80,7 +62,7 @@ def _side(name: str, device: str, shape: tuple[int, ...], pipe: Connection) -> N
     events: queue.SimpleQueue[object] = queue.SimpleQueue()
 
     def next_event(kind: type) -> Any:
-        while not isinstance(event := events.get(timeout=_TIMEOUT_S), kind):
+        while not isinstance(event := events.get(timeout=TIMEOUT_S), kind):
             pass
         return event
 

@@ -4,6 +4,7 @@ The tests run these same checks under the interpreter.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -46,6 +47,8 @@ def checks(rig: Rig) -> Checks:
                 yield f"attention, window {window}, {name}", check
         check = partial(check_attention_bits, fixed, rig.pick(llama, shape), lengths, None)
         yield f"attention's bits in any chunks, {dtype}", check
+    check = partial(check_far_blocks, ops, rig.pick(llama, shape), lengths[-2:])
+    yield "blocks beyond 32-bit offsets", check
 
 
 def noise(ops: TritonBackend, *shape: int, seed: int = 0, scale: float = 1) -> Tensor:
@@ -184,6 +187,18 @@ def check_attention(
     late = np.union1d(data.rows[lengths[0] // 2 : lengths[0] : 3], data.last_rows)
     for rows in (data.rows, late, data.last_rows):
         assert data.check_attend(q, rows, window).isfinite().all()
+
+
+def check_far_blocks(ops: TritonBackend, shape: Heads, lengths: Sequence[int]) -> None:
+    """Most of a real pool lies past its 2**31st number. On the CPU, the rest is never touched."""
+    near, far = (Sequences(ops, shape, lengths) for _ in range(2))
+    first = 2**31 // near.cache[0].numel() + 1
+    far.cache = near.cache.new_empty((first + len(near.cache), *near.cache.shape[1:]))
+    far.cache[first:] = near.cache
+    far.placement = replace(near.placement, tables=near.placement.tables + first)
+    results = [data.attend(data.queries(), data.rows, None).ours for data in (far, near)]
+    torch.testing.assert_close(far.cache[first:], near.cache, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(*results), "attention reads other numbers there"
 
 
 def check_attention_bits(

@@ -1,11 +1,14 @@
 """What the parts share: the device, models with random weights, and clients to serve."""
 
 import json
+import multiprocessing
 import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,6 +28,8 @@ _T = TypeVar("_T")
 Checks = Iterator[tuple[str, Callable[[], str | None]]]
 """A label, and a function that raises if the check fails. It may return figures to print."""
 Request = tuple[tuple[int, ...], Sampling]
+
+TIMEOUT_S = 180
 
 LLAMA_3_8B = {
     "model_type": "llama",
@@ -73,6 +78,31 @@ class Rig:
     def synchronize(self) -> None:
         if not self.rehearsal:
             torch.cuda.synchronize()
+
+
+@contextmanager
+def spawn(body: Callable[..., None], *arguments: tuple[Any, ...]) -> Iterator[list[Connection]]:
+    """A process for each tuple of arguments, which are followed by its end of a pipe."""
+    context = multiprocessing.get_context("spawn")
+    pipes, processes = [], []
+    try:
+        for each in arguments:
+            ours, theirs = context.Pipe()
+            process = context.Process(target=body, args=(*each, theirs))
+            process.start()
+            theirs.close()
+            processes.append(process)
+            pipes.append(ours)
+        yield pipes
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def hear(pipe: Connection) -> Any:
+    assert pipe.poll(TIMEOUT_S), "a process is stuck"
+    return pipe.recv()
 
 
 def random_prompt(length: int, vocab_size: int, seed: int) -> tuple[int, ...]:
