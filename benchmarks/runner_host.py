@@ -7,6 +7,7 @@ out what CUDA takes to accept a launch.
 """
 
 import argparse
+import gc
 import os
 import statistics
 import tempfile
@@ -51,7 +52,7 @@ def median_step_s(rig: Rig, backend: str, seqs: int, context: int) -> float:
         for index, own in enumerate(samplings):
             start = context + step + index % 16
             blocks = tuple(pool[index * width : index * width + start // 16 + 1])
-            draws = (Draw(0, (), (0,) * step),)
+            draws = (Draw(0, (), (), step),)
             chunks.append(Chunk((0,), start, blocks, own, draws, (), index if step else None))
         started_s = time.thread_time()
         results = runner.run(Step(tuple(chunks)))
@@ -65,6 +66,8 @@ def main() -> None:
     parser.add_argument("--seqs", type=int, default=256)
     parser.add_argument("--context", type=int, default=328)
     arguments = parser.parse_args()
+    gc.freeze()  # As a worker does.
+    gc.set_threshold(50_000)
 
     def nothing(*arguments: object, **options: object) -> None:
         pass

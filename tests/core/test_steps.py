@@ -27,9 +27,18 @@ def test_a_second_step_is_planned_before_the_first_is_read_and_never_a_third():
     core = streaming()
     (first,), (second,) = core.next_step(0.0).chunks, core.next_step(0.0).chunks
     assert (first.tokens, first.start, first.follows) == ((DRAWN,), 3, None)
-    assert (second.start, second.follows, len(second.draws[0].generated)) == (4, 0, 2)
+    assert (second.start, second.follows, second.draws[0].position) == (4, 0, 2)
     assert len(second.blocks) == len(first.blocks) + 1
     assert core.next_step(0.0) is None
+
+
+def test_a_step_carries_the_answer_so_far_only_if_the_sampling_reads_it():
+    core = streaming()
+    core.on_message(FRONTEND, local_order(2, (1, 2), max_tokens=9, frequency_penalty=1), 0.0)
+    finish(core, core.next_step(0.0))
+    plain, penalised = (chunk.draws[0] for chunk in core.next_step(0.0).chunks)
+    assert (plain.position, plain.generated) == (2, ())
+    assert (penalised.position, penalised.generated) == (1, (DRAWN,))
 
 
 def test_nothing_is_planned_past_max_tokens():

@@ -56,7 +56,8 @@ class Model:
         if chunk.follows is None:
             return chunk
         token, (draw,) = (self._last[chunk.follows].drawn[0].id,), chunk.draws
-        draw = replace(draw, generated=draw.generated[:-1] + token)
+        if chunk.sampling.reads_history:
+            draw = replace(draw, generated=draw.generated[:-1] + token)
         return replace(chunk, tokens=token, draws=(draw,))
 
     def _run_chunk(self, chunk):
@@ -71,9 +72,10 @@ class Model:
         if chunk.draws:
             tokens = chunk.draws[0].prompt + chunk.draws[0].generated
             # A chunk planned behind one that failed reads garbage. No client may get its token.
-            if POISON not in tokens and kv != _true_kv(sampling, tokens):
+            known = kv if sampling.reads_history else kv[: len(tokens)]
+            if POISON not in tokens and known != _true_kv(sampling, tokens):
                 raise Violation(f"wrong KV was read from blocks {chunk.blocks}")
-        drawn = tuple(_draw(kv, sampling, d.choice, len(d.generated)) for d in chunk.draws)
+        drawn = tuple(_draw(kv, sampling, d.choice, d.position) for d in chunk.draws)
         return ChunkResult(drawn, tuple(map(_score, kv[chunk.start :], chunk.scored)))
 
 

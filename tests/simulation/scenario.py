@@ -101,6 +101,7 @@ class Scenario:
                 max_tokens=rng.choice((0, 1, 2, 3, 5, 8, 12)),
                 seed=rng.getrandbits(32),
                 top_k=salt,
+                presence_penalty=rng.choice((0, 1, 1)),  # With it, steps carry the whole answer.
                 stop_token_ids=_tokens(rng, rng.choice((0, 0, 1, 3))),
                 score_prompt=rng.random() < 0.15,
             )

@@ -10,7 +10,7 @@ from kvrelay.engine.grammar import Grammars
 from kvrelay.engine.sampler import Distribution, SamplingError
 from kvrelay.kernels.backend import Floats
 from kvrelay.models.decoder import Decoder
-from kvrelay.protocol.sampling import Sampling, Token
+from kvrelay.protocol.sampling import Token
 from kvrelay.scheduling.step import Chunk, ChunkResult, Draw
 
 log = logging.getLogger(__name__)
@@ -89,17 +89,11 @@ class HostSteps:
 
     def _draw(self, distribution: Distribution, chunk: Chunk, draw: Draw) -> Token:
         sampling = chunk.sampling
-        if chunk.follows is not None and reads_history(sampling):
+        if chunk.follows is not None and sampling.reads_history:
             last = tuple(token.id for token in self._before[chunk.follows].drawn[:1]) or (0,)
             draw = Draw(draw.choice, draw.prompt, draw.generated[:-1] + last)
         allowed = self._grammars.allowed(sampling, draw) if sampling.grammar else None
         return distribution.draw(sampling, draw, allowed)
-
-
-def reads_history(sampling: Sampling) -> bool:
-    """Whether a draw depends on which tokens came before it, and not only on how many."""
-    penalties = sampling.presence_penalty or sampling.frequency_penalty
-    return bool(penalties or sampling.grammar or sampling.repetition_penalty != 1)
 
 
 def _undrawn(error: SamplingError | IndexError) -> ChunkResult:

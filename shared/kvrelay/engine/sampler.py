@@ -50,7 +50,7 @@ class Distribution:
         logits = _adjust(self._logits, sampling, draw, forbidden_ids(sampling, draw, allowed))
         if allowed is not None:
             logits = np.where(allowed, logits, np.float32(-np.inf))
-        uniform = uniform_at(sampling.seed, draw.choice, len(draw.generated))
+        uniform = uniform_at(sampling.seed, draw.choice, draw.position)
         token_id = _choose(logits, sampling, uniform)
         if sampling.logprobs is None:
             return Token(token_id)
@@ -87,7 +87,7 @@ def forbidden_ids(
     sampling: Sampling, draw: Draw, allowed: NDArray[np.bool_] | None
 ) -> Sequence[int]:
     """The tokens that this draw must not give, whatever their logits."""
-    if len(draw.generated) >= sampling.min_tokens:
+    if draw.position >= sampling.min_tokens:
         return ()
     # A grammar that has nothing left to say outranks min_tokens.
     if allowed is not None and allowed.sum() == allowed[list(set(sampling.stop_token_ids))].sum():

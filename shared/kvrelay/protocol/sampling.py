@@ -39,6 +39,12 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     grammar: str = ""
     """In llguidance's form. Each draw is limited to the tokens that it allows next."""
 
+    @property
+    def reads_history(self) -> bool:
+        """Whether a draw depends on which tokens came before it, and not only on how many."""
+        penalties = self.presence_penalty or self.frequency_penalty
+        return bool(penalties or self.grammar or self.repetition_penalty != 1)
+
 
 class Token(Struct, frozen=True, array_like=True, gc=False):
     """A token, with logprobs of the model's own distribution: before penalties and temperature."""

@@ -15,7 +15,9 @@ class Sequence:
         self.order = order
         self.choices = choices
         self.tokens = [*order.prompt, *order.generated]
-        self.generated = order.generated
+        self.position = len(order.generated)
+        """Of the next token in the answer."""
+        self._history = order.generated if order.sampling.reads_history else None
         """The end of `tokens` again, in a form that steps can share."""
         self.blocks: list[int] = []
         self.computed = 0
@@ -40,7 +42,7 @@ class Sequence:
         return (
             self.planned == len(self.tokens)
             and self.opened
-            and len(self.generated) + 1 < self.order.sampling.max_tokens
+            and self.position + 1 < self.order.sampling.max_tokens
         )
 
     @property
@@ -62,7 +64,9 @@ class Sequence:
         end = self.planned = min(start + most, len(self.tokens))
         draws: tuple[Draw, ...] = ()
         if end == len(self.tokens) and sampling.max_tokens > 0:
-            draws = tuple(Draw(choice, prompt, self.generated) for choice in self.choices)
+            generated = self._history or ()
+            left_out = self.position - len(generated)
+            draws = tuple(Draw(choice, prompt, generated, left_out) for choice in self.choices)
         scored = prompt[start + 1 : end + 1] if self.scoring else ()
         tokens = tuple(self.tokens[start:end])
         return Chunk(tokens, start, tuple(self.blocks), sampling, draws, scored)
@@ -71,18 +75,22 @@ class Sequence:
         """Take the token that this chunk of the step in flight will draw."""
         order, start = self.order, self.planned
         self.planned += 1
-        draw = Draw(self.choices[0], order.prompt, self.generated + _STAND_IN)
+        if self._history is None:
+            draw = Draw(self.choices[0], order.prompt, (), self.position + 1)
+        else:
+            draw = Draw(self.choices[0], order.prompt, self._history + _STAND_IN)
         return Chunk(_STAND_IN, start, tuple(self.blocks), order.sampling, (draw,), (), follows)
 
     def append(self, token_id: int) -> None:
         self.tokens.append(token_id)
-        self.generated += (token_id,)
+        self.position += 1
+        if self._history is not None:
+            self._history += (token_id,)
 
     def delta(self, choice: int, token: Token) -> Delta:
         """Report a token drawn after the last one."""
-        position = len(self.generated)
-        finish = finish_reason(self.order.sampling, token.id, position)
-        return Delta(self.order.room, choice, position, token, finish)
+        finish = finish_reason(self.order.sampling, token.id, self.position)
+        return Delta(self.order.room, choice, self.position, token, finish)
 
     def open(self, drawn: tuple[Token, ...]) -> Opening:
         """Report the computed prompt, with the first token of each choice."""

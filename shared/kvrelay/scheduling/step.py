@@ -9,11 +9,18 @@ from kvrelay.protocol.sampling import Sampling, Token
 
 
 class Draw(Struct, frozen=True, gc=False):
-    """A token to sample from a chunk's last row, at position `len(generated)`."""
+    """A token to sample from a chunk's last row."""
 
     choice: int
     prompt: tuple[int, ...]
     generated: tuple[int, ...]
+    left_out: int = 0
+    """Generated tokens are only counted unless the sampling reads them. Copying them for every
+    step would make a step cost more the longer its answers are."""
+
+    @property
+    def position(self) -> int:
+        return self.left_out + len(self.generated)
 
 
 class Chunk(Struct, frozen=True, gc=False):
@@ -32,8 +39,8 @@ class Chunk(Struct, frozen=True, gc=False):
     """If set, the chunk's one token was not known when the step was planned.
 
     It is what the chunk at this index of the step before draws. `tokens` holds a stand-in, and so
-    does the end of the draw's `generated`. If that chunk failed or drew a stop token, nobody
-    reads this one's result.
+    does the end of the draw's `generated`, if any. If that chunk failed or drew a stop token,
+    nobody reads this one's result.
     """
 
 

@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 
 from kvrelay.engine.batching import Layout, indices
 from kvrelay.engine.device.edits import LIMIT
-from kvrelay.engine.host_steps import reads_history
 from kvrelay.engine.sampler import GREEDY_BELOW
 from kvrelay.kernels.triton import sampling as kernels
 from kvrelay.protocol.sampling import Sampling
@@ -51,7 +50,7 @@ class Rulebook:
             rules[~drawing, ALTERNATIVES] = alternatives.clip(min=0)
             rules[:, GIVEN] = layout.given
         rules[drawing, CHOICE] = indices([draw.choice for draw in draws])
-        rules[drawing, POSITION] = indices([len(draw.generated) for draw in draws])
+        rules[drawing, POSITION] = indices([draw.position for draw in draws])
         return rules
 
     def _pack(self, sampling: Sampling) -> bytes:
@@ -63,7 +62,7 @@ class Rulebook:
             rule[TOP_K] = sampling.top_k if sampling.top_k < vocab_size else 0
             rule[TOP_P], rule[MIN_P] = sampling.top_p, min(sampling.min_p, 1)
         rule[ALTERNATIVES] = -1 if logprobs is None else min(logprobs, vocab_size)
-        always = sampling.logit_bias or reads_history(sampling)
+        always = sampling.logit_bias or sampling.reads_history
         rule[EDITS_UNTIL] = math.inf if always else sampling.min_tokens
         rule.view(np.uint64)[SEED] = sampling.seed
         self._held.append(sampling)

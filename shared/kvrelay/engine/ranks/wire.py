@@ -111,7 +111,7 @@ class StepPacker:
             draw, known = chunk.draws[0], self._before[at].draws[0].generated
             shared = max(0, len(known) - 1)  # The last may have been a stand-in.
             if draw.generated[:shared] == known[:shared]:
-                rest = Draw(draw.choice, (), draw.generated[shared:])
+                rest = Draw(draw.choice, (), draw.generated[shared:], draw.left_out)
                 chunks[index] = replace(chunk, sampling=_LEFT_OUT, draws=(rest,))
                 continued.append((index, at, shared))
         self._before = step.chunks
@@ -122,7 +122,8 @@ class StepPacker:
         for index, at, shared in packed.continued:
             before, (rest,) = self._before[at], chunks[index].draws
             known = before.draws[0]
-            draw = Draw(rest.choice, known.prompt, known.generated[:shared] + rest.generated)
+            generated = known.generated[:shared] + rest.generated
+            draw = Draw(rest.choice, known.prompt, generated, rest.left_out)
             chunks[index] = replace(chunks[index], sampling=before.sampling, draws=(draw,))
         self._before = tuple(chunks)
         return replace(packed.step, chunks=self._before)
