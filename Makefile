@@ -17,9 +17,10 @@ $(INSTALLED): pyproject.toml constraints.txt $(wildcard kernels/csrc/*)
 run: install
 	exec $(BIN)/kvrelay up $(ARGS)
 
+# For example: make test ARGS="tests/core -k codec"
 test: install
 	@scripts/provide-tools.sh .venv
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -13,9 +13,10 @@ import pytest
 
 from kvrelay.cli.settings import LocalSettings
 from kvrelay.runtime.errors import StartupError
-from kvrelay.runtime.http import free_port, listen
+from kvrelay.runtime.http import listen
 from tests.cluster.requests import SAMPLED, prompt
 from tests.support.cluster import KVRELAY, Cluster, Endpoint, Service
+from tests.support.ports import free_port
 from tests.support.streams import Stream, answer_of
 from tests.support.waiting import wait_until
 

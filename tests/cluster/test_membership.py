@@ -5,11 +5,11 @@ import signal
 import pytest
 from redis import Redis
 
-from kvrelay.runtime.http import free_port
 from kvrelay.state.store import PREFIX
 from tests.cluster.requests import ANY, ENDLESS, SAMPLED, prompt
 from tests.support.checkpoints import write_tiny_checkpoint
 from tests.support.cluster import Cluster, frozen
+from tests.support.ports import free_port
 from tests.support.redis_server import LocalRedis
 from tests.support.streams import Stream, answer_of
 from tests.support.waiting import wait_until

@@ -7,8 +7,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import pytest
 
-from kvrelay.runtime.http import free_port
 from tests.cluster.test_scaling import kvrelay
+from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
 

@@ -11,9 +11,9 @@ import httpx
 import psutil
 
 from kvrelay.cli.private_redis import find_redis_server
-from kvrelay.runtime.http import free_port
 from tests.deploy.tools import ROOT, attempt, tool, unavailable
 from tests.support.namespaces import Network
+from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
 OWN_ADDRESS = "<the container's address>"

@@ -5,8 +5,8 @@ import json
 import secrets
 import subprocess
 
-from kvrelay.runtime.http import free_port
 from tests.deploy.tools import attempt, run, tool
+from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
 _CONTROLLERS = "deployment,replicaset,statefulset,serviceaccount,resourcequota"

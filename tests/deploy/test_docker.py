@@ -6,10 +6,10 @@ import subprocess
 import pytest
 from testcontainers.compose import DockerCompose
 
-from kvrelay.runtime.http import free_port
 from tests.deploy.answers import check_cluster
 from tests.deploy.tools import ROOT
 from tests.support.cluster import Endpoint
+from tests.support.ports import free_port
 from tests.support.redis_server import docker_answers
 
 

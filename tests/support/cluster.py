@@ -14,7 +14,7 @@ import openai
 import psutil
 
 from kvrelay.runtime.clock import HEARTBEAT_S
-from kvrelay.runtime.http import free_port
+from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
 KVRELAY = [sys.executable, "-m", "kvrelay.cli"]

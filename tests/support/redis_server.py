@@ -6,7 +6,7 @@ import socket
 import subprocess
 
 from kvrelay.cli.private_redis import find_redis_server
-from kvrelay.runtime.http import free_port
+from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
 
