@@ -26,6 +26,7 @@ def private_redis(program: str, home: Home) -> tuple[Child, str]:
         f"port {port}",
         f"requirepass {password}",
         'save ""',
+        "hz 2",  # Its housekeeping, which is all that it does when idle.
         f'dir "{home.folder}"',
         "logfile redis.log",
     ]

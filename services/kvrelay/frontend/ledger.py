@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 KEPT_SUBREQUESTS = 8192
 """How many ended sub-requests this process remembers itself."""
 _COALESCE_S = 0.02
+_IDLE_SYNC_S = 0.5
 
 
 class Ledger:
@@ -103,7 +104,8 @@ class Ledger:
             self.reachable = True
             await asyncio.sleep(_COALESCE_S)
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(HEARTBEAT_S):
+                # With no request of its own, it has no abort to expect.
+                async with asyncio.timeout(HEARTBEAT_S if self._jobs else _IDLE_SYNC_S):
                     await self._changed.wait()
 
     async def close(self) -> None:

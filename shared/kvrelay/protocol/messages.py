@@ -13,7 +13,7 @@ RoleName = Literal["prefill", "decode"]
 WorkerState = Literal["ready", "full", "draining", "stuck"]
 
 
-class Peer(Struct, frozen=True, array_like=True):
+class Peer(Struct, frozen=True, array_like=True, cache_hash=True):
     """One start of one process. A restart at the same address is another peer."""
 
     id: str

@@ -82,10 +82,21 @@ class _BoundedHead(HttpToolsProtocol):
 
 
 class _Uvicorn(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.finishing = asyncio.Event()
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         """The service decides what a signal means."""
         yield
+
+    async def main_loop(self) -> None:
+        """Uvicorn's own wakes ten times a second, which is much of an idle cluster's CPU time."""
+        while not await self.on_tick(0):  # At 0 it renews the Date header.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    await self.finishing.wait()
 
 
 class HttpServer:
@@ -110,3 +121,4 @@ class HttpServer:
     def finish(self) -> None:
         """Accept no more connections. `run` returns when the open responses have ended."""
         self._server.should_exit = True
+        self._server.finishing.set()

@@ -136,7 +136,7 @@ class Scheduler:
         elif len(self._flights) > 1 or not self._grow_ahead():
             return None, []
         plan: dict[Sequence, Chunk] = {}
-        prompts = []
+        prompts, in_flight = [], self._flights[0].index_of if self._flights else {}
         for sequence in self._active():
             unplanned = len(sequence.tokens) - sequence.planned
             if unplanned > 1:
@@ -144,7 +144,7 @@ class Scheduler:
             elif unplanned:
                 plan[sequence] = sequence.plan(1)
             elif sequence.goes_on:
-                plan[sequence] = sequence.plan_ahead(self._flights[0].index_of[sequence])
+                plan[sequence] = sequence.plan_ahead(in_flight[sequence])
         budget = min(self._limits.max_prompt_tokens, self._limits.max_step_tokens - len(plan))
         for sequence in prompts:
             if budget > 0:
@@ -159,7 +159,7 @@ class Scheduler:
         if not plan and not self._copies:
             return None, admitted
         step = Step(tuple(plan.values()), tuple(self._copies))
-        index_of = {sequence: index for index, sequence in enumerate(plan)}
+        index_of = dict(zip(plan, range(len(plan)), strict=True))
         self._flights.append(_Flight(step, index_of, [*chain.from_iterable(self._copies)]))
         self._copies = []
         return step, admitted
@@ -172,7 +172,8 @@ class Scheduler:
             flight.index_of, flight.step.chunks, results, strict=True
         ):
             end = chunk.start + len(chunk.tokens)
-            rows, context = rows + len(chunk.tokens), context + end
+            rows += end - chunk.start
+            context += end
             if sequence not in self.running:
                 continue
             if result.error is None:
@@ -222,8 +223,8 @@ class Scheduler:
         short = [
             sequence
             for sequence in self._active()
-            if (room := len(sequence.blocks) * size - len(sequence.tokens)) < 0
-            or (room == 0 and sequence.goes_on)
+            if (spare := len(sequence.blocks) * size - len(sequence.tokens)) <= 0
+            and (spare < 0 or sequence.goes_on)
         ]
         if len(short) > self.pool.free:
             return False

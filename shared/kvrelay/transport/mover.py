@@ -52,7 +52,7 @@ log = logging.getLogger(__name__)
 PROBE_S = 0.5
 DRAIN_S = 0.5
 """After a disconnect, the time left for bytes on the peer's other sockets to be taken in."""
-_QUICKEST_POLL_S, _BUSY_POLL_S, _SLOWEST_POLL_S = 0.0005, 0.004, 0.05
+_QUICKEST_POLL_S, _BUSY_POLL_S, _SLOWEST_POLL_S = 0.0005, 0.004, 0.1
 _PROGRESS_DELAY_US = 100_000
 _HOST_SCRATCH_BYTES, _GPU_SCRATCH_BYTES = 1 << 20, 32 << 20
 _TRIALS, _TRIAL_SPANS = 2, 256
