@@ -1,6 +1,8 @@
 """Requests for the tiny model."""
 
+import os
 import random
+from collections import Counter
 
 from tests.support.checkpoints import VOCAB_SIZE
 
@@ -20,9 +22,14 @@ SAMPLED = ANY | {
     "repetition_penalty": 1.1,
     "logprobs": 1,
 }
+_prompts_made = Counter()
 
 
 def prompt(length, seed=None):
-    """Token ids. With no seed they are new, so no cache has them."""
+    """Token ids. With no seed they are new, so no cache has them, yet the same in every run."""
+    if seed is None:
+        test = os.environ.get("PYTEST_CURRENT_TEST")
+        _prompts_made[test] += 1
+        seed = f"{test} {_prompts_made[test]}"
     generator = random.Random(seed)
     return [generator.randrange(3, NAN_TOKEN) for _ in range(length)]

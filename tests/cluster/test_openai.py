@@ -113,6 +113,15 @@ def test_a_grammar_binds_the_first_token_and_outranks_the_length_options(pools):
     assert complete(ignore_eos=True, stop_token_ids=[5], logit_bias={"5": 100}) == ("qz", "stop")
 
 
+def test_a_character_that_the_prompt_leaves_unfinished_stays_out_of_a_grammars_answer(pools):
+    tokens = pools.http.post("/tokenize", json={"prompt": "a\U00012a17"}).json()["tokens"]
+    assert len(tokens) > 2
+
+    reply = pools.complete(prompt=tokens[:-1], regex="q", **TINY | {"max_tokens": 9})
+
+    assert reply["choices"][0]["text"] == "q"
+
+
 def test_a_dead_end_is_one_final_error_that_the_client_raises(pools):
     items = [{"enum": [1, 2]}, {"$ref": "#/$defs/never"}]
     schema = {"type": "array", "prefixItems": items, "minItems": 2, "$defs": {"never": items[1]}}

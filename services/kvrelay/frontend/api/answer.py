@@ -44,6 +44,9 @@ class _Choice:
         self.detokenizer = Detokenizer(
             vocabulary, prompt.tokens, skip_special=job.skip_special, keep_markers=bool(job.markup)
         )
+        if prompt.sampling.grammar and not job.echoes:
+            # A grammar starts at a whole character, and so never completes one of the prompt's.
+            self.detokenizer.forget_prompt()
         self.reader = MessageReader(job.markup) if job.markup else None
         self.stops = StopMatcher(job.stops, keep_stop=job.keep_stop) if job.stops else None
         self.min_tokens = prompt.sampling.min_tokens

@@ -123,6 +123,10 @@ class Detokenizer:
         tail = b"".join(vocabulary.pieces[token_id] for token_id in prompt[-3:])
         self._pending = tail[codecs.utf_8_decode(tail, "replace", False)[1] :]
 
+    def forget_prompt(self) -> None:
+        """Drop the character that the prompt left unfinished, if any."""
+        self._pending = b""
+
     def add(self, token_id: int) -> str:
         data = self._pending + self._pieces[token_id]
         if self._strip_space and data:
