@@ -15,7 +15,7 @@ from kvrelay.cli.settings import LocalSettings
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.http import listen
 from tests.cluster.requests import SAMPLED, prompt
-from tests.support.cluster import KVRELAY, Cluster, Endpoint, Service
+from tests.support.cluster import KVRELAY, Cluster, Endpoint, Service, has_ended
 from tests.support.ports import free_port
 from tests.support.streams import Stream, answer_of
 from tests.support.waiting import wait_until
@@ -44,13 +44,7 @@ def two_free_ports():
 
 
 def all_ended(processes):
-    def running(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    return not any(map(running, processes))
+    return all(map(has_ended, processes))
 
 
 @pytest.mark.parametrize(

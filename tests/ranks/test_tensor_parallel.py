@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from kvrelay.engine.service import EXIT_FOR_RESTART
 from tests.cluster.requests import ANY, SAMPLED, prompt
+from tests.support.cluster import has_ended
 from tests.support.streams import Stream, answer_of
 from tests.support.waiting import wait_until
 
@@ -35,13 +36,6 @@ def uncached(front, request):
 def ranks_of(worker):
     worker.wait_for_log("ready at")
     return [psutil.Process(worker.pid), *psutil.Process(worker.pid).children()]
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize(("prefill", "decode"), [(1, 2), (2, 1), (2, 2), (4, 2), (2, 4)])

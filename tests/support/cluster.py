@@ -170,6 +170,13 @@ def _metric(reply, name):
     return sum(float(line.split()[-1]) for line in reply.text.splitlines() if line.startswith(name))
 
 
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def _awake(pid):
     try:
         return psutil.Process(pid).status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_STOPPED)

@@ -28,12 +28,12 @@ from kvrelay.operator.local import LocalDriver
 from kvrelay.operator.placement import Seat
 from kvrelay.operator.policy import Policy, Sizes
 from kvrelay.operator.settings import DEFAULT_MOST
-from kvrelay.protocol.messages import RoleName
+from kvrelay.protocol.messages import ROLES, RoleName
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.http import free_port, listen
 from kvrelay.runtime.process import configure_logs, is_loopback, join_host_port, resolve
 from kvrelay.runtime.settings import FrontendSettings, WorkerSettings
-from kvrelay.state.pools import FOLDER_VARIABLE, ROLES, Board, FolderBoard, RedisBoard
+from kvrelay.state.pools import FOLDER_VARIABLE, Board, FolderBoard, RedisBoard
 from kvrelay.state.store import Store, StoreError
 
 log = logging.getLogger(__name__)

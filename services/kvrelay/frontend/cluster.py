@@ -16,9 +16,9 @@ from kvrelay.frontend.ledger import Ledger
 from kvrelay.frontend.metrics import FrontendMetrics
 from kvrelay.frontend.observer import Observer
 from kvrelay.frontend.order import Listener, Prompt
-from kvrelay.frontend.pressure import ROLES, WINDOW_S, Pressure
+from kvrelay.frontend.pressure import WINDOW_S, Pressure
 from kvrelay.frontend.trends import Trends
-from kvrelay.protocol.messages import Message, Peer
+from kvrelay.protocol.messages import ROLES, Message, Peer
 from kvrelay.runtime.clock import HEARTBEAT_S, AwakeClock
 from kvrelay.runtime.metrics import new_registry
 from kvrelay.runtime.settings import FrontendSettings

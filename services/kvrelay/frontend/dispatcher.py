@@ -14,6 +14,7 @@ from kvrelay.frontend.order import Listener, Prompt
 from kvrelay.frontend.roster import Need, Roster, Worker
 from kvrelay.protocol.actions import Send
 from kvrelay.protocol.messages import (
+    ROLES,
     Abort,
     Failure,
     Message,
@@ -142,7 +143,7 @@ class Dispatcher:
                 )
                 self._end(job, "failed", ApiError(504, message, code="deadline_exceeded"), message)
         self._place_parked(now_s)
-        handing_over = {role for role in ("prefill", "decode") if self.roster.is_draining(role)}
+        handing_over = {role for role in ROLES if self.roster.is_draining(role)}
         for room in list(self._parked.values()):
             if handing_over and not handing_over.isdisjoint(room.need().roles):
                 room.waiting_since_s = now_s  # A successor may start only when the drain has ended.

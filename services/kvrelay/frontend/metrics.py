@@ -10,8 +10,8 @@ from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvrelay.frontend.dispatcher import Dispatcher
-from kvrelay.frontend.pressure import ROLES, Part, Pressure
-from kvrelay.protocol.messages import WorkerState
+from kvrelay.frontend.pressure import Part, Pressure
+from kvrelay.protocol.messages import ROLES, WorkerState
 from kvrelay.runtime.metrics import Durations, counters, gauges, histogram, histograms
 from kvrelay.state.records import FINAL_STATES, State
 

@@ -11,10 +11,10 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Literal, get_args
+from typing import Literal
 
 from kvrelay.frontend.roster import Worker
-from kvrelay.protocol.messages import Load, RoleName
+from kvrelay.protocol.messages import ROLES, Load, RoleName
 
 WINDOW_S = 10.0
 BUSY_SHARE = 0.8
@@ -23,7 +23,6 @@ LONG_QUEUE = 0.5
 """A queue counts if its mean length is at least this, and the mean wait at least `LONG_WAIT_S`."""
 
 Part = Literal["prefill", "decode", "transfer"]
-ROLES: tuple[RoleName, ...] = get_args(RoleName)
 
 
 @dataclass(frozen=True, slots=True)

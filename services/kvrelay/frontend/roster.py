@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass, field
 
 from kvrelay.frontend.order import Home
-from kvrelay.protocol.messages import RoleName, Status, WorkerInfo
+from kvrelay.protocol.messages import ROLES, RoleName, Status, WorkerInfo
 from kvrelay.scheduling.sizing import fits
 
 log = logging.getLogger(__name__)
@@ -77,7 +77,7 @@ class Need:
 
     @property
     def roles(self) -> tuple[RoleName, ...]:
-        return ("prefill", "decode") if self.to_come > 1 else ("prefill",)
+        return ROLES if self.to_come > 1 else ("prefill",)
 
     def fits(self, worker: Worker) -> bool:
         return fits(worker.info, self.known, self.to_come, self.choices)
@@ -144,7 +144,7 @@ class Roster:
     def shortage(self) -> str | None:
         """Why no request could be served now, if that is so."""
         fingerprints = []
-        for role in ("prefill", "decode"):
+        for role in ROLES:
             serving = [w for w in self.pool(role) if w.state in ("ready", "full")]
             if not serving:
                 return f"no {role} worker is ready"

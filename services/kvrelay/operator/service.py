@@ -11,10 +11,11 @@ from kvrelay.operator.driver import Driver, DriverError
 from kvrelay.operator.policy import Policy
 from kvrelay.operator.probes import probe_app
 from kvrelay.operator.settings import DEFAULT_MOST, OperatorSettings
+from kvrelay.protocol.messages import ROLES
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.http import HttpServer, listen
 from kvrelay.runtime.process import begin, stop_signal
-from kvrelay.state.pools import ROLES, RedisBoard
+from kvrelay.state.pools import RedisBoard
 from kvrelay.state.store import Store
 
 log = logging.getLogger(__name__)

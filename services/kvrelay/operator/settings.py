@@ -3,9 +3,10 @@
 from pydantic import Field
 
 from kvrelay.operator.policy import Bounds, Policy, Sizes
+from kvrelay.protocol.messages import ROLES
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import Port, ServiceSettings
-from kvrelay.state.pools import ROLES, Mode
+from kvrelay.state.pools import Mode
 
 DEFAULT_MOST = 16
 

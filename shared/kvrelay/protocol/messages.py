@@ -10,6 +10,7 @@ PROTOCOL_VERSION = 1
 
 Room = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 RoleName = Literal["prefill", "decode"]
+ROLES: tuple[RoleName, ...] = ("prefill", "decode")
 WorkerState = Literal["ready", "full", "draining", "stuck"]
 
 

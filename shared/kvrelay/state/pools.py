@@ -16,7 +16,6 @@ from msgspec import Struct
 from kvrelay.protocol.messages import RoleName
 from kvrelay.state.store import PREFIX, Store, StoreError
 
-ROLES: tuple[RoleName, ...] = ("prefill", "decode")
 CONTROLLER_LEASE_S = 10
 ORDER_TTL_S = 15
 FOLDER_VARIABLE = "_KVRELAY_POOLS_FOLDER"

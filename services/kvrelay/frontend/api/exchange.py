@@ -37,7 +37,7 @@ class Exchange(Response):
         request_id, job = self._shape.request_id, self._shape.job
         traceparent = Headers(scope=scope).get("traceparent", "")
         # Until generation ends the cluster keeps the deadline. After that nothing else would
-        # take a request's share of --max-pending back from a client that has stopped reading.
+        # release the answer of a client that has stopped reading.
         patience = asyncio.timeout(None)
         listening = True
 
@@ -121,7 +121,7 @@ async def send_response(response: Response, send: Send) -> None:
     status, headers = response.status_code, response.raw_headers
     await send({"type": "http.response.start", "status": status, "headers": headers})
     await send({"type": "http.response.body", "body": response.body, "more_body": True})
-    # A send waits until earlier ones have drained, so an unread body still counts as pending.
+    # A send waits until earlier ones have drained, so the job is released only after that.
     await send({"type": "http.response.body", "body": b""})
 
 

@@ -11,16 +11,8 @@ from kvrelay.frontend.api.body import BodyReader
 from kvrelay.frontend.api.responses import invalid, json_response
 from kvrelay.frontend.cluster import Cluster
 from kvrelay.frontend.errors import ApiError
-from kvrelay.state.pools import (
-    ORDER_TTL_S,
-    ROLES,
-    Board,
-    FolderBoard,
-    Order,
-    RedisBoard,
-    Report,
-    Sizes,
-)
+from kvrelay.protocol.messages import ROLES
+from kvrelay.state.pools import ORDER_TTL_S, Board, FolderBoard, Order, RedisBoard, Report, Sizes
 from kvrelay.state.store import Store, StoreError
 
 _POLL_S = 0.05
