@@ -102,8 +102,10 @@ class EngineSettings(ServiceSettings):
     """How many processes, each with a GPU of its own on CUDA, share one worker's model."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The type in which weights are kept. auto follows the checkpoint."""
-    quantization: Literal["none"] = "none"
-    """How weights are quantized at load."""
+    quantization: Literal["none", "int8"] = "none"
+    """int8 halves the weights' size, on the native CPU backend."""
+    private_weights: bool = False
+    """Keep a copy of the packed weights in each CPU worker, in place of one for the whole host."""
     threads: int | None = Field(None, ge=1)
     """The most compute threads per worker. Default: every core. Busy workers on a host share."""
     block_size: int = Field(16, ge=1, le=1024)
