@@ -104,6 +104,8 @@ class EngineSettings(ServiceSettings):
     """The type in which weights are kept. auto follows the checkpoint."""
     quantization: Literal["none", "int8"] = "none"
     """int8 halves the weights' size, on the native CPU backend."""
+    exact_weights: bool = False
+    """On the CPU, multiply bfloat16 weights in fp32 and not in 16-bit fixed point. It is slower."""
     private_weights: bool = False
     """Keep a copy of the packed weights in each CPU worker, in place of one for the whole host."""
     threads: int | None = Field(None, ge=1)
