@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from kvrelay.bench.settings import BenchSettings
 from kvrelay.cli.child import CAUSE_FILE_VARIABLE
 from kvrelay.cli.options import command
 from kvrelay.cli.settings import LocalSettings
@@ -136,6 +137,21 @@ def scale(
     if not sizes:
         raise StartupError("give --prefill, --decode or both; `kvrelay status` shows the sizes")
     remote.scale(remote.Frontend(url, admin_key), sizes, timeout_s if wait else None)
+
+
+def bench(settings: BenchSettings) -> None:
+    """Measure any OpenAI-compatible server, or compare several: latency, throughput and goodput.
+
+    Ctrl-C keeps what was measured. The exit status is 1 if any request failed.
+    """
+    from kvrelay.cli.bench import run_bench
+
+    raise typer.Exit(run_bench(settings, _LOCAL_URL))
+
+
+app.command("bench", epilog="Each option is also an environment variable, such as `KVRELAY_URL`.")(
+    command(BenchSettings, bench)
+)
 
 
 def main() -> None:

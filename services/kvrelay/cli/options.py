@@ -7,7 +7,9 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 import typer
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
+from pydantic_settings import BaseSettings
 
+from kvrelay.bench.settings import ArrivalSettings, ShapeSettings, TraceSettings
 from kvrelay.operator.settings import ScalingSettings
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import (
@@ -17,15 +19,18 @@ from kvrelay.runtime.settings import (
     WorkerSettings,
 )
 
-S = TypeVar("S", bound=ServiceSettings)
+S = TypeVar("S", bound=BaseSettings)
 
 PREFIX = "KVRELAY_"
-_PANELS: dict[str, type[ServiceSettings]] = {
+_PANELS: dict[str, type[BaseSettings]] = {
     "Common": ServiceSettings,
     "Engine": EngineSettings,
     "Frontend": FrontendSettings,
     "Worker": WorkerSettings,
     "Scaling": ScalingSettings,
+    "Sizes": ShapeSettings,
+    "Arrivals and goodput": ArrivalSettings,
+    "Trace": TraceSettings,
 }
 
 
@@ -72,12 +77,12 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _parameter(settings: type[ServiceSettings], name: str, field: FieldInfo) -> inspect.Parameter:
+def _parameter(settings: type[BaseSettings], name: str, field: FieldInfo) -> inspect.Parameter:
     """Values pass through as text, so that flags and variables are checked by the same rules."""
     kind: Any = str
     kinds = (field.annotation, *get_args(field.annotation))
     metavar = "N" if int in kinds or float in kinds else "TEXT"
-    description = field.description or ""
+    description = " ".join((field.description or "").split())
     if field.annotation is bool:
         kind = bool
     elif get_origin(field.annotation) is list:

@@ -21,7 +21,7 @@ _TIMEOUT_S = 30
 
 class Frontend:
     def __init__(self, url: str, admin_key: str | None) -> None:
-        self.url = _base_url(url)
+        self.url = base_url(url)
         # The variable may hold the list of keys that the server was given.
         key = (admin_key or "").split(",")[0].strip()
         if not key.isprintable():
@@ -59,7 +59,7 @@ class Frontend:
         raise StartupError(f"{self._where} is not a kvrelay frontend (HTTP {reply.status_code})")
 
 
-def _base_url(text: str) -> httpx.URL:
+def base_url(text: str) -> httpx.URL:
     """Takes host:port, and the base URL that an OpenAI client is given, too."""
     text = text.strip().rstrip("/").removesuffix("/v1")
     with contextlib.suppress(httpx.InvalidURL, UnicodeError):

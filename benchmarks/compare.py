@@ -1,0 +1,190 @@
+"""Starts the servers that a TOML file lists, measures them in turn, and stops them.
+
+    python benchmarks/compare.py benchmarks/peers/servers.toml --output out.json --plot out.png
+
+docs/bench.md describes the file.
+"""
+
+import argparse
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import tomllib
+from pathlib import Path
+
+import httpx
+import msgspec
+from pydantic import ValidationError
+
+from kvrelay.bench.outputs import Outputs
+from kvrelay.bench.results import Results
+from kvrelay.bench.session import Target, run_session
+from kvrelay.bench.settings import MeasureSettings
+from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.http import listen
+
+HOST = "127.0.0.1"
+START_S, STOP_S = 900, 15
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class Server(msgspec.Struct, forbid_unknown_fields=True, dict=True):
+    label: str
+    command: str
+    port: int
+    ready: str = "/health"
+    pause: bool = True
+    needs: list[str] = []
+    bench: dict[str, object] = {}
+
+    @property
+    def url(self):
+        return f"http://{HOST}:{self.port}"
+
+    def start(self, folder, log):
+        # Whatever held the port would be measured in this server's name.
+        listen(HOST, self.port).close()
+        self.log = log
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}"
+        self.process = subprocess.Popen(
+            ["bash", "-c", self.command],
+            env=os.environ | {"PORT": str(self.port), "HERE": str(folder), "PATH": path},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+
+    def wait_until_ready(self):
+        deadline_s = time.monotonic() + START_S
+        while self.process.poll() is None and time.monotonic() < deadline_s:
+            with contextlib.suppress(httpx.TransportError):
+                if httpx.get(self.url + self.ready, trust_env=False).is_success:
+                    return
+            time.sleep(0.25)
+        self.log.seek(0)
+        tail = self.log.read()[-2000:].decode(errors="replace")
+        raise StartupError(f"{self.label} did not become ready. Its output ends:\n{tail}")
+
+    def rest(self):
+        if self.pause:
+            self.send(signal.SIGSTOP)
+
+    @contextlib.contextmanager
+    def awake(self):
+        self.send(signal.SIGCONT)
+        try:
+            yield
+        finally:
+            self.rest()
+
+    def send(self, number):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, number)
+
+
+class Plan(msgspec.Struct, forbid_unknown_fields=True):
+    server: list[Server]
+    bench: dict[str, object] = {}
+
+
+@contextlib.contextmanager
+def running(servers, folder):
+    started = []
+    with contextlib.ExitStack() as logs:
+        try:
+            for server in servers:
+                server.start(folder, logs.enter_context(tempfile.TemporaryFile("a+b")))
+                started.append(server)
+            for server in servers:
+                server.wait_until_ready()
+                server.rest()
+                print(f"{server.label} is ready", file=sys.stderr)
+            yield
+        finally:
+            stop(started)
+
+
+def stop(servers):
+    for number in ENDING_SIGNALS:  # A second Ctrl-C must not leave a paused server behind.
+        signal.signal(number, signal.SIG_IGN)
+    for server in servers:
+        server.send(signal.SIGTERM)
+        server.send(signal.SIGCONT)
+    deadline_s = time.monotonic() + STOP_S
+    for server in servers:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            server.process.wait(max(0, deadline_s - time.monotonic()))
+        server.send(signal.SIGKILL)
+        server.process.wait()
+
+
+def read_plan(path, only):
+    try:
+        plan = msgspec.convert(tomllib.loads(Path(path).read_text(encoding="utf-8-sig")), Plan)
+    except (OSError, ValueError, msgspec.ValidationError) as error:
+        raise StartupError(f"{path}: {error}") from None
+    labels, ports = [s.label for s in plan.server], {s.port for s in plan.server}
+    if not len(labels) == len(set(labels)) == len(ports):
+        raise StartupError(f"{path}: each server needs a label and a port of its own")
+    if unknown := set(only) - set(labels):
+        raise StartupError(f"{path} has no server {unknown.pop()!r}; it has {labels}")
+    chosen = []
+    for server in plan.server:
+        if only and server.label not in only:
+            continue
+        if unset := [name for name in server.needs if not os.environ.get(name)]:
+            print(f"leaving out {server.label}: {', '.join(unset)} not set", file=sys.stderr)
+        else:
+            chosen.append(server)
+    if not chosen:
+        raise StartupError("no server is left to measure")
+    return chosen, plan.bench
+
+
+def target(server, common, overrides):
+    given = (*common.items(), *server.bench.items(), *overrides)
+    try:
+        settings = MeasureSettings(**{name.replace("-", "_"): value for name, value in given})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise StartupError(f"{server.label}: {first['loc'][0]}: {first['msg']}") from None
+    return Target(server.label, server.url, settings, server.awake)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("servers", help="the TOML file")
+    parser.add_argument("--output", help="the JSON file, rewritten after every measurement")
+    parser.add_argument("--plot", help="the picture")
+    for flag, metavar, text in (
+        ("--only", "LABEL", "measure only this server"),
+        ("--load", "JSON", "add to these earlier results"),
+        ("--set", "NAME=VALUE", "an option of `kvrelay bench`, for every server"),
+    ):
+        parser.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
+    options = parser.parse_args()
+    for number in ENDING_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Keep nohup's.
+            signal.signal(number, signal.default_int_handler)
+
+    servers, common = read_plan(options.servers, options.only)
+    overrides = [item.partition("=")[::2] for item in options.set]
+    targets = [target(server, common, overrides) for server in servers]
+    outputs = Outputs(options.output, options.plot)
+    results = Results.of_files(options.load)
+    with running(servers, Path(options.servers).resolve().parent):
+        return run_session(targets, results, outputs)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except StartupError as error:
+        sys.exit(f"compare: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

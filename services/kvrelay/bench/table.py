@@ -1,0 +1,80 @@
+"""The results as text: one table for each workload and shape."""
+
+from collections.abc import Iterator
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from kvrelay.bench.captions import captions_of, figure_text, number
+from kvrelay.bench.results import Results, Series, Trial
+
+_MOST_CAUSES = 5
+_SUMMARY = {
+    "TTFT ms\np50/p99": ("ttft_p50_ms", "ttft_p99_ms"),
+    "gap ms\np50/p99/max": ("gap_p50_ms", "gap_p99_ms", "gap_max_ms"),
+    "output\ntok/s": ("output_tok_s",),
+}
+
+
+def print_tables(results: Results) -> None:
+    console = Console(highlight=False, markup=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 200  # Lines in a pipe are not folded.
+    for (workload, shape), by_label in results.comparisons().items():
+        console.print(Text.assemble((workload, "bold"), f": {shape}"))
+        console.print(_table(workload, by_label))
+        for label, series in by_label.items():
+            for remark in _remarks(series):
+                console.print(f"{label}: {remark}", soft_wrap=True)
+        console.print()
+
+
+def _table(workload: str, by_label: dict[str, Series]) -> Table:
+    medians = {label: series.medians() for label, series in by_label.items()}
+    captions = captions_of(workload)
+    summary = {
+        header: names
+        for header, names in _SUMMARY.items()
+        if any(names[0] in figures for figures in medians.values())
+    }
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    table.add_column("server", overflow="fold")
+    for caption in captions.values():
+        header = "\n".join([*caption.title.split(), caption.unit])
+        table.add_column(header, justify="right", style="bold", overflow="fold")
+    for header in (*summary, "runs", "failed"):
+        table.add_column(header, justify="right", overflow="fold")
+    for label, series in by_label.items():
+        figures = medians[label]
+        table.add_row(
+            label,
+            *(figure_text(series, name, figures.get(name)) for name in captions),
+            *("/".join(number(figures.get(name)) for name in names) for names in summary.values()),
+            str(sum(not run.interrupted for run in series.runs)),
+            f"{series.errors.total()}/{sum(run.requests for run in series.runs)}",
+        )
+    return table
+
+
+def _remarks(series: Series) -> Iterator[str]:
+    causes = series.errors.most_common()
+    for cause, count in causes[:_MOST_CAUSES]:
+        yield f"{count} failed: {cause}"
+    if others := causes[_MOST_CAUSES:]:
+        yield f"{sum(count for _, count in others)} failed for other causes, which the JSON lists"
+    for run in series.runs:
+        if run.trials:
+            yield "tried " + ", ".join(map(_trial_text, run.trials))
+        yield from run.notes
+        if run.interrupted:
+            yield f"a run was interrupted after {run.requests} requests"
+
+
+def _trial_text(trial: Trial) -> str:
+    misses = ", ".join(f"{count} {kind}" for kind, count in trial.misses.items())
+    verdict = "passed" if trial.passed else "failed"
+    return f"{trial.rate_req_s:.3g}/s {verdict}" + (
+        f" ({misses} of {trial.sent})" if misses else ""
+    )
