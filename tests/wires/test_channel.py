@@ -73,3 +73,33 @@ def test_running_out_of_file_descriptors_costs_only_the_message():
         assert await heard["worker"].get() == Abort(2)
 
     connected(test)
+
+
+def test_a_message_is_heard_even_if_a_send_has_used_up_its_signal():
+    async def test(worker, frontend, heard):
+        worker.send(frontend.peer, Abort(1))
+        socket = frontend._dialled[worker.peer.address].socket._socket
+        while not socket.poll(0):  # Like a send, this reads the signal before the loop can.
+            pass
+        frontend.send(worker.peer, Abort(2))
+
+        assert await heard["frontend"].get() == Abort(1)
+
+    connected(test)
+
+
+def test_what_the_listener_raises_ends_the_channel():
+    def refuse(sender, message):
+        raise LookupError(message.room)
+
+    async def run():
+        worker = Channel("worker", None, refuse)
+        worker.listen("127.0.0.1", 0, "127.0.0.1")
+        running = asyncio.create_task(worker.run())
+        await asyncio.sleep(0)
+        worker.send(worker.peer, Abort(7))
+        await asyncio.wait_for(running, 60)
+
+    with pytest.raises(ExceptionGroup) as raised:
+        asyncio.run(run())
+    assert raised.group_contains(LookupError, match="7")

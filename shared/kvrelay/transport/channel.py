@@ -20,6 +20,7 @@ from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.metrics import Tally
 from kvrelay.runtime.process import join_host_port, resolve
 from kvrelay.transport.curve import Curve
+from kvrelay.transport.sockets import LiveSocket
 
 log = logging.getLogger(__name__)
 
@@ -28,14 +29,13 @@ MAX_PEERS = 16384
 MAX_MESSAGE_BYTES = 64 << 20
 IDLE_S = 10.0
 """A socket or return route that has been unused for this long is forgotten."""
-_BURST = 64
-"""Messages taken from one socket before other tasks get their turn."""
+_LINGER_MS = 200
+"""How long the last messages may take to leave when the channel closes."""
 
 
 @dataclass(slots=True)
 class _Dialled:
-    socket: zmq.asyncio.Socket
-    reader: asyncio.Task[None]
+    socket: LiveSocket
     used_s: float
 
 
@@ -48,20 +48,22 @@ class Channel:
         self.dropped: Counter[str] = Counter()
         self._on_message = on_message
         self._curve = Curve(secret) if secret else None
-        self._context = zmq.asyncio.Context()
+        self._context = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, MAX_PEERS)
-        self._router: zmq.asyncio.Socket | None = None
+        self._bound: zmq.Socket[bytes] | None = None
+        self._router: LiveSocket | None = None
         self._zap: zmq.asyncio.Socket | None = None
         self._routes: dict[str, tuple[bytes, float]] = {}
         self._dialled: dict[str, _Dialled] = {}
-        self._tasks: asyncio.TaskGroup | None = None
+        self._fault: asyncio.Future[None] | None = None
+        """Set while it runs. It takes whatever `on_message` raises."""
 
     def listen(self, host: str, port: int, advertise_host: str) -> None:
         address = resolve(host)
-        self._router = router = self._socket(zmq.ROUTER, ipv6=address.version == 6)
+        self._bound = router = self._socket(zmq.ROUTER, ipv6=address.version == 6)
         router.router_mandatory = True
         if self._curve:
-            self._zap = self._context.socket(zmq.REP)
+            self._zap = zmq.asyncio.Socket(self._context, zmq.REP)
             self._zap.bind("inproc://zeromq.zap.01")
             self._curve.as_server(router)
         try:
@@ -75,42 +77,42 @@ class Channel:
         self.peer = Peer(self.peer.id, f"tcp://{join_host_port(advertise_host, bound)}")
 
     async def run(self) -> None:
-        """Receive until cancelled."""
+        """Receive until cancelled, or until `on_message` raises."""
+        self._fault = asyncio.get_running_loop().create_future()
         try:
-            async with asyncio.TaskGroup() as self._tasks:
-                if self._router:
-                    self._tasks.create_task(self._read(self._router))
+            async with asyncio.TaskGroup() as tasks:
+                if self._bound:
+                    self._router = LiveSocket(self._bound, self._receive_routed, self._fault)
                 if self._curve and self._zap:
-                    self._tasks.create_task(self._curve.admit(self._zap))
-                while True:
-                    await asyncio.sleep(IDLE_S / 2)
-                    self._forget_idle()
+                    tasks.create_task(self._curve.admit(self._zap))
+                tasks.create_task(self._forget_idle())
+                await self._fault
         finally:
-            self._tasks = None
+            for dialled in self._dialled.values():
+                dialled.socket.close(_LINGER_MS)
+            if self._router:
+                self._router.close(_LINGER_MS)
+            if self._zap:
+                self._zap.close(_LINGER_MS)
+            self._fault = self._router = None
             self._dialled.clear()
             self._routes.clear()
-            self._context.destroy(linger=200)
+            self._context.destroy(_LINGER_MS)
 
     def send(self, to: Peer, message: Message) -> None:
-        frames = [encode(self.peer, to.id, message)]
-        socket = None
+        socket, route = None, None
         if to.address:
             socket = self._dial(to.address)
         elif to.id in self._routes:
-            socket = self._router
-            frames.insert(0, self._routes[to.id][0])
-        # With DONTWAIT, the future is done at once.
-        if (
-            socket is None
-            or asyncio.ensure_future(socket.send_multipart(frames, zmq.DONTWAIT)).exception()
-        ):
+            socket, route = self._router, self._routes[to.id][0]
+        if socket is None or not socket.send(encode(self.peer, to.id, message), route):
             self.dropped["unsent"] += 1
 
     def dropped_metric(self) -> Tally:
         name, usual = "kvrelay_messages_dropped", ("malformed", "foreign", "unexpected", "unsent")
         return Tally(name, "Control messages dropped.", "cause", self.dropped, usual)
 
-    def _socket(self, kind: int, *, ipv6: bool) -> zmq.asyncio.Socket:
+    def _socket(self, kind: int, *, ipv6: bool) -> zmq.Socket[bytes]:
         socket = self._context.socket(kind)
         socket.sndhwm = socket.rcvhwm = QUEUE_MESSAGES
         socket.maxmsgsize = MAX_MESSAGE_BYTES
@@ -121,9 +123,9 @@ class Channel:
         socket.connect_timeout = 2000
         return socket
 
-    def _dial(self, address: str) -> zmq.asyncio.Socket | None:
+    def _dial(self, address: str) -> LiveSocket | None:
         if address not in self._dialled:
-            if self._tasks is None or not address.startswith("tcp://"):
+            if self._fault is None or not address.startswith("tcp://"):
                 return None
             try:
                 socket = self._socket(zmq.DEALER, ipv6="[" in address)
@@ -136,35 +138,31 @@ class Channel:
             except zmq.ZMQError:
                 socket.close(linger=0)
                 return None
-            reader = self._tasks.create_task(self._read(socket))
-            self._dialled[address] = _Dialled(socket, reader, 0.0)
+            self._dialled[address] = _Dialled(LiveSocket(socket, self._receive, self._fault), 0.0)
         dialled = self._dialled[address]
         dialled.used_s = time.monotonic()
         return dialled.socket
 
-    async def _read(self, socket: zmq.asyncio.Socket) -> None:
-        while True:
-            for _ in range(_BURST):
-                self._receive(await socket.recv_multipart(), routed=socket is self._router)
-            await asyncio.sleep(0)
+    def _receive_routed(self, frames: list[bytes]) -> None:
+        self._receive(frames, frames[0])
 
-    def _receive(self, frames: list[bytes], *, routed: bool) -> None:
+    def _receive(self, frames: list[bytes], route: bytes | None = None) -> None:
         try:
             sender, message = decode(frames[-1], self.peer.id)
         except BadMessageError as error:
             self.dropped[str(error)] += 1
             return
-        if routed and not sender.address:
-            self._routes[sender.id] = frames[0], time.monotonic()
+        if route is not None and not sender.address:
+            self._routes[sender.id] = route, time.monotonic()
         if not self._on_message(sender, message):
             self.dropped["unexpected"] += 1
             log.debug("dropped a %s from %r", type(message).__name__, sender.id)
 
-    def _forget_idle(self) -> None:
-        oldest_s = time.monotonic() - IDLE_S
-        self._routes = {key: route for key, route in self._routes.items() if route[1] > oldest_s}
-        for address, dialled in list(self._dialled.items()):
-            if dialled.used_s < oldest_s:
-                del self._dialled[address]
-                dialled.reader.cancel()
-                dialled.socket.close(linger=0)
+    async def _forget_idle(self) -> None:
+        while True:
+            await asyncio.sleep(IDLE_S / 2)
+            oldest_s = time.monotonic() - IDLE_S
+            self._routes = {key: way for key, way in self._routes.items() if way[1] > oldest_s}
+            for address, dialled in list(self._dialled.items()):
+                if dialled.used_s < oldest_s:
+                    self._dialled.pop(address).socket.close(linger_ms=0)

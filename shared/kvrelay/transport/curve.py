@@ -16,11 +16,11 @@ class Curve:
         self._secret_key: bytes = z85.encode(seed)
         self._public_key: bytes = zmq.curve_public(self._secret_key)
 
-    def as_client(self, socket: zmq.asyncio.Socket) -> None:
+    def as_client(self, socket: zmq.Socket[bytes]) -> None:
         socket.curve_secretkey = self._secret_key
         socket.curve_publickey = socket.curve_serverkey = self._public_key
 
-    def as_server(self, socket: zmq.asyncio.Socket) -> None:
+    def as_server(self, socket: zmq.Socket[bytes]) -> None:
         socket.curve_secretkey = self._secret_key
         socket.curve_server = True
 
