@@ -42,7 +42,7 @@ class Cluster:
         self._clock = AwakeClock()
         self._dispatcher = Dispatcher(tokenizer, policy, lambda: secrets.randbits(63))
         self._channel = Channel(own_id, settings.cluster_secret, self._on_message)
-        self._ledger = Ledger(own_id, store, self._dispatcher.jobs, self._abort_own)
+        self._ledger = Ledger(own_id, store, self._dispatcher.jobs, self._abort_own, self.not_ready)
         self._static_addresses = settings.worker_address
         self._embedded = FolderBoard.inherited()
         self._unplaced: dict[Job, asyncio.Event] = {}

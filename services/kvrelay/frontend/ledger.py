@@ -23,6 +23,8 @@ KEPT_SUBREQUESTS = 8192
 """How many ended sub-requests this process remembers itself."""
 _COALESCE_S = 0.02
 _IDLE_SYNC_S = 0.5
+_DISCOVERY_S = 0.5
+"""How long the workers' addresses are kept while no pool is short of a worker."""
 
 
 class Ledger:
@@ -32,11 +34,14 @@ class Ledger:
         store: Store | None,
         jobs: Mapping[str, Job],
         abort: Callable[[str], None],
+        shortage: Callable[[], object] = lambda: None,
     ) -> None:
         self._own_id = own_id
         self._store = store
         self._jobs = jobs
         self._abort = abort
+        self._shortage = shortage
+        self._discovered_s = float("-inf")
         self.worker_addresses: list[str] = []
         """As last read from Redis."""
         self.reachable = True
@@ -126,7 +131,9 @@ class Ledger:
             self._unsaved.update(self._jobs)
         for request_id in aborts:
             self._abort(request_id)
-        self.worker_addresses = await store.worker_addresses()
+        if self._shortage() or time.monotonic() - self._discovered_s >= _DISCOVERY_S:
+            self.worker_addresses = await store.worker_addresses()
+            self._discovered_s = time.monotonic()
 
     def _own_record(self, request_id: str) -> RequestRecord | None:
         job = self._jobs.get(request_id)

@@ -117,7 +117,6 @@ class FrontendMetrics(Collector):
 
 def count_responses(app: ASGIApp, tallies: Tallies) -> ASGIApp:
     async def counting(scope: Scope, receive: Receive, send: Send) -> None:
-        # Not a coroutine, since every chunk of every stream passes through it.
         def count_and_send(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
                 # The route's pattern: paths are the client's to choose, and so without bound.

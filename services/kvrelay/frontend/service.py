@@ -1,6 +1,7 @@
 """The frontend process: start, serve, and finish the open streams on SIGTERM."""
 
 import asyncio
+import gc
 import logging
 import socket
 
@@ -38,6 +39,9 @@ async def _serve(own_id: str, settings: FrontendSettings, listener: socket.socke
     app = create_app(settings, model, cluster, store)
     server = HttpServer(count_responses(app, cluster.tallies), listener)
     stop = stop_signal()
+    gc.freeze()
+    # Each open stream holds a few young objects. Below this, many streams mean many collections.
+    gc.set_threshold(50_000)
     async with asyncio.TaskGroup() as tasks:
         background = tasks.create_task(cluster.run())
         serving = tasks.create_task(server.run())

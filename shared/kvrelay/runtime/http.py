@@ -7,7 +7,7 @@ import socket
 from collections.abc import Iterator
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from kvrelay.runtime.errors import StartupError
@@ -21,6 +21,9 @@ KEEP_ALIVE_S = 75
 MAX_HEAD_BYTES = 256 * 1024
 HEAD_TIMEOUT_S = KEEP_ALIVE_S
 """For a request's line and headers. Proxies open connections well before they use them."""
+DIRECT_SEND = "kvrelay.direct_send"
+"""A scope's key for the server's own `send`. The one that a route gets has been wrapped by each
+layer of the app, to watch for the response's start, and a stream would pay them for every token."""
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -99,12 +102,20 @@ class _Uvicorn(uvicorn.Server):
                     await self.finishing.wait()
 
 
+def _with_direct_send(app: ASGIApp) -> ASGIApp:
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        scope[DIRECT_SEND] = send
+        await app(scope, receive, send)
+
+    return serve
+
+
 class HttpServer:
     def __init__(self, app: ASGIApp, listener: socket.socket) -> None:
         self._listener = listener
         self.port: int = listener.getsockname()[1]
         config = uvicorn.Config(
-            app,
+            _with_direct_send(app),
             http=_BoundedHead,
             lifespan="off",
             ws="none",

@@ -66,7 +66,9 @@ class Answer:
             for _ in range(job.n)
         ]
         self._pieces: list[Piece] = []
-        self._news = asyncio.Event()
+        self._has_news = False
+        self._taker: asyncio.Future[None] | None = None
+        """What `take` waits for. An Event would do, at twice the cost for each token."""
         self._unread = 0
         self._max_unread = MAX_UNREAD_ENTRIES + MAX_UNREAD_ENTRIES_PER_CHOICE * len(self._choices)
         self._echo_entries = 0
@@ -83,8 +85,10 @@ class Answer:
 
         Return the pieces not yet taken, and how many tokens and top logprobs are in them.
         """
-        await self._news.wait()
-        self._news.clear()
+        if not self._has_news:
+            self._taker = asyncio.get_running_loop().create_future()
+            await self._taker
+        self._has_news = False
         taken = self._pieces, self._unread + self._echo_entries
         self._pieces, self._unread, self._echo_entries = [], 0, 0
         return taken
@@ -108,7 +112,7 @@ class Answer:
         for index in range(first, first + job.n):
             self._pieces.append(Piece(index, text, finish, 0, tokens, offsets))
         if job.stream:
-            self._news.set()
+            self._announce()
 
     def on_token(self, prompt_index: int, choice: int, token: Token, finish: Finish | None) -> bool:
         job = self._job
@@ -139,13 +143,18 @@ class Answer:
         self._pieces.append(piece)
         self._unread += 1 + len(token.top)
         if job.stream:
-            self._news.set()
+            self._announce()
         return stopped
 
     def on_end(self, error: ApiError | None) -> None:
         self.ended, self.error = True, error
-        self._news.set()
+        self._announce()
         self._when_ended()
+
+    def _announce(self) -> None:
+        self._has_news = True
+        if self._taker and not self._taker.done():
+            self._taker.set_result(None)
 
 
 def _read_markup(reader: MessageReader, piece: Piece) -> Piece:

@@ -19,6 +19,7 @@ from kvrelay.frontend.api.shapes import Shape
 from kvrelay.frontend.cluster import Cluster
 from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.order import Listener
+from kvrelay.runtime.http import DIRECT_SEND
 
 _INLINE_ENTRIES = 2048
 """A few milliseconds of encoding. More goes to a thread, so that other streams keep flowing."""
@@ -50,7 +51,10 @@ class Exchange(Response):
             async with patience:
                 try:
                     await self._submit(answer, traceparent)
-                    await (self._stream if job.stream else self._send_whole)(answer, send)
+                    if job.stream:
+                        await self._stream(answer, send, scope.get(DIRECT_SEND, send))
+                    else:
+                        await self._send_whole(answer, send)
                 except ApiError as error:
                     await send_response(error_response(error, request_id), send)
                 finally:
@@ -73,7 +77,7 @@ class Exchange(Response):
         response = bytes_response(body, "application/json", request_id=self._shape.request_id)
         await send_response(response, send)
 
-    async def _stream(self, answer: Answer, send: Send) -> None:
+    async def _stream(self, answer: Answer, send: Send, send_part: Send) -> None:
         headers = [
             (b"content-type", b"text/event-stream; charset=utf-8"),
             (b"cache-control", b"no-cache"),
@@ -84,7 +88,7 @@ class Exchange(Response):
         body, ended = self._shape.opening(answer), False
         while not ended:
             if body:
-                await send({"type": "http.response.body", "body": body, "more_body": True})
+                await send_part({"type": "http.response.body", "body": body, "more_body": True})
             pieces, entries = await answer.take()
             ended = answer.ended  # Read before the next await, during which more may arrive.
             if ended and answer.error is None:
