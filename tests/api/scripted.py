@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import httpx
-import uvicorn
+import uvloop
 
 from kvrelay.frontend.api.app import create_app
 from kvrelay.frontend.api.model import ServedModel
 from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.order import Listener, Prompt
 from kvrelay.protocol.sampling import Token, finish_reason
+from kvrelay.runtime.http import HttpServer, listen
 from kvrelay.runtime.settings import FrontendSettings
 from kvrelay.state.records import RequestRecord, SubrequestRecord
 
@@ -154,16 +155,19 @@ class Server:
 def serve(model: ServedModel, **settings: Any) -> Iterator[Server]:
     cluster: Any = ScriptedCluster()
     app = create_app(FrontendSettings(**settings), model, cluster)
-    server = uvicorn.Server(uvicorn.Config(app, port=0, log_config=None))
-    thread = threading.Thread(target=server.run, daemon=True)
+    server, loop = HttpServer(app, listen("127.0.0.1", 0)), uvloop.new_event_loop()
+
+    def run() -> None:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            runner.run(server.run())
+
+    thread, port = threading.Thread(target=run, daemon=True), server.port
     thread.start()
-    wait_until(lambda: server.started)
-    port = server.servers[0].sockets[0].getsockname()[1]
     try:
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as http:
             yield Server(cluster, http, port)
     finally:
-        server.should_exit = True
+        loop.call_soon_threadsafe(server.finish)
         thread.join(30)
 
 

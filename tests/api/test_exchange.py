@@ -2,9 +2,11 @@
 
 import json
 
+import httpx
 import pytest
 
 from kvrelay.frontend.api import limits
+from kvrelay.frontend.api.shapes import CompletionShape
 from kvrelay.frontend.errors import ApiError
 from tests.api.scripted import events, forever, wait_until
 
@@ -50,6 +52,13 @@ def test_an_unexpected_exception_is_a_500_that_reveals_nothing(server):
     response = server.complete()
     assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
     assert "secret" not in response.text
+
+
+def test_a_fault_while_encoding_a_token_ends_the_stream(server, monkeypatch):
+    monkeypatch.setattr(CompletionShape, "events", lambda *_: 1 / 0)
+    server.cluster.after_step = forever
+    with pytest.raises(httpx.RemoteProtocolError):
+        server.complete(stream=True)
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -1,4 +1,4 @@
-"""What the HTTP server bounds before a request reaches the app."""
+"""What the HTTP server bounds before a request reaches the app, and its way to stream."""
 
 import asyncio
 import contextlib
@@ -10,15 +10,15 @@ from starlette.responses import PlainTextResponse
 from kvrelay.runtime import http
 
 
-def talk(client, answer_after_s=0):
-    async def app(scope, receive, send):
+def talk(client, answer_after_s=0, app=None):
+    async def answer(scope, receive, send):
         while (await receive()).get("more_body"):
             pass
         await asyncio.sleep(answer_after_s)
         await PlainTextResponse("answered")(scope, receive, send)
 
     async def run():
-        server = http.HttpServer(app, http.listen("127.0.0.1", 0))
+        server = http.HttpServer(app or answer, http.listen("127.0.0.1", 0))
         serving = asyncio.create_task(server.run())
         reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
         try:
@@ -72,3 +72,25 @@ def test_a_slow_answer_is_not_cut_short_by_that_timeout(monkeypatch):
         return await reader.read()
 
     assert talk(client, answer_after_s=1).endswith(b"answered")
+
+
+@pytest.mark.parametrize("version", ["1.0", "1.1"])
+def test_parts_written_at_once_keep_their_order_and_stop_when_the_client_lags(version):
+    parts = []
+
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200})
+        write_now = scope.get(http.WRITE_NOW)
+        assert (write_now is None) == (version == "1.0")
+        assert write_now is None or write_now(b"")
+        while write_now and write_now(part := b"%099999d" % len(parts)):  # Nothing reads meanwhile.
+            parts.append(part)
+        await send({"type": "http.response.body", "body": b"end"})
+
+    async def client(reader, writer):
+        writer.write(f"GET / HTTP/{version}\r\nConnection: close\r\n\r\n".encode())
+        return await reader.read()
+
+    chunks = talk(client, app=app).partition(b"\r\n\r\n")[2].split(b"\r\n")[1::2]
+    assert chunks == [*parts, b"end", b""]
+    assert bool(parts) == (version == "1.1")

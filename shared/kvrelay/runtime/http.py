@@ -5,9 +5,10 @@ import contextlib
 import os
 import socket
 from collections.abc import Iterator
+from typing import Any, cast
 
 import uvicorn
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from kvrelay.runtime.errors import StartupError
@@ -21,9 +22,8 @@ KEEP_ALIVE_S = 75
 MAX_HEAD_BYTES = 256 * 1024
 HEAD_TIMEOUT_S = KEEP_ALIVE_S
 """For a request's line and headers. Proxies open connections well before they use them."""
-DIRECT_SEND = "kvrelay.direct_send"
-"""A scope's key for the server's own `send`. The one that a route gets has been wrapped by each
-layer of the app, to watch for the response's start, and a stream would pay them for every token."""
+WRITE_NOW = "kvrelay.write_now"
+"""A scope's key for `_Streaming.write_now`, where the connection allows it."""
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -84,6 +84,23 @@ class _BoundedHead(HttpToolsProtocol):
         self._head_timer, self._head_bytes = None, 0
 
 
+class _Streaming(_BoundedHead):
+    """ASGI's `send` needs a task, and waking one costs a stream more than all else in a token."""
+
+    def on_headers_complete(self) -> None:
+        if self.parser.get_http_version() == "1.1":
+            cast("dict[str, Any]", self.scope)[WRITE_NOW] = self.write_now
+        super().on_headers_complete()
+
+    def write_now(self, part: bytes) -> bool:
+        """Add to a response that has started with no length. False if `send` would wait."""
+        if self.flow.write_paused or self.transport.is_closing():
+            return False
+        if part:
+            self.transport.write(b"%x\r\n%b\r\n" % (len(part), part))
+        return True
+
+
 class _Uvicorn(uvicorn.Server):
     def __init__(self, config: uvicorn.Config) -> None:
         super().__init__(config)
@@ -102,21 +119,13 @@ class _Uvicorn(uvicorn.Server):
                     await self.finishing.wait()
 
 
-def _with_direct_send(app: ASGIApp) -> ASGIApp:
-    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
-        scope[DIRECT_SEND] = send
-        await app(scope, receive, send)
-
-    return serve
-
-
 class HttpServer:
     def __init__(self, app: ASGIApp, listener: socket.socket) -> None:
         self._listener = listener
         self.port: int = listener.getsockname()[1]
         config = uvicorn.Config(
-            _with_direct_send(app),
-            http=_BoundedHead,
+            app,
+            http=_Streaming,
             lifespan="off",
             ws="none",
             log_config=None,

@@ -36,6 +36,10 @@ class Piece(Struct, frozen=True, gc=False):
     calls: Sequence[CallDelta] = ()
 
 
+PassOn = Callable[[list[Piece], int], bool]
+"""Gets what `take` would return, and says whether it has dealt with it. Must not block."""
+
+
 class _Choice:
     __slots__ = ("chars", "detokenizer", "generated", "min_tokens", "reader", "stops")
 
@@ -68,7 +72,8 @@ class Answer:
         self._pieces: list[Piece] = []
         self._has_news = False
         self._taker: asyncio.Future[None] | None = None
-        """What `take` waits for. An Event would do, at twice the cost for each token."""
+        self._pass_on: PassOn | None = None
+        """Both are those of the `take` that waits."""
         self._unread = 0
         self._max_unread = MAX_UNREAD_ENTRIES + MAX_UNREAD_ENTRIES_PER_CHOICE * len(self._choices)
         self._echo_entries = 0
@@ -80,17 +85,20 @@ class Answer:
     def generated(self) -> int:
         return sum(choice.generated for choice in self._choices)
 
-    async def take(self) -> tuple[list[Piece], int]:
+    async def take(self, pass_on: PassOn | None = None) -> tuple[list[Piece], int]:
         """Wait for news: any piece if streaming, else the end.
 
-        Return the pieces not yet taken, and how many tokens and top logprobs are in them.
+        Return the pieces not yet taken, and how many tokens and top logprobs are in them. While it
+        waits, news other than the end is offered to `pass_on`, which spares waking the caller.
         """
         if not self._has_news:
-            self._taker = asyncio.get_running_loop().create_future()
-            await self._taker
-        self._has_news = False
+            self._taker, self._pass_on = asyncio.get_running_loop().create_future(), pass_on
+            try:
+                await self._taker
+            finally:
+                self._taker = self._pass_on = None
         taken = self._pieces, self._unread + self._echo_entries
-        self._pieces, self._unread, self._echo_entries = [], 0, 0
+        self._forget_news()
         return taken
 
     def on_prompt(self, prompt_index: int, cached_tokens: int, scores: tuple[Token, ...]) -> None:
@@ -152,9 +160,25 @@ class Answer:
         self._when_ended()
 
     def _announce(self) -> None:
+        if self._taker and not self._has_news:
+            # Not at once: all that has arrived by the loop's next turn goes out in one write.
+            self._taker.get_loop().call_soon(self._deliver, self._taker)
         self._has_news = True
-        if self._taker and not self._taker.done():
-            self._taker.set_result(None)
+
+    def _deliver(self, taker: asyncio.Future[None]) -> None:
+        if taker.cancelled():
+            return
+        pass_on = None if self.ended else self._pass_on
+        try:
+            if pass_on and pass_on(self._pieces, self._unread + self._echo_entries):
+                self._forget_news()
+            else:
+                taker.set_result(None)
+        except Exception as error:
+            taker.set_exception(error)
+
+    def _forget_news(self) -> None:
+        self._pieces, self._unread, self._echo_entries, self._has_news = [], 0, 0, False
 
 
 def _read_markup(reader: MessageReader, piece: Piece) -> Piece:

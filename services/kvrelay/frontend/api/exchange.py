@@ -19,7 +19,7 @@ from kvrelay.frontend.api.shapes import Shape
 from kvrelay.frontend.cluster import Cluster
 from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.order import Listener
-from kvrelay.runtime.http import DIRECT_SEND
+from kvrelay.runtime.http import WRITE_NOW
 
 _INLINE_ENTRIES = 2048
 """A few milliseconds of encoding. More goes to a thread, so that other streams keep flowing."""
@@ -52,7 +52,7 @@ class Exchange(Response):
                 try:
                     await self._submit(answer, traceparent)
                     if job.stream:
-                        await self._stream(answer, send, scope.get(DIRECT_SEND, send))
+                        await self._stream(answer, send, scope.get(WRITE_NOW))
                     else:
                         await self._send_whole(answer, send)
                 except ApiError as error:
@@ -77,7 +77,14 @@ class Exchange(Response):
         response = bytes_response(body, "application/json", request_id=self._shape.request_id)
         await send_response(response, send)
 
-    async def _stream(self, answer: Answer, send: Send, send_part: Send) -> None:
+    async def _stream(
+        self, answer: Answer, send: Send, write_now: Callable[[bytes], bool] | None
+    ) -> None:
+        def pass_on(pieces: list[Piece], entries: int) -> bool:
+            if write_now is None or entries > _INLINE_ENTRIES:
+                return False
+            return write_now(self._shape.events(pieces, answer))
+
         headers = [
             (b"content-type", b"text/event-stream; charset=utf-8"),
             (b"cache-control", b"no-cache"),
@@ -88,8 +95,8 @@ class Exchange(Response):
         body, ended = self._shape.opening(answer), False
         while not ended:
             if body:
-                await send_part({"type": "http.response.body", "body": body, "more_body": True})
-            pieces, entries = await answer.take()
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+            pieces, entries = await answer.take(pass_on)
             ended = answer.ended  # Read before the next await, during which more may arrive.
             if ended and answer.error is None:
                 try:

@@ -59,6 +59,8 @@ class Shape(ABC):
         return b""
 
     def events(self, pieces: Sequence[Piece], answer: Answer) -> bytes:
+        if len(pieces) == 1:
+            return self._event(self._delta(pieces[0]), pieces[0], answer)
         return b"".join([self._event(self._delta(piece), piece, answer) for piece in pieces])
 
     def closing(self, answer: Answer) -> bytes:
