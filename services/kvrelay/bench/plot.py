@@ -12,7 +12,12 @@ from kvrelay.bench.captions import CAPTIONS, captions_of, figure_text
 from kvrelay.bench.results import Results, Series
 
 _PANEL_INCHES = 3.5
-_STYLE = {"font.size": 9, "text.parse_math": False}
+_STYLE = {
+    "font.size": 9,
+    "text.parse_math": False,
+    "figure.constrained_layout.h_pad": 0.12,
+    "figure.constrained_layout.w_pad": 0.1,
+}
 _MUTED = "#666666"
 
 
@@ -28,7 +33,7 @@ def draw(results: Results, path: Path) -> None:
     columns = max(1, math.ceil(len(panels) / rows))
     width = columns * _PANEL_INCHES + 0.07 * max(map(len, labels), default=0) + 0.4
     with rc_context(_STYLE):  # type: ignore[arg-type, unused-ignore]
-        size = (width, rows * (1.25 + 0.25 * len(labels)) + 0.3)
+        size = (width, rows * (1.45 + 0.25 * len(labels)) + 0.3)
         figure = Figure(figsize=size, layout="constrained")
         grid = list(figure.subplots(rows, columns, sharey=True, squeeze=False).flat)
         for axes, (workload, shape, name, by_label) in zip(grid, panels, strict=False):
@@ -44,7 +49,7 @@ def draw(results: Results, path: Path) -> None:
 def _frame(axes: Axes, workload: str, shape: str, name: str, labels: list[str]) -> None:
     caption = CAPTIONS[name]
     title = workload if caption.title == workload else f"{workload}: {caption.title}"
-    lines = textwrap.wrap(shape, 52)
+    lines = textwrap.wrap(shape, 48)
     axes.set_title(title, loc="left", fontweight="bold", pad=8 + 9 * max(2, len(lines)))
     axes.annotate(
         "\n".join(lines),

@@ -20,18 +20,17 @@ _SUMMARY = {
 
 def print_tables(results: Results) -> None:
     console = Console(highlight=False, markup=False, emoji=False)
-    if not console.is_terminal:
-        console.width = 200  # Lines in a pipe are not folded.
+    console.width = max(console.width, 80) if console.is_terminal else 200
     for (workload, shape), by_label in results.comparisons().items():
         console.print(Text.assemble((workload, "bold"), f": {shape}"))
-        console.print(_table(workload, by_label))
+        console.print(_table(workload, by_label, roomy=console.width >= 100))
         for label, series in by_label.items():
             for remark in _remarks(series):
                 console.print(f"{label}: {remark}", soft_wrap=True)
         console.print()
 
 
-def _table(workload: str, by_label: dict[str, Series]) -> Table:
+def _table(workload: str, by_label: dict[str, Series], *, roomy: bool) -> Table:
     medians = {label: series.medians() for label, series in by_label.items()}
     captions = captions_of(workload)
     summary = {
@@ -39,13 +38,14 @@ def _table(workload: str, by_label: dict[str, Series]) -> Table:
         for header, names in _SUMMARY.items()
         if any(names[0] in figures for figures in medians.values())
     }
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    padding = (0, int(roomy), 0, 0)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=padding)
     table.add_column("server", overflow="fold")
     for caption in captions.values():
         header = "\n".join([*caption.title.split(), caption.unit])
-        table.add_column(header, justify="right", style="bold", overflow="fold")
+        table.add_column(header, justify="right", style="bold", no_wrap=True)
     for header in (*summary, "runs", "failed"):
-        table.add_column(header, justify="right", overflow="fold")
+        table.add_column(header, justify="right", no_wrap=True)
     for label, series in by_label.items():
         figures = medians[label]
         table.add_row(
