@@ -1,6 +1,9 @@
 """Time each native kernel, and whole steps, beside this machine's measured limits.
 
 python benchmarks/kernels.py [--threads 1] [--model M] [--only linear attention rows sampler steps]
+                             [--quantization int8 | --exact-weights]
+
+A shared machine's speed drifts, so the limits are measured again between a kernel's repeats.
 """
 
 import argparse
@@ -29,8 +32,10 @@ SECTIONS = ("linear", "attention", "rows", "sampler", "steps")
 BLOCK_SIZE = 16
 CHUNK = 256
 POOL_BLOCKS = 512
+GREEDY = Sampling(1, temperature=0)
 # Data that a real step reads once must come from memory here too, and not from the last cache.
-STREAM_BYTES = 512 << 20
+STREAM_BYTES = 256 << 20
+BURN_ROUNDS = 5_000_000
 
 
 class Bench:
@@ -38,7 +43,12 @@ class Bench:
         self.repeats: int = arguments.repeats
         self.clock = time.process_time if arguments.cpu_time else time.perf_counter
         self.settings = EngineSettings(
-            model=arguments.model, threads=arguments.threads, kv_blocks=POOL_BLOCKS
+            model=arguments.model,
+            threads=arguments.threads,
+            kv_blocks=POOL_BLOCKS,
+            quantization=arguments.quantization,
+            exact_weights=arguments.exact_weights,
+            private_weights=True,
         )
         self.runner = Runner(self.settings)
         assert isinstance(self.runner.backend, NativeBackend)
@@ -54,49 +64,57 @@ class Bench:
         }
         for block in self.runner.cache:
             block.normal_()
-        self.flop_limit, self.byte_limit = self.measure_limits()
+        self.memory = pages.reserve(STREAM_BYTES)
+        self.memory[:] = 1
+        self.pool = ThreadPoolExecutor(self.ops.threads)
 
-    def best_s(self, work: Callable[[], object]) -> float:
-        times = []
-        for _ in range(self.repeats):
+    def time_s(self, work: Callable[[], object]) -> float:
+        start = self.clock()
+        work()
+        return self.clock() - start
+
+    def limits(self) -> tuple[float, float, float]:
+        """FLOP/s in fp32 and in int16, and bytes/s, from loops that only multiply or only read."""
+        isa, threads = self.ops.instruction_set, self.ops.threads
+
+        def rate(loop: Callable[[Any], float], shares: list[Any]) -> float:
             start = self.clock()
-            work()
-            times.append(self.clock() - start)
-        return min(times)
+            return sum(self.pool.map(loop, shares)) / (self.clock() - start)
 
-    def measure_limits(self) -> tuple[float, float]:
-        """FLOPs and bytes per second, from loops that only multiply and that only read."""
-        threads = self.ops.threads
-        memory = pages.reserve(STREAM_BYTES)
-        memory[:] = 1
+        return (
+            rate(partial(_cpu.burn, isa, False), [BURN_ROUNDS] * threads),
+            rate(partial(_cpu.burn, isa, True), [BURN_ROUNDS] * threads),
+            rate(partial(_cpu.drain, isa), np.array_split(self.memory, threads)),
+        )
 
-        def rate(loop: Callable[[str, Any], float], shares: list[Any]) -> float:
-            with ThreadPoolExecutor(threads) as pool:
-                work = partial(pool.map, partial(loop, self.ops.instruction_set), shares)
-                return sum(work()) / self.best_s(lambda: sum(work()))
-
-        flops = rate(_cpu.burn, [20_000_000] * threads)
-        return flops, rate(_cpu.drain, np.array_split(memory, threads))
-
-    def report(self, name: str, seconds: float, flops: float = 0, size: float = 0) -> None:
-        line = f"{name:<44}{seconds * 1e3:>10.3f} ms"
+    def report(
+        self, name: str, work: Callable[[], object], times: int, flops: float = 0, size: float = 0
+    ) -> None:
+        """`work` does the thing `times` times. The best of it is set against the best limits."""
+        runs = [
+            (self.time_s(work) / times, self.limits() if flops else (0, 0, 0))
+            for _ in range(self.repeats)
+        ]
+        seconds = min(seconds for seconds, _ in runs)
+        line = f"{name:<44}{seconds * 1e3:>10.3f}"
         if flops:
-            line += (
-                f"{flops / seconds / 1e9:>8.1f} GFLOP/s {flops / seconds / self.flop_limit:4.0%}"
-            )
-        if size:
-            line += f"{size / seconds / 1e9:>8.1f} GB/s {size / seconds / self.byte_limit:4.0%}"
+            fp32, int16, read = np.max([limits for _, limits in runs], axis=0)
+            speed, traffic = flops / seconds, size / seconds
+            line += f"{speed / 1e9:>9.1f}{speed / fp32:>9.0%}{speed / int16:>9.0%}"
+            line += f"{traffic / 1e9:>9.1f}{traffic / read:>9.0%}" if size else ""
         print(line, flush=True)
 
-    def each_s(self, op: Callable[[Any], None], items: list[Any]) -> float:
-        """The time of one op, from a queue that runs it for each item."""
+    def report_op(
+        self, name: str, op: Callable[[Any], None], items: list[Any], *cost: float
+    ) -> None:
+        """One op, from a queue that runs it for each item."""
 
         def work() -> None:
             with self.ops.queue():
                 for item in items:
                     op(item)
 
-        return self.best_s(work) / len(items)
+        self.report(name, work, len(items), *cost)
 
     def noise(self, rows: int, width: int) -> Floats:
         array = self.ops.empty(rows, width)
@@ -128,14 +146,15 @@ class Bench:
         head = {"head": (self.model.vocab_size, self.model.hidden_size)}
         for name, (outputs, inputs) in (self.layer_shapes | head).items():
             weight = torch.randn(outputs, inputs).bfloat16()
-            copies = math.ceil(STREAM_BYTES / weight.nbytes)
+            size = self.ops.packed_bytes(outputs, inputs, weight.dtype)
+            copies = math.ceil(STREAM_BYTES / size)
             matrices = [self.ops.pack(weight, None) for _ in range(copies)]
-            for rows in (1, 8, 16, 32) if name == "head" else (1, 8, 16, 32, 128, CHUNK):
+            for rows in (1, 16) if name == "head" else (1, 16, 128):
                 x, out = self.noise(rows, inputs), self.ops.empty(rows, outputs)
                 op = partial(self.ops.linear, x, out=out)
-                seconds = self.each_s(op, matrices[: math.ceil(copies / math.ceil(rows / 64))])
+                some = matrices[: math.ceil(copies / math.ceil(rows / 32))]
                 label = f"linear {name} {inputs}x{outputs}, {rows} rows"
-                self.report(label, seconds, 2 * rows * weight.numel(), weight.nbytes)
+                self.report_op(label, op, some, 2 * rows * weight.numel(), size)
 
     def attention(self) -> None:
         width, layers = self.model.heads * self.model.head_dim, list(range(self.model.layers))
@@ -148,10 +167,11 @@ class Bench:
         ):
             q, out = self.noise(sequences * rows, width), self.ops.empty(sequences * rows, width)
             paging = self.paging(sequences, rows, context)
-            seconds = self.each_s(partial(self.ops.attend, q, paging, window=None, out=out), layers)
+            op = partial(self.ops.attend, q, paging, window=None, out=out)
             flops, size = self.attention_cost(rows, context)
             label = f"attention {sequences} x {rows} rows, context {context}"
-            self.report(label, seconds, sequences * flops, sequences * size)
+            some = layers if rows * context < 1e6 else layers[:4]
+            self.report_op(label, op, some, sequences * flops, sequences * size)
 
     def rows(self) -> None:
         m, ops = self.model, self.ops
@@ -172,7 +192,7 @@ class Bench:
             ),
         }
         for name, op in kernels.items():
-            self.report(f"{name}, {CHUNK} rows", self.each_s(op, list(range(m.layers))))
+            self.report_op(f"{name}, {CHUNK} rows", op, list(range(m.layers)))
 
     def sampler(self) -> None:
         logits, draw = 3 * self.noise(1, self.model.vocab_size)[0], Draw(0, (1,), ())
@@ -182,17 +202,17 @@ class Bench:
                 Distribution(logits).draw(sampling, draw)
 
         for name, sampling in {
-            "greedy": Sampling(1, temperature=0),
+            "greedy": GREEDY,
             "default": Sampling(1),
             "top_p 0.9": Sampling(1, top_p=0.9),
             "top_k 50": Sampling(1, top_k=50),
             "5 logprobs": Sampling(1, logprobs=5),
         }.items():
-            self.report(f"sampler, {name}", self.best_s(partial(sample, sampling)) / 100)
+            self.report(f"sampler, {name}", partial(sample, sampling), 100)
 
     def chunk(self, blocks: list[int], start: int, end: int, *, draws: bool) -> Chunk:
         tokens = tuple(self.random.integers(self.model.vocab_size, size=end - start).tolist())
-        return Chunk(tokens, start, tuple(blocks), Sampling(1), (Draw(0, tokens, ()),) * draws)
+        return Chunk(tokens, start, tuple(blocks), GREEDY, (Draw(0, tokens, ()),) * draws)
 
     def run_steps(self, steps: list[Step]) -> None:
         for step in steps:
@@ -207,9 +227,10 @@ class Bench:
             tables = self.tables(sequences, context)
             step = Step(tuple(self.chunk(t, context - 1, context, draws=True) for t in tables))
             flops, size = (sequences * m.layers * x for x in self.attention_cost(1, context))
-            seconds = min(self.best_s(partial(self.run_steps, [step])) for _ in range(5))
+            size += weights * self.ops.weight_bytes(torch.bfloat16)
             label = f"decode step, {sequences} sequences, context {context}"
-            self.report(label, seconds, 2 * sequences * weights + flops, 2 * weights + size)
+            flops += 2 * sequences * weights
+            self.report(label, partial(self.run_steps, [step] * 5), 5, flops, size)
         for length in (226, 1536):
             (table,) = self.tables(1, length)
             steps = [
@@ -219,13 +240,15 @@ class Bench:
             # Only the last row goes through the last layer, beyond its keys and values.
             products = (m.layers - 1) * layer + math.prod(self.layer_shapes["qkv"])
             flops = 2 * length * products + (m.layers - 1) * self.attention_cost(length, length)[0]
-            seconds = self.best_s(partial(self.run_steps, steps))
-            self.report(f"prompt of {length} tokens, chunks of {CHUNK}", seconds, flops + 2 * head)
+            label = f"prompt of {length} tokens, chunks of {CHUNK}"
+            self.report(label, partial(self.run_steps, steps), 1, flops + 2 * head)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--quantization", choices=("none", "int8"), default="none")
+    parser.add_argument("--exact-weights", action="store_true")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--repeats", type=int, default=5, help="report the best of this many")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
@@ -233,7 +256,9 @@ def main() -> None:
     arguments = parser.parse_args()
     bench = Bench(arguments)
     print(f"{arguments.model}: {bench.runner.description}")
-    print(f"Limits: {bench.flop_limit / 1e9:.0f} GFLOP/s, {bench.byte_limit / 1e9:.1f} GB/s read")
+    fp32, int16, read = np.max([bench.limits() for _ in range(bench.repeats)], axis=0) / 1e9
+    print(f"Limits: {fp32:.0f} GFLOP/s in fp32, {int16:.0f} in int16, {read:.1f} GB/s read")
+    print(f"{'':<44}{'ms':>10}{'GFLOP/s':>9}{'of fp32':>9}{'of int16':>9}{'GB/s':>9}{'of read':>9}")
     for section in arguments.only:
         getattr(bench, section)()
 

@@ -14,7 +14,7 @@ execute_process(
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_cpu NOMINSIZE NB_SUPPRESS_WARNINGS matrix.cpp module.cpp ops.cpp pool.cpp)
-target_compile_options(_cpu PRIVATE -Wall -Wextra)
+target_compile_options(_cpu PRIVATE -ffp-contract=off -Wall -Wextra)
 # GCC sees a false alarm in std::optional of a nanobind array.
 set_source_files_properties(module.cpp PROPERTIES COMPILE_OPTIONS
                             $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
@@ -32,8 +32,10 @@ endfunction()
 add_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 -mavx2 -mfma -mf16c -mtune=skylake)
-  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c
-                      -mtune=skylake-avx512 -mprefer-vector-width=512)
+  set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mtune=skylake-avx512
+             -mprefer-vector-width=512)
+  add_instruction_set(avx512 ${avx512})
+  add_instruction_set(avx512vnni ${avx512} -mavx512vnni)
 endif()
 
 install(TARGETS _cpu LIBRARY DESTINATION kvrelay/kernels)

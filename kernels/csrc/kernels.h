@@ -11,7 +11,8 @@ namespace kvrelay {
 using Index = int64_t;
 using Half = uint16_t;  // the bits of an IEEE fp16
 
-enum class WeightType { bfloat16, float16, float32 };
+// The last two are fixed-point: a slice of a row is integers times one step.
+enum class WeightType { bfloat16, float16, float32, int16, int8 };
 
 constexpr int kPanel = 32;  // output columns that are packed, and computed, together
 constexpr int kMaxStrip = 2 * kPanel;  // the most columns that any tile covers
@@ -22,14 +23,37 @@ constexpr int kSliceRows = 264;
 // An odd number of cache lines, so that consecutive rows fall into different cache sets.
 constexpr int kSliceStride = kSliceDepth + 16;
 
+// Fixed-point products take their inputs in pairs, as the instructions do.
+struct Pair {
+  int16_t first, second;
+};
+constexpr int kPairStride = kSliceDepth / 2 + 16;
+// A band is kBand columns of a fixed-point slice: their steps as floats, then [pair][column][2].
+constexpr int kBand = kPanel / 2;
+
+// A sum of products is at most the product of its two vectors' Euclidean norms. So these limits, in
+// steps, keep every sum within 32 bits, even after rounding has added 12 to each norm.
+constexpr float kInt16WeightNorm = 32768, kInt16InputNorm = 65400;
+constexpr float kInt8InputNorm = 700000;  // int8 weights have a norm of at most 127 * 24
+static_assert(kSliceDepth <= 24 * 24);
+
 constexpr int kMaxHeadDim = 256;
 constexpr int kMaxQueries = 192;  // (token, head) pairs in one attention task
 constexpr int kSegment = 128;     // positions between two updates of the running softmax
 
+// One slice of a batch, as the weights' type needs it.
+struct alignas(64) Inputs {
+  union {
+    float floats[kSliceRows][kSliceStride];
+    Pair pairs[kSliceRows][kPairStride];
+  };
+  float steps[kSliceRows];  // of the pairs
+};
+
 struct LinearSlice {
-  const float* x;  // [rows][kSliceStride]
+  const Inputs* x;
   int rows, depth;
-  const void* panels;  // [panel][depth][kPanel]
+  const void* panels;  // [panel][depth][kPanel], or two bands for each panel
   WeightType type;
   const float* bias;  // [columns] or null; read by the first slice
   bool first;         // the later slices add to `out`
@@ -75,6 +99,7 @@ struct Kernels {
   void (*linear)(const LinearSlice& slice, Index first_panel, Index end_panel, Scratch& scratch);
   void (*attend)(const AttentionTask* tasks, Index count, Scratch& scratch);
   // The rest work on one row, or on one head of one row.
+  float (*quantize)(const float* x, Index n, float most_norm, Pair* out);  // returns the step
   void (*add)(float* x, const float* delta, Index n);
   void (*rms_norm)(const float* x, const float* weight, float eps, float* out, Index n);
   void (*silu_mul)(const float* gate, const float* up, float* out, Index n);
@@ -82,10 +107,10 @@ struct Kernels {
   void (*store_kv)(const float* k, const float* v, const HeadCache& cache, int position);
   void (*widen)(const Half* halves, float* out, Index n);
   // For measuring the machine's limits. They return the FLOPs done and the bytes read.
-  double (*burn)(Index rounds);
+  double (*burn)(Index rounds, bool fixed_point);
   double (*drain)(const uint8_t* memory, Index size);
 };
 
-extern const Kernels baseline, avx2, avx512;
+extern const Kernels baseline, avx2, avx512, avx512vnni;
 
 }  // namespace kvrelay

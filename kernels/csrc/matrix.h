@@ -1,7 +1,7 @@
 // A linear layer's weights, in the order in which the kernel reads them.
 //
 // The layout is [slice of inputs][panel of kPanel outputs][input][output], the same for every
-// instruction set. The last panel is padded with zeros.
+// instruction set. A fixed-point panel is two bands. The last panel is padded with zeros.
 #pragma once
 
 #include <algorithm>
@@ -13,6 +13,14 @@ namespace kvrelay {
 
 inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
+inline Index element_bytes(WeightType type) {
+  return type == WeightType::float32 ? 4 : type == WeightType::int8 ? 1 : 2;
+}
+
+inline bool is_fixed_point(WeightType type) {
+  return type == WeightType::int16 || type == WeightType::int8;
+}
+
 struct Matrix {
   Index outputs, inputs;
   WeightType type;
@@ -20,22 +28,30 @@ struct Matrix {
   std::vector<float> bias;  // empty for none
 
   Index panels() const { return ceil_div(outputs, kPanel); }
-  Index element_bytes() const { return type == WeightType::float32 ? 4 : 2; }
-  Index bytes() const { return panels() * kPanel * inputs * element_bytes(); }
 
-  // Calls visit(first input, depth, the slice's panels). The cuts depend on `inputs` alone.
+  Index panel_bytes(Index depth) const {
+    if (!is_fixed_point(type)) return kPanel * depth * element_bytes(type);
+    return kPanel * (sizeof(float) + ceil_div(depth, 2) * 2 * element_bytes(type));
+  }
+
+  // Calls visit(first input, depth, where the slice starts). The cuts depend on `inputs` alone.
   template <class Visit> void for_each_slice(Visit visit) const {
-    const Index depth = ceil_div(inputs, ceil_div(inputs, kSliceDepth));
-    for (Index first = 0; first < inputs; first += depth) {
-      visit(first, std::min(depth, inputs - first),
-            storage + first * panels() * kPanel * element_bytes());
+    const Index most = ceil_div(inputs, ceil_div(inputs, kSliceDepth));
+    for (Index first = 0; first < inputs; first += most) {
+      visit(first, std::min(most, inputs - first), first / most * panels() * panel_bytes(most));
     }
   }
 
-  // `weights` is [outputs][inputs], of this matrix's type.
-  void pack(const void* weights);
+  Index bytes() const {
+    Index total = 0;
+    for_each_slice([&](Index, Index depth, Index) { total += panels() * panel_bytes(depth); });
+    return total;
+  }
 
-  // Widens one row of the original weights, so that a tied head is also the embedding table.
+  // `weights` is [outputs][inputs]. Only a fixed-point matrix takes another type than its own.
+  void pack(const Kernels& kernels, const void* weights, WeightType source);
+
+  // Widens one row of the weights, so that a tied head is also the embedding table.
   void unpack_row(const Kernels& kernels, Index output, float* out) const;
 };
 

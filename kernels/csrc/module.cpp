@@ -43,22 +43,35 @@ template <class A> auto data_or_null(const std::optional<A>& array) {
   return array ? array->data() : nullptr;
 }
 
+Matrix unplaced(Index outputs, Index inputs, WeightType type) {
+  require(outputs > 0 && inputs > 0, "a matrix cannot be empty");
+  return {outputs, inputs, type, nullptr, {}};
+}
+
+// `memory` may hold the weights already, and be read-only.
 struct OwnedMatrix : Matrix {
-  OwnedMatrix(Array<const uint8_t, 2> weights, WeightType weight_type, std::optional<Vector> biases,
-              Array<uint8_t, 1> memory)
-      : Matrix{Index(weights.shape(0)), 0, weight_type, reinterpret_cast<char*>(memory.data()), {}},
-        memory(memory) {
-    inputs = weights.shape(1) / element_bytes();
-    require(outputs > 0 && inputs > 0 && weights.shape(1) % element_bytes() == 0, "bad weights");
+  OwnedMatrix(Index outputs, Index inputs, WeightType type, std::optional<Vector> biases,
+              Array<const uint8_t, 1> memory)
+      : Matrix(unplaced(outputs, inputs, type)), memory(memory) {
     require(Index(memory.size()) >= bytes(), "the packed weights do not fit in their memory");
     require(!biases || Index(biases->size()) == outputs, "the bias does not match the weights");
     if (biases) bias.assign(biases->data(), biases->data() + outputs);
-    nb::gil_scoped_release unlocked;
-    pack(weights.data());
+    storage = reinterpret_cast<char*>(const_cast<uint8_t*>(memory.data()));
   }
 
-  Array<uint8_t, 1> memory;
+  Array<const uint8_t, 1> memory;
 };
+
+void pack(Array<const uint8_t, 2> weights, WeightType source, WeightType type, Array<uint8_t, 1> memory) {
+  require(!is_fixed_point(source) && (is_fixed_point(type) || type == source) &&
+              weights.shape(1) % element_bytes(source) == 0,
+          "bad weights");
+  Matrix matrix = unplaced(weights.shape(0), weights.shape(1) / element_bytes(source), type);
+  require(Index(memory.size()) >= matrix.bytes(), "the packed weights do not fit in their memory");
+  matrix.storage = reinterpret_cast<char*>(memory.data());
+  nb::gil_scoped_release unlocked;
+  matrix.pack(*supported_kernels()[0], weights.data(), source);
+}
 
 struct OwnedPaging : Paging {
   OwnedPaging(Array<Half, 6> pool, Array<const int32_t, 2> block_tables, Indices row_sequences,
@@ -212,16 +225,16 @@ NB_MODULE(_cpu, module) {
   // A worker may exit while its compute thread still holds the model.
   nb::set_leak_warnings(false);
 
-  module.attr("PANEL") = kPanel;
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
     return names;
   });
-  module.def(
-      "burn", [](const std::string& name, Index rounds) { return kernels_named(name).burn(rounds); },
-      nb::call_guard<nb::gil_scoped_release>());
+  module.def("burn", [](const std::string& name, bool fixed_point, Index rounds) {
+    nb::gil_scoped_release unlocked;
+    return kernels_named(name).burn(rounds, fixed_point);
+  });
   module.def("drain", [](const std::string& name, Array<const uint8_t, 1> memory) {
     nb::gil_scoped_release unlocked;
     return kernels_named(name).drain(memory.data(), memory.size());
@@ -230,11 +243,18 @@ NB_MODULE(_cpu, module) {
   nb::enum_<WeightType>(module, "WeightType")
       .value("bfloat16", WeightType::bfloat16)
       .value("float16", WeightType::float16)
-      .value("float32", WeightType::float32);
+      .value("float32", WeightType::float32)
+      .value("int16", WeightType::int16)
+      .value("int8", WeightType::int8);
+
+  module.def("packed_bytes", [](Index outputs, Index inputs, WeightType type) {
+    return unplaced(outputs, inputs, type).bytes();
+  });
+  module.def("pack", &pack, exact("weights"), exact("source"), exact("type"), exact("memory"));
 
   nb::class_<OwnedMatrix>(module, "Matrix")
-      .def(nb::init<Array<const uint8_t, 2>, WeightType, std::optional<Vector>, Array<uint8_t, 1>>(),
-           exact("weights"), exact("type"), exact("bias").none(), exact("memory"));
+      .def(nb::init<Index, Index, WeightType, std::optional<Vector>, Array<const uint8_t, 1>>(),
+           nb::arg("outputs"), nb::arg("inputs"), exact("type"), exact("bias").none(), exact("memory"));
 
   nb::class_<OwnedPaging>(module, "Paging")
       .def(nb::init<Array<Half, 6>, Array<const int32_t, 2>, Indices, Indices>(), exact("cache"),

@@ -23,6 +23,7 @@ std::vector<const Kernels*> supported_kernels() {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512vnni")) found.push_back(&avx512vnni);
     found.push_back(&avx512);
   }
   // Every processor with these two also has F16C, which older compilers cannot ask about.
@@ -53,14 +54,19 @@ void Ops::linear(Rows x, const Matrix& matrix, Rows out) {
   const Index batches = ceil_div(x.count, kSliceRows);
   for (Index batch = 0; batch < batches; ++batch) {
     const Index top = x.count * batch / batches, rows = x.count * (batch + 1) / batches - top;
-    matrix.for_each_slice([&](Index first, Index depth, const char* panels) {
+    matrix.for_each_slice([&](Index first, Index depth, Index start) {
       for_each_row({nullptr, rows, depth}, [&](Index row) {
-        std::memcpy(slice_->x[row], x[top + row] + first, depth * sizeof(float));
+        const float* from = x[top + row] + first;
+        if (is_fixed_point(matrix.type)) {
+          const float norm = matrix.type == WeightType::int8 ? kInt8InputNorm : kInt16InputNorm;
+          inputs_->steps[row] = kernels.quantize(from, depth, norm, inputs_->pairs[row]);
+        } else {
+          std::memcpy(inputs_->floats[row], from, depth * sizeof(float));
+        }
       });
       const float* bias = matrix.bias.empty() ? nullptr : matrix.bias.data();
-      const LinearSlice slice{
-          slice_->x[0], int(rows), int(depth), panels, matrix.type, bias, first == 0,
-          out[top],     out.width};
+      const LinearSlice slice{inputs_.get(), int(rows), int(depth), matrix.storage + start, matrix.type,
+                              bias,          first == 0, out[top],  out.width};
       constexpr Index kPanels = kMaxStrip / kPanel;
       share(ceil_div(matrix.panels(), kPanels), depth * kMaxStrip, [&](Index strip, Index end) {
         kernels.linear(slice, strip * kPanels, std::min(end * kPanels, matrix.panels()), scratch());

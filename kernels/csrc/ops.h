@@ -63,10 +63,7 @@ class Ops {
   template <class Work> void share(Index count, Index cost_of_one, Work work);
   template <class Work> void for_each_row(Rows rows, Work work);
 
-  struct alignas(64) Slice {
-    float x[kSliceRows][kSliceStride];
-  };
-  const std::unique_ptr<Slice> slice_ = std::make_unique<Slice>();
+  const std::unique_ptr<Inputs> inputs_ = std::make_unique<Inputs>();
   std::vector<AttentionTask> tasks_;
 };
 

@@ -48,8 +48,21 @@ Pool::Step::~Step() {
   swap_float_mode(float_mode_);
 }
 
+bool Pool::Share::any() const {
+  const Span span = unclaimed;
+  return span.first < span.end;
+}
+
+std::optional<Index> Pool::Share::claim(bool own) {
+  for (Span span = unclaimed; span.first < span.end;) {
+    const Span rest{span.first + own, span.end - !own};
+    if (unclaimed.compare_exchange_weak(span, rest)) return own ? span.first : rest.end;
+  }
+  return std::nullopt;
+}
+
 void Pool::resize(int wanted) {
-  if (wanted < size()) {
+  if (wanted != size()) {
     {
       std::lock_guard lock(mutex_);
       stopping_ = true;
@@ -58,8 +71,10 @@ void Pool::resize(int wanted) {
     for (std::thread& helper : helpers_) helper.join();
     helpers_.clear();
     stopping_ = false;
+    active_ = 1;
+    shares_ = std::vector<Share>(wanted);
+    while (size() < wanted) helpers_.emplace_back([this, number = size()] { help(number); });
   }
-  while (size() < wanted) helpers_.emplace_back([this, number = size()] { help(number); });
   limit(wanted);
 }
 
@@ -69,32 +84,32 @@ void Pool::run(Index items, const std::function<void(Index)>& work) {
     return;
   }
   work_ = &work;
-  items_ = items;
   unfinished_ = items;
-  unclaimed_ = items;
+  for (Index i = 0, threads = active_; i < threads; ++i) {
+    shares_[i].unclaimed = Span{uint32_t(items * i / threads), uint32_t(items * (i + 1) / threads)};
+  }
   if (sleepers_ > size() - active_) {
     // Taking the mutex could mean waiting for a helper. Without it, one that is just falling asleep
     // may miss this run, which costs only its help.
     wake_.notify_all();
   }
-  work_while_unclaimed();
+  work_while_unclaimed(0);
   while (!wait_a_moment([this] { return unfinished_ == 0; })) {
   }
 }
 
-void Pool::work_while_unclaimed() {
-  for (Index left = unclaimed_; left > 0;) {
-    if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
-    (*work_)(items_ - left);
-    --unfinished_;
-    left = unclaimed_;
+void Pool::work_while_unclaimed(int number) {
+  Index done = 0;
+  for (int i = 0, threads = active_; i < threads; ++i) {
+    for (; const auto item = shares_[(number + i) % threads].claim(i == 0); ++done) (*work_)(*item);
   }
+  if (done) unfinished_ -= done;
 }
 
 bool Pool::spin_for_work(int number) const {
   const auto deadline = std::chrono::steady_clock::now() + kSpin;
   while (in_step_ && number < active_ && std::chrono::steady_clock::now() < deadline) {
-    if (wait_a_moment([this] { return unclaimed_ > 0; })) return number < active_;
+    if (wait_a_moment([&] { return shares_[number].any(); })) return true;
   }
   return false;
 }
@@ -102,12 +117,11 @@ bool Pool::spin_for_work(int number) const {
 void Pool::help(int number) {
   swap_float_mode(kFlushSubnormals);
   while (true) {
-    do work_while_unclaimed();
-    while (spin_for_work(number));
+    while (spin_for_work(number)) work_while_unclaimed(number);
 
     std::unique_lock lock(mutex_);
     ++sleepers_;
-    wake_.wait(lock, [&] { return stopping_ || (unclaimed_ > 0 && number < active_); });
+    wake_.wait(lock, [&] { return stopping_ || shares_[number].any(); });
     --sleepers_;
     if (stopping_) return;
   }

@@ -1,7 +1,8 @@
 // Threads that help the caller through a list of items.
 //
-// Items are claimed one at a time, and the caller claims them too. It waits only for items that
-// were claimed, so a helper that the system does not schedule holds nothing up.
+// Each thread has a share of adjacent items, so what it prefetches is what it will need. One that
+// has finished takes from the end of another's share. The caller waits only for items that were
+// claimed, so a helper that the system does not schedule holds nothing up.
 #pragma once
 
 #include <algorithm>
@@ -9,6 +10,7 @@
 #include <condition_variable>
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -44,14 +46,23 @@ class Pool {
  private:
   int size() const { return static_cast<int>(helpers_.size()) + 1; }
   void help(int number);
-  void work_while_unclaimed();
+  void work_while_unclaimed(int number);
   bool spin_for_work(int number) const;
 
   // Read only by a thread that holds a claim, which keeps `run` from returning and changing them.
   const std::function<void(Index)>* work_ = nullptr;
-  Index items_ = 0;
 
-  alignas(64) std::atomic<Index> unclaimed_{0};
+  // The items that nobody has claimed yet.
+  struct Span {
+    uint32_t first, end;
+  };
+  struct alignas(64) Share {
+    std::atomic<Span> unclaimed{Span{0, 0}};
+    bool any() const;
+    std::optional<Index> claim(bool own);
+  };
+  std::vector<Share> shares_{1};  // by thread; the caller's is the first
+
   alignas(64) std::atomic<Index> unfinished_{0};
   alignas(64) std::atomic<bool> in_step_{false};
   std::atomic<int> active_{1};

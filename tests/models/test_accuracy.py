@@ -21,7 +21,7 @@ from tests.models.driving import generate, random_tokens, score, start
 from tests.support.checkpoints import write_tiny_checkpoint
 
 TOKENS = random_tokens(200)
-# The fp16 KV cache is the only rounding that transformers does not share.
+# Transformers shares neither the fp16 KV cache's rounding nor that of 16-bit fixed point.
 TOLERANCE = 0.02
 LLAMA3 = {
     "rope_type": "llama3",
@@ -66,8 +66,8 @@ def worst_error(tokens: list[Token], expected: Any) -> float:
 
 def assert_matches_transformers(folder: Path) -> None:
     expected = expected_logprobs(folder, TOKENS)
-    for backend in ("native", "torch"):
-        runner = start(folder, backend=backend)
+    for options in ({}, {"exact_weights": True}, {"backend": "torch"}):
+        runner = start(folder, **options)
         assert worst_error(score(runner, TOKENS, 77), expected) < TOLERANCE
         assert worst_error(score(runner, TOKENS[:40], 1), expected[:39]) < TOLERANCE
         (token,) = generate(runner, TOKENS[:-1], 1)
@@ -115,8 +115,8 @@ def test_the_torch_backend_in_the_types_that_it_has_on_a_gpu(
     tiny_llama: Path, monkeypatch: pytest.MonkeyPatch, dtype: torch.dtype, tolerance: float
 ) -> None:
     backend = TorchBackend(torch.device("cpu"), dtype, dtype)
-    monkeypatch.setattr(loading, "_backend", lambda *_: backend)
-    scores = score(start(tiny_llama), TOKENS, 77)
+    monkeypatch.setattr(loading, "make_backend", lambda *_: backend)
+    scores = score(start(tiny_llama, backend="torch"), TOKENS, 77)
     assert worst_error(scores, expected_logprobs(tiny_llama, TOKENS)) < tolerance
 
 
@@ -140,3 +140,18 @@ def test_the_default_model_on_every_instruction_set(monkeypatch: pytest.MonkeyPa
         monkeypatch.setenv("KVRELAY_CPU_ISA", instruction_set)
         scores = score(start(DEFAULT_MODEL), prompt, 100)
         assert worst_error(scores, expected[: len(prompt) - 1]) < 0.05
+
+
+def test_int8_raises_the_default_models_perplexity_by_under_two_percent() -> None:
+    tokenizer = Tokenizer.from_file(
+        str(locate(DEFAULT_MODEL, None, weights=True) / "tokenizer.json")
+    )
+    tokens = tuple(tokenizer.encode((Path(__file__).parents[2] / "LICENSE").read_text()).ids[:1000])
+    plain, int8 = start(DEFAULT_MODEL), start(DEFAULT_MODEL, quantization="int8")
+    assert int8.fingerprint != plain.fingerprint
+    before, after = score(plain, tokens, 256), score(int8, tokens, 256)
+    assert before != after
+    assert (
+        np.exp(np.mean([a.logprob - b.logprob for a, b in zip(before, after, strict=True)])) < 1.02
+    )
+    assert score(int8, tokens[:20], 3) == after[:19]

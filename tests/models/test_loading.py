@@ -107,6 +107,9 @@ def test_impossible_settings_are_refused(folder: Path, monkeypatch: pytest.Monke
     assert "only on the CPU" in refusal(folder, device="cuda", backend="native")
     assert "CUDA" in refusal(folder, device="cuda:99")
     assert "lower --kv-blocks" in refusal(folder, kv_blocks=10**12)
+    assert "needs the native kernels" in refusal(folder, quantization="int8", backend="torch")
+    assert "needs the native kernels" in refusal(folder, quantization="int8", device="cuda")
+    assert "--exact-weights" in refusal(folder, quantization="int8", exact_weights=True)
     monkeypatch.setenv("KVRELAY_CPU_ISA", "mmx")
     assert "KVRELAY_CPU_ISA is mmx" in refusal(folder)
 

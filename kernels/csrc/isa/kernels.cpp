@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with KVRELAY_ISA naming the table that it exports.
 #include "attention.h"
-#include "linear.h"
+#include "fixed.h"
+#include "floating.h"
 #include "rowwise.h"
 
 #define QUOTED(name) #name
@@ -9,17 +10,35 @@
 namespace kvrelay {
 namespace {
 
-double burn(Index rounds) {
-  constexpr int kChains = 12;  // enough to hide the latency of two multiply-add units
-  volatile float opaque = 0.5f;
-  const Vec factor = splat(opaque);
-  Vec chains[kChains];
-  UNROLL for (Vec& chain : chains) chain = splat(opaque);
-  for (Index i = 0; i < rounds; ++i) {
-    UNROLL for (Vec& chain : chains) chain = fma(chain, factor, factor);
+void linear(const LinearSlice& slice, Index first, Index end, Scratch& scratch) {
+  switch (slice.type) {
+    case WeightType::bfloat16: return multiply_floats<BFloat16Row>(slice, first, end, scratch.strip);
+    case WeightType::float16: return multiply_floats<Float16Row>(slice, first, end, scratch.strip);
+    case WeightType::float32: return multiply_floats<Float32Row>(slice, first, end, scratch.strip);
+    case WeightType::int16: return multiply_fixed<int16_t>(slice, first, end, scratch.strip);
+    case WeightType::int8: return multiply_fixed<int8_t>(slice, first, end, scratch.strip);
   }
-  UNROLL for (Vec& chain : chains) opaque = max_of_lanes(chain)[0];
-  return 2.0 * kLanes * kChains * rounds;
+}
+
+// Multiplies and adds in registers alone.
+template <class Factor, class Sum> double burn_as(Index rounds) {
+  constexpr int kChains = 12;  // enough to hide the latency of two multiply-add units
+  volatile Factor unknown = {};
+  Factor factor = unknown;
+  Sum chains[kChains];
+  UNROLL for (Sum& chain : chains) chain = (Sum)unknown;
+  for (Index i = 0; i < rounds; ++i) {
+    UNROLL for (Sum& chain : chains) {
+      keep_in_register(factor);
+      chain = fma(factor, factor, chain);
+    }
+  }
+  UNROLL for (Sum& chain : chains) unknown = (Factor)chain;
+  return 2.0 * sizeof factor / sizeof factor[0] * kChains * rounds;
+}
+
+double burn(Index rounds, bool fixed_point) {
+  return fixed_point ? burn_as<Pairs, Ints>(rounds) : burn_as<Vec, Vec>(rounds);
 }
 
 double drain(const uint8_t* memory, Index size) {
@@ -39,8 +58,8 @@ double drain(const uint8_t* memory, Index size) {
 }  // namespace
 
 const Kernels KVRELAY_ISA = {
-    NAME_OF(KVRELAY_ISA), linear, attend, add, rms_norm, silu_mul, rotate, store_kv, widen_run,
-    burn, drain,
+    NAME_OF(KVRELAY_ISA), linear, attend, quantize, add, rms_norm, silu_mul, rotate, store_kv,
+    widen_run, burn, drain,
 };
 
 }  // namespace kvrelay

@@ -4,7 +4,7 @@
 // and every instruction set with a fused multiply-add gives the same bits.
 #pragma once
 
-#if defined(__AVX2__)
+#if defined(__x86_64__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -33,6 +33,8 @@ typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef Half Halves __attribute__((vector_size(2 * kLanes)));
+typedef int16_t Pairs __attribute__((vector_size(4 * kLanes)));
+typedef int8_t BytePairs __attribute__((vector_size(2 * kLanes)));
 
 constexpr float kInfinity = __builtin_inff();
 constexpr float kLog2E = 1.44269504f;
@@ -49,6 +51,8 @@ template <class V = Vec, class T> INLINE V load(const T* from) {
 }
 
 template <class V, class T> INLINE void store(T* to, V v) { __builtin_memcpy(to, &v, sizeof v); }
+
+INLINE Pairs splat(const Pair& x) { return (Pairs)(load<int32_t>(&x) - Ints{}); }
 
 // Out of line, since they are rare and would otherwise be copied into every unrolled loop.
 template <class V, class T> __attribute__((noinline, cold)) V load_part(const T* from, Index n) {
@@ -72,6 +76,15 @@ template <class V, class T> INLINE void store(T* to, V v, Index n) {
 
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }  // into L2
 
+// The compiler must have `v` in a register here, and knows nothing of its value afterwards.
+template <class V> INLINE void keep_in_register([[maybe_unused]] V& v) {
+#if defined(__x86_64__)
+  asm("" : "+v"(v));
+#elif defined(__aarch64__)
+  asm("" : "+w"(v));
+#endif
+}
+
 INLINE Vec fma(Vec a, Vec b, Vec c) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, c);
@@ -82,6 +95,26 @@ INLINE Vec fma(Vec a, Vec b, Vec c) {
 #else
   return a * b + c;
 #endif
+}
+
+// Adds both products of each lane's pair to `sums`. That is twice the work of the float form, at
+// nearly the same cost, and exact.
+INLINE Ints fma(Pairs a, Pairs b, Ints sums) {
+#if defined(__AVX512VNNI__)
+  sums = (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+#elif defined(__AVX512F__)
+  sums += (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif defined(__AVX2__)
+  sums += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#elif defined(__x86_64__)
+  sums += (Ints)_mm_madd_epi16((__m128i)a, (__m128i)b);
+#elif defined(__aarch64__)
+  sums += vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+#else
+  UNROLL for (int i = 0; i < kLanes; ++i) sums[i] += a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1];
+#endif
+  keep_in_register(sums);  // The compiler would reorder integer sums, and spill the products.
+  return sums;
 }
 
 // If either is NaN, these give `b`. The full masks avoid a false warning in GCC's own headers.
@@ -110,6 +143,16 @@ INLINE Vec widen(Halves halves) {
   const Bits subnormal = (Bits)((Vec)(normal + (1 << 23)) - 0x1p-14f);
   const Bits finite = exponent == 0 ? subnormal : normal;
   return (Vec)((exponent == 0x7c00 ? normal + (112 << 23) : finite) | (h & 0x8000) << 16);
+#endif
+}
+
+INLINE Pairs widen(BytePairs bytes) {
+#if defined(__AVX512F__)
+  return (Pairs)_mm512_cvtepi8_epi16((__m256i)bytes);
+#elif defined(__AVX2__)
+  return (Pairs)_mm256_cvtepi8_epi16((__m128i)bytes);
+#else
+  return __builtin_convertvector(bytes, Pairs);
 #endif
 }
 

@@ -1,6 +1,8 @@
 // The one inner loop behind every product: the linear layers, Q times K, and weights times V.
 #pragma once
 
+#include <type_traits>
+
 #include "simd.h"
 
 namespace kvrelay {
@@ -10,21 +12,23 @@ namespace {
 // At every fourth k it calls prefetcher(k / 4), which spreads memory traffic among the arithmetic.
 //
 // Each sum has a lane to itself and runs over k in order. That is all that batch invariance takes.
-template <int Stride, int Vecs, int Rows = kSums / Vecs, class Operand, class Prefetch, class Finish>
-__attribute__((noinline)) void tile(const float* x, int rows, Index depth, Operand operand,
+template <int Stride, int Vecs, int Rows = kSums / Vecs, class Input, class Operand, class Prefetch,
+          class Finish>
+__attribute__((noinline)) void tile(const Input* x, int rows, Index depth, Operand operand,
                                     Prefetch prefetcher, Finish finish) {
   if constexpr (Rows > 1) {
     if (rows < Rows) return tile<Stride, Vecs, Rows - 1>(x, rows, depth, operand, prefetcher, finish);
   }
-  Vec sums[Rows][Vecs];
+  using Sum = std::conditional_t<std::is_same_v<Input, Pair>, Ints, Vec>;
+  Sum sums[Rows][Vecs];
   UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int i = 0; i < Vecs; ++i) sums[r][i] = Vec{};
+    UNROLL for (int i = 0; i < Vecs; ++i) sums[r][i] = Sum{};
   }
   const auto step = [&](Index k) __attribute__((always_inline)) {
-    Vec operands[Vecs];
+    decltype(splat(*x)) operands[Vecs];
     UNROLL for (int i = 0; i < Vecs; ++i) operands[i] = operand(k, i);
     UNROLL for (int r = 0; r < Rows; ++r) {
-      const Vec factor = splat(x[r * Stride + k]);
+      const auto factor = splat(x[r * Stride + k]);
       UNROLL for (int i = 0; i < Vecs; ++i) sums[r][i] = fma(factor, operands[i], sums[r][i]);
     }
   };

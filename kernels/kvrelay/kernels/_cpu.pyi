@@ -6,22 +6,29 @@ from numpy.typing import NDArray
 _Floats = NDArray[np.float32]
 _Indices = NDArray[np.int32]
 
-PANEL: int
 MAX_HEAD_DIM: int
 
 def instruction_sets() -> list[str]: ...
-def burn(instruction_set: str, rounds: int, /) -> float: ...
+def burn(instruction_set: str, fixed_point: bool, rounds: int, /) -> float: ...
 def drain(instruction_set: str, memory: NDArray[np.uint8], /) -> float: ...
 
 class WeightType(enum.Enum):
     bfloat16 = 0
     float16 = 1
     float32 = 2
+    int16 = 3
+    int8 = 4
+
+def packed_bytes(outputs: int, inputs: int, type: WeightType, /) -> int: ...
+def pack(
+    weights: NDArray[np.uint8], source: WeightType, type: WeightType, memory: NDArray[np.uint8]
+) -> None: ...
 
 class Matrix:
     def __init__(
         self,
-        weights: NDArray[np.uint8],
+        outputs: int,
+        inputs: int,
         type: WeightType,
         bias: _Floats | None,
         memory: NDArray[np.uint8],

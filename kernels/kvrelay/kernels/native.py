@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 import numpy as np
 import torch
@@ -10,8 +11,11 @@ from kvrelay.kernels import _cpu
 from kvrelay.kernels.backend import Floats, Placement, Reduce
 from kvrelay.kernels.cores import share_cores
 from kvrelay.kernels.pages import Arena
+from kvrelay.kernels.shared_weights import SharedWeights
 
 MAX_HEAD_DIM = _cpu.MAX_HEAD_DIM
+
+FixedPoint = Literal["int16", "int8"]
 
 _WEIGHT_TYPES = {
     torch.bfloat16: _cpu.WeightType.bfloat16,
@@ -28,12 +32,21 @@ def instruction_sets() -> list[str]:
 class NativeBackend:
     """Implements `Backend`. Arrays are numpy's, which cross into C++ far faster than tensors."""
 
-    def __init__(self, threads: int = 1, instruction_set: str | None = None) -> None:
+    def __init__(
+        self,
+        threads: int = 1,
+        instruction_set: str | None = None,
+        fixed_point: FixedPoint | None = None,
+    ) -> None:
+        """With `fixed_point`, weights are packed as such integers, and products are integer too."""
         self.device = torch.device("cpu")
         self.kv_dtype = torch.float16
         self.threads = threads
         self.asynchronous = False
         self.instruction_set = instruction_set or instruction_sets()[0]
+        self.fixed_point = fixed_point
+        self.shared: SharedWeights | None = None
+        """Where `pack` puts the weights, or finds them, if not in this process's own memory."""
         self._weights = Arena()
         self._activations = Arena()
         self._queue = queue = _cpu.Queue(self.instruction_set)
@@ -48,24 +61,29 @@ class NativeBackend:
     @property
     def description(self) -> str:
         plural = "s" if self.threads > 1 else ""
-        return f"native kernels, {self.instruction_set}, {self.threads} thread{plural}"
+        kernels = f"native {self.fixed_point} kernels" if self.fixed_point else "native kernels"
+        return f"{kernels}, {self.instruction_set}, {self.threads} thread{plural}"
 
     def share_cores(self, cores: int) -> None:
         """Use fewer than `threads` while other workers on this host need their part of `cores`."""
         share_cores(self._queue, cores)
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
-        return dtype.itemsize
+        return np.dtype(self.fixed_point).itemsize if self.fixed_point else dtype.itemsize
+
+    def packed_bytes(self, outputs: int, inputs: int, dtype: torch.dtype) -> int:
+        return _cpu.packed_bytes(outputs, inputs, self._packed_type(dtype))
 
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None) -> _cpu.Matrix:
-        raw = weight.contiguous().view(torch.uint8).numpy()
-        outputs, row_bytes = raw.shape
-        return _cpu.Matrix(
-            raw,
-            _WEIGHT_TYPES[weight.dtype],
-            None if bias is None else bias.float().contiguous().numpy(),
-            self._weights.take((outputs + -outputs % _cpu.PANEL) * row_bytes),
+        (outputs, inputs), packed_type = weight.shape, self._packed_type(weight.dtype)
+        memory = (self.shared or self._weights).take(
+            self.packed_bytes(outputs, inputs, weight.dtype)
         )
+        if not (self.shared and self.shared.complete):
+            raw = weight.contiguous().view(torch.uint8).numpy()
+            _cpu.pack(raw, _WEIGHT_TYPES[weight.dtype], packed_type, memory)
+        biases = None if bias is None else bias.float().contiguous().numpy()
+        return _cpu.Matrix(outputs, inputs, packed_type, biases, memory)
 
     def upload(self, values: Floats) -> Floats:
         return values.copy()
@@ -92,3 +110,6 @@ class NativeBackend:
         self._queue.run(self.threads)
         self._queue.clear()
         across_ranks(torch.from_numpy(x))
+
+    def _packed_type(self, dtype: torch.dtype) -> _cpu.WeightType:
+        return _cpu.WeightType[self.fixed_point] if self.fixed_point else _WEIGHT_TYPES[dtype]

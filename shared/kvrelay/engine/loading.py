@@ -3,36 +3,38 @@
 import hashlib
 import logging
 import math
-import os
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
 
+from kvrelay.engine.backends import find_device, is_native, make_backend
 from kvrelay.engine.capacity import (
     free_host_bytes,
     gpu_headroom_bytes,
     size_gpu_pool,
     size_pool,
-    usable_cores,
 )
 from kvrelay.kernels import pages
 from kvrelay.kernels.backend import AnyBackend, Reduce, block_shape
-from kvrelay.kernels.reference import TorchBackend
 from kvrelay.models.checkpoint import locate, tokenizer_digest
-from kvrelay.models.config import Architecture, ModelConfig, read_config
+from kvrelay.models.config import ModelConfig, read_config
 from kvrelay.models.decoder import Decoder, activation_bytes
 from kvrelay.models.shard import WHOLE, Shard, check_divisible
 from kvrelay.models.weights import CheckpointWeights, DummyWeights, Weights
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import EngineSettings
+
+if TYPE_CHECKING:
+    from kvrelay.kernels.shared_weights import SharedWeights
 
 log = logging.getLogger(__name__)
 
@@ -90,19 +92,26 @@ def load_model(settings: EngineSettings, team: Team | None = None) -> LoadedMode
     # Torch only loads and copies, unless it is the backend. Its threads would spin after each call.
     torch.set_num_threads(1)
     weights = _weights(settings, folder, config, device, team.shard)
-    backend = _backend(settings, device, model, weights.dtype, team.shard.size)
+    backend = make_backend(settings, device, model, weights.dtype, team.shard.size)
+    shared = (
+        _share(backend, weights) if is_native(settings) and not settings.private_weights else None
+    )
 
     shape = block_shape(model.kv_heads, model.layers, settings.block_size, model.head_dim)
     rows = settings.max_num_batched_tokens
-    model_bytes = weights.parameters * backend.weight_bytes(weights.dtype)
-    model_bytes += activation_bytes(model, rows)
+    model_bytes = activation_bytes(model, rows)
+    if not (shared and shared.complete):
+        model_bytes += weights.parameters * backend.weight_bytes(weights.dtype)
     if team.shard.size > 2:  # A sum in rank order holds every rank's term.
         model_bytes += team.shard.size * rows * model.hidden_size * backend.kv_dtype.itemsize
     block_bytes = math.prod(shape) * backend.kv_dtype.itemsize
     # One block table serves every rank, so their pools must be equally long.
     blocks = min(team.gather(_count_blocks(settings, device, config, model_bytes, block_bytes)))
     try:
-        with _progress(f"Loading {settings.model}", weights.parameters, team) as weights.on_read:
+        with (
+            _packing(shared, weights),
+            _progress(f"Loading {settings.model}", weights.parameters, team) as weights.on_read,
+        ):
             decoder = Decoder(model, weights, backend, rows, team.reduce)
         cache = _allocate((blocks, *shape), backend)
     except (MemoryError, OSError, torch.OutOfMemoryError) as error:
@@ -130,25 +139,6 @@ def load_model(settings: EngineSettings, team: Team | None = None) -> LoadedMode
     )
 
 
-def find_device(settings: EngineSettings, rank: int = 0) -> torch.device:
-    if settings.device == "cpu":
-        return torch.device("cpu")
-    if settings.backend == "native":
-        raise StartupError("--backend native runs only on the CPU: with CUDA, use --backend triton")
-    if not torch.cuda.is_available():
-        cause = "no GPU is visible" if torch.version.cuda else "this build of torch lacks it"
-        raise StartupError(f"--device {settings.device} needs CUDA, but {cause}")
-    first, gpus = int(settings.device.partition(":")[2] or 0), torch.cuda.device_count()
-    if first >= gpus:
-        raise StartupError(f"--device {settings.device} does not exist: CUDA sees {gpus} GPUs")
-    if (last := first + settings.tensor_parallel_size - 1) >= gpus:
-        raise StartupError(
-            f"--device {settings.device} with a tensor-parallel size of "
-            f"{settings.tensor_parallel_size} needs GPUs {first} to {last}, but CUDA sees {gpus}"
-        )
-    return torch.device("cuda", first + rank)
-
-
 def _weights(
     settings: EngineSettings, folder: Path, config: ModelConfig, device: torch.device, shard: Shard
 ) -> Weights:
@@ -159,58 +149,30 @@ def _weights(
     return DummyWeights(config.architecture, dtype or declared or torch.bfloat16, device, shard)
 
 
-def _backend(
-    settings: EngineSettings,
-    device: torch.device,
-    model: Architecture,
-    dtype: torch.dtype,
-    ranks: int,
-) -> AnyBackend:
-    threads = settings.threads or usable_cores()
-    if settings.backend == "triton" or (settings.backend, device.type) == ("auto", "cuda"):
-        return _triton_backend(device, dtype, settings.deterministic)
-    if device.type == "cuda":
-        if settings.deterministic:
-            raise StartupError("--deterministic on a GPU needs --backend triton")
-        return TorchBackend(device, dtype, kv_dtype=dtype)
-    if settings.backend == "torch":
-        return TorchBackend(device, torch.float32, torch.float16, max(1, threads // ranks))
-    return _native_backend(model, threads)
+def _share(backend: AnyBackend, weights: Weights) -> "SharedWeights":
+    from kvrelay.kernels.native import NativeBackend
+    from kvrelay.kernels.shared_weights import SharedWeights
+
+    assert isinstance(backend, NativeBackend)
+    shapes = [shape for shape in weights.own_shapes.values() if len(shape) == 2]
+    sizes = [backend.packed_bytes(outputs, inputs, weights.dtype) for outputs, inputs in shapes]
+    backend.shared = SharedWeights(f"{weights.identity} {backend.fixed_point}", sizes)
+    return backend.shared
 
 
-def _triton_backend(device: torch.device, dtype: torch.dtype, deterministic: bool) -> AnyBackend:
-    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
-        raise StartupError("--backend triton needs --device cuda, or TRITON_INTERPRET=1")
-    try:
-        from kvrelay.kernels.triton import TritonBackend
-    except ModuleNotFoundError as error:
-        if str(error.name).partition(".")[0] != "triton":
-            raise
-        raise StartupError(
-            "Triton is not installed: install kvrelay[gpu], or use --backend torch"
-        ) from error
-    try:
-        backend: AnyBackend = TritonBackend(device, dtype, deterministic)
-    except ValueError as error:
-        raise StartupError(str(error)) from error
-    return backend
-
-
-def _native_backend(model: Architecture, threads: int) -> AnyBackend:
-    # Imported here, so that the other backends run from a checkout that was never compiled.
-    from kvrelay.kernels import native
-
-    if model.head_dim > native.MAX_HEAD_DIM:
-        raise StartupError(
-            f"the model's head_dim {model.head_dim} is above the native kernels' "
-            f"{native.MAX_HEAD_DIM}: use --backend torch"
-        )
-    asked, supported = os.environ.get("KVRELAY_CPU_ISA"), native.instruction_sets()
-    if asked and asked not in supported:
-        raise StartupError(f"KVRELAY_CPU_ISA is {asked}, but this CPU runs {', '.join(supported)}")
-    backend = native.NativeBackend(threads, asked)
-    backend.share_cores(usable_cores())
-    return backend
+@contextmanager
+def _packing(shared: "SharedWeights | None", weights: Weights) -> Iterator[None]:
+    """This may wait for another worker, so no rank may wait for its team within it."""
+    if shared is None:
+        yield
+        return
+    with shared.opened():
+        if shared.complete:
+            log.info("Using the weights that another worker on this host has packed")
+            weights.skip_matrices(digest=shared.note)
+        yield
+        if not shared.complete:
+            shared.publish(note=weights.digest())
 
 
 def _count_blocks(

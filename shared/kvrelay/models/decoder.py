@@ -93,10 +93,10 @@ class Decoder:
         self.sharded = reduce is not None
         self._reduce = reduce
         self._ops = ops
-        self._embedding = ops.pack(weights.read(EMBEDDING), None)
+        self._embedding = ops.pack(weights.matrix(EMBEDDING), None)
         self._layers = [self._load_layer(weights, index) for index in range(model.layers)]
         self._norm = ops.upload(weights.read("model.norm.weight").numpy())
-        self._head = ops.pack(weights.read(HEAD), None) if HEAD in weights else self._embedding
+        self._head = ops.pack(weights.matrix(HEAD), None) if HEAD in weights else self._embedding
         # These are never replaced, since a CUDA graph holds their addresses.
         self._activations = self._allocate(rows)
         logit_rows = max(1, _LOGITS_BYTES // (4 * model.vocab_size))
@@ -180,14 +180,12 @@ class Decoder:
             name = f"{prefix}.{module}.weight"
             return self._ops.upload(weights.read(name).numpy()) if name in weights else None
 
-        def stack(modules: tuple[str, ...], part: str) -> torch.Tensor:
-            tensors = [weights.read(f"{prefix}.{module}.{part}") for module in modules]
-            return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
-
         def linear(*modules: str) -> Any:
             """Layers that read the same input become one, with their outputs side by side."""
-            bias = stack(modules, "bias") if f"{prefix}.{modules[0]}.bias" in weights else None
-            return self._ops.pack(stack(modules, "weight"), bias)
+            biases = [f"{prefix}.{module}.bias" for module in modules]
+            bias = torch.cat([*map(weights.read, biases)]) if biases[0] in weights else None
+            matrix = weights.matrix(*(f"{prefix}.{module}.weight" for module in modules))
+            return self._ops.pack(matrix, bias)
 
         return _Layer(
             attention_norm=norm("input_layernorm"),

@@ -54,8 +54,10 @@ class Weights(ABC):
         self._digests = dict.fromkeys(sorted(shapes)[shard.rank :: shard.size], 0)
         """The ranks divide the hashing, so that none has to read the whole checkpoint."""
         own_shapes = _expected_shapes(shard.of(model))
-        self.parameters = sum(math.prod(own_shapes.get(name, shapes[name])) for name in shapes)
+        self.own_shapes = {name: own_shapes.get(name, shapes[name]) for name in shapes}
         """Of this rank."""
+        self.parameters = sum(map(math.prod, self.own_shapes.values()))
+        self._known_digest: int | None = None
 
     def __contains__(self, name: str) -> bool:
         return name in self._shapes
@@ -73,12 +75,33 @@ class Weights(ABC):
         self.on_read(tensor.numel())
         return tensor
 
+    def matrix(self, *names: str) -> torch.Tensor:
+        """Matrices that read the same input, with their outputs side by side."""
+        if self._known_digest is None:
+            return torch.cat([*map(self.read, names)]) if len(names) > 1 else self.read(names[0])
+        outputs = sum(self.own_shapes[name][0] for name in names)
+        return torch.empty((), dtype=self.dtype).expand(outputs, self.own_shapes[names[0]][1])
+
+    def skip_matrices(self, digest: int) -> None:
+        """They are in memory already. From now on, `matrix` gives only a shape and a type."""
+        self._known_digest = digest
+
+    @property
+    def identity(self) -> str:
+        """On one host, this changes with what `read` gives. It takes no reading."""
+        return repr((self._origin(), self._model, self.dtype, self._shard))
+
     def digest(self) -> int:
         """Summed over the ranks, this stands for the content of every tensor, however the files
         and the ranks divide them. All must have been read.
         """
+        if self._known_digest is not None:
+            return self._known_digest
         assert all(self._digests.values())
         return sum(self._digests.values())
+
+    @abstractmethod
+    def _origin(self) -> object: ...
 
     @abstractmethod
     def _fetch(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
@@ -118,6 +141,9 @@ class DummyWeights(Weights):
         super().__init__(model, _expected_shapes(model), dtype, shard)
         self._device = device
 
+    def _origin(self) -> object:
+        return "dummy"
+
     def _fetch(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
         shape = self._shapes[name]
         count = math.prod(shape)
@@ -148,6 +174,10 @@ class CheckpointWeights(Weights):
         stored = {_DTYPES[self._entries[name].dtype] for name in shapes if len(shapes[name]) == 2}
         dtype = dtype or (stored.pop() if len(stored) == 1 else torch.float32)
         super().__init__(model, shapes, dtype, shard)
+
+    def _origin(self) -> object:
+        files = [file.stat() for file in sorted({entry.file for entry in self._entries.values()})]
+        return [(f.st_dev, f.st_ino, f.st_size, f.st_mtime_ns, f.st_ctime_ns) for f in files]
 
     def _fetch(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
         stored = self._map(name)

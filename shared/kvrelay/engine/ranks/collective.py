@@ -9,7 +9,8 @@ from typing import NoReturn
 import torch
 from torch import distributed
 
-from kvrelay.engine.loading import Team, find_device
+from kvrelay.engine.backends import find_device
+from kvrelay.engine.loading import Team
 from kvrelay.engine.ranks.wire import RankError
 from kvrelay.models.shard import Shard
 from kvrelay.runtime.settings import EngineSettings

@@ -1,7 +1,7 @@
-// One slice of a linear layer, over a run of its packed panels.
+// One slice of a linear layer with floating-point weights, over a run of its packed panels.
 #pragma once
 
-#include "tile.h"
+#include "slice.h"
 
 namespace kvrelay {
 namespace {
@@ -31,21 +31,10 @@ struct BFloat16Row {
   }
 };
 
-// Walks through the next panels at several places at once. One core reads memory about a third
-// faster that way than in order, because the hardware runs ahead in each page by itself.
-template <int Streams> struct Lookahead {
-  const char* at;
-  Index stream_bytes, pace;
-
-  INLINE void operator()(Index quad) const {
-    UNROLL for (int s = 0; s < Streams; ++s) prefetch(at + s * stream_bytes + quad * pace);
-  }
-};
-
 // Multiplies Vecs / 2 panels. Vector i of a tile covers half i % 2 of panel i / 2.
 template <class Row, int Vecs, bool Widen>
 void multiply(const LinearSlice& slice, Index panel, float* scratch) {
-  const Index depth = slice.depth, stride = slice.columns;
+  const Index depth = slice.depth;
   const Row* weights = static_cast<const Row*>(slice.panels) + panel * depth;
 
   // The passes over these panels share the prefetching of the next, so that memory is never idle.
@@ -64,20 +53,8 @@ void multiply(const LinearSlice& slice, Index panel, float* scratch) {
       }
     }
     for_each_tile<Vecs>(slice.rows, [&](int first_row, int rows) {
-      const Index column = panel * kPanel + c, left = stride - column;
-      const float* x = slice.x + first_row * kSliceStride;
-      float* out = slice.out + first_row * stride + column;
-      for (int r = 0; r < rows; ++r) {
-        UNROLL for (int i = 0; i < Vecs; ++i) prefetch(out + r * stride + i * kHalfPanel);
-      }
-      // What the sums are added to: the earlier slices' sums, the bias, or nothing.
-      const float* base = !slice.first ? out : slice.bias ? slice.bias + column : nullptr;
-      const Index base_stride = slice.first ? 0 : stride;
-      const auto finish = [=](int r, int i, Vec sum) {
-        const int at = i * kHalfPanel;
-        if (base) sum += load(base + r * base_stride + at, left - at);
-        store(out + r * stride + at, sum, left - at);
-      };
+      const float* x = slice.x->floats[first_row];
+      const Destination<Vecs, kHalfPanel> finish(slice, first_row, rows, panel * kPanel + c);
       if constexpr (Widen) {
         tile<kSliceStride, Vecs>(x, rows, depth, WidenedStrip{scratch}, ahead, finish);
       } else {
@@ -88,21 +65,13 @@ void multiply(const LinearSlice& slice, Index panel, float* scratch) {
   }
 }
 
-template <class Row> void multiply_all(const LinearSlice& slice, Index panel, Index end, float* scratch) {
+template <class Row> void multiply_floats(const LinearSlice& slice, Index panel, Index end, float* scratch) {
   if (slice.rows >= kWidenFromRows) {
     for (; panel + kStripVecs / 2 <= end; panel += kStripVecs / 2) {
       multiply<Row, kStripVecs, true>(slice, panel, scratch);
     }
   }
   for (; panel < end; ++panel) multiply<Row, 2, false>(slice, panel, scratch);
-}
-
-void linear(const LinearSlice& slice, Index first, Index end, Scratch& scratch) {
-  switch (slice.type) {
-    case WeightType::bfloat16: return multiply_all<BFloat16Row>(slice, first, end, scratch.strip);
-    case WeightType::float16: return multiply_all<Float16Row>(slice, first, end, scratch.strip);
-    case WeightType::float32: return multiply_all<Float32Row>(slice, first, end, scratch.strip);
-  }
 }
 
 }  // namespace
