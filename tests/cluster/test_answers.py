@@ -90,11 +90,11 @@ def test_only_blocks_that_decode_lacks_are_moved(smol):
         return [sum(w[field] for w in workers) for field in ("kv_bytes_sent", "kv_bytes_received")]
 
     block_bytes = 30 * 2 * 3 * 64 * 16 * 2  # Layers, K and V, heads, head size, tokens, fp16.
-    request = {"prompt": prompt(70), "max_tokens": 30, "n": 3, "ignore_eos": True}
+    request, stem = {"max_tokens": 30, "n": 3, "ignore_eos": True}, prompt(70)
     start, _ = moved()
 
-    for blocks in (5, 5 + 1):
-        smol.complete(**request)
+    for tokens, blocks in [(stem, 5), (stem + prompt(42), 5 + 3)]:
+        smol.complete(**request, prompt=tokens)
         expected = [start + blocks * block_bytes] * 2
         wait_until(lambda: moved() == expected, f"{blocks} blocks to be reported")  # noqa: B023
 

@@ -43,20 +43,22 @@ def test_a_late_reader_of_many_prompts_gets_each_token_once(pools):
 
 
 @pytest.mark.parametrize("max_tokens", [1, 2, 3])
-def test_the_first_token_comes_once(pools, max_tokens):
-    request = SAMPLED | {"prompt": prompt(20), "n": 2}
-    longer = answer_of(pools.complete(**request, max_tokens=8))
+@pytest.mark.parametrize("length", [20, 40], ids=["on decode", "through prefill"])
+def test_the_first_token_comes_once(pools, max_tokens, length):
+    request = SAMPLED | {"prompt": prompt(length), "n": 2}
+    longer = answer_of(pools.complete(**request, max_tokens=8, cache_salt="longer"))
 
     with Stream(pools, **request, max_tokens=max_tokens) as stream:
         answer = stream.answer()
 
-    assert answer["usage"] == (20, 2 * max_tokens)
+    assert answer["usage"] == (length, 2 * max_tokens)
     for choice, whole in zip(answer["choices"], longer["choices"], strict=True):
         assert choice["logprobs"] == whole["logprobs"][:max_tokens]
 
 
-def test_an_eos_as_first_token_is_not_decoded_past(pools):
-    answer = pools.complete(prompt="Hello " * 20, max_tokens=50, logit_bias={EOS_TOKEN_ID: 100})
+@pytest.mark.parametrize("length", [20, 40], ids=["on decode", "through prefill"])
+def test_an_eos_as_first_token_is_not_decoded_past(pools, length):
+    answer = pools.complete(prompt=prompt(length), max_tokens=50, logit_bias={EOS_TOKEN_ID: 100})
 
     assert (answer["choices"][0]["text"], answer["choices"][0]["finish_reason"]) == ("", "stop")
     assert answer["usage"]["completion_tokens"] == 1

@@ -59,6 +59,8 @@ def all_ended(processes):
         ("up", {"redis_url": "no-scheme"}, "--redis-url must look like"),
         ("up", {"device": "cuda", "env": {"CUDA_VISIBLE_DEVICES": ""}}, "no GPU is visible"),
         ("up", {"decode": 3, "max_decode": 2}, "3 is above --max-decode, which is 2"),
+        ("up", {"prefill": 0, "disaggregate": "always"}, "needs a prefill worker"),
+        ("up", {"min_prefill": 0, "autoscale": True}, "--min-prefill 0"),
         ("frontend", {}, "--redis-url or --worker-address"),
         ("decode", {"host": "0.0.0.0"}, "--cluster-secret"),
     ],

@@ -126,8 +126,8 @@ def test_a_deadline_is_final_and_frees_the_workers(site):
 
 
 def test_workers_join_with_other_settings_and_give_the_same_bits(site):
-    request = REQUEST | {"prompt": [prompt(100, seed=1)] * 2, "cache_salt": "join"}
-    expected = answer_of(site.front.complete(**REQUEST))["choices"] * 2
+    request = REQUEST | {"prompt": [prompt(100), prompt(100)]}
+    expected = answer_of(site.front.complete(**request, cache_salt="before"))["choices"]
 
     odd = {"threads": 3, "max_num_batched_tokens": 7}
     joiners = [site.start(role, **odd) for role in ("prefill", "decode")]
@@ -149,7 +149,9 @@ def test_workers_with_other_weights_or_blocks_are_never_paired(site, tmp_path):
     strangers = [site.start("decode", model=weights), site.start("decode", block_size=32)]
     site.front.wait_for_pools(prefill=1, decode=3)
 
-    assert [answer_of(site.front.complete(**REQUEST)) for _ in range(4)] == [expected] * 4
+    # With a new salt, no cache draws it to the right worker.
+    for salt in ("a", "b", "c", "d"):
+        assert answer_of(site.front.complete(**REQUEST, cache_salt=salt)) == expected
     for stranger in strangers:
         assert stranger.metric("kvrelay_kv_transfer_bytes_total") == 0
         stranger.kill()

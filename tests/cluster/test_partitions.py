@@ -34,7 +34,7 @@ class Site:
         self.workers = {}
         for host in self._roles:
             self.start(host)
-        self.front = cluster.frontend(host=home.address, pool_wait_s=200)
+        self.front = cluster.frontend(host=home.address, pool_wait_s=200, disaggregate="always")
 
     def start(self, host):
         with host.entered():

@@ -19,7 +19,7 @@ def site(tmp_path_factory, tiny_model, empty_database):
     folder = tmp_path_factory.mktemp("poison")
     with Cluster(folder, model=tiny_model, redis_url=empty_database()) as site:
         site.start("decode")
-        site.front = site.frontend(pool_wait_s=200)
+        site.front = site.frontend(pool_wait_s=200, disaggregate="always")
         yield site
 
 

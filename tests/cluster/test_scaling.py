@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import threading
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -37,7 +38,9 @@ class Clients(contextlib.AbstractContextManager):
 
     def _loop(self, endpoint, request, answers):
         while not self._stop.is_set():
-            with Stream(endpoint, **request() if callable(request) else request) as stream:
+            # Else the caches would keep each request on the workers that first had it.
+            body = (request() if callable(request) else request) | {"cache_salt": uuid.uuid4().hex}
+            with Stream(endpoint, **body) as stream:
                 answers.append(stream.answer())
 
     def wait_for_a_round(self):
@@ -89,11 +92,15 @@ def test_a_local_cluster_grows_and_shrinks_with_no_failed_or_changed_answer(tmp_
             assert shrunk.returncode == 0, shrunk.stderr
             up.wait_for_pools(prefill=1, decode=1)
             clients.wait_for_a_round()
+            emptied = kvrelay("scale", up, prefill=0, wait=True, admin_key="admin")
+            assert emptied.returncode == 0, emptied.stderr
+            clients.wait_for_a_round()
+            assert up.http.get("/ready").status_code == 200
 
         for seen, answer in zip(clients.answers, expected, strict=True):
             assert seen == [answer] * len(seen)
-        assert up.service.log.count(": draining ") == 2 and "restarting" not in up.service.log
-        wait_until(lambda: sum(psutil.pid_exists(w["pid"]) for w in workers) == 2, "two to exit")
+        assert up.service.log.count(": draining ") == 3 and "restarting" not in up.service.log
+        wait_until(lambda: sum(psutil.pid_exists(w["pid"]) for w in workers) == 1, "three to exit")
         up.wait_until_idle()
 
 
@@ -181,7 +188,15 @@ def test_status_watches_until_it_is_interrupted(pools):
 
 
 @pytest.mark.parametrize(
-    "body", [{}, {"decode": 0}, {"decode": 1.5}, {"decode": True}, {"decode": 1, "prefil": 1}]
+    "body",
+    [
+        {},
+        {"prefill": -1},
+        {"decode": 0},
+        {"decode": 1.5},
+        {"decode": True},
+        {"decode": 1, "prefil": 1},
+    ],
 )
 def test_a_bad_size_is_refused(pools, body):
     assert pools.http.put("/pools", json=body).status_code == 400

@@ -64,7 +64,7 @@ def test_a_grammar_binds_its_own_piece_from_the_start_and_no_other(pools):
     session = Session(pools)
 
     for number, fields in enumerate([bound, bound, {"max_tokens": 9}]):
-        tokens, request = prompt(20), SAMPLED | fields
+        tokens, request = prompt(40), SAMPLED | fields
         context = session.token_ids() + tokens
         completion = session.send(prompt=tokens, **request)
 
@@ -155,10 +155,13 @@ def test_a_session_keeps_its_cache_salt(pools, at_creation):
     session = Session(pools, **(salt if at_creation else {}))
     session.send(prompt=tokens[:50], max_tokens=0, **({} if at_creation else salt))
 
-    assert cached(session.send(prompt=tokens[50:], max_tokens=0)) == 48
+    piece = session.send(prompt=tokens[50:], max_tokens=0)
+    assert cached(piece) == 48
     assert error_of(session.post(prompt=[5], cache_salt="other"), "param") == (400, "cache_salt")
-    # Idle prefill workers take turns, so one of these would meet the session's blocks.
-    assert [cached(pools.complete(prompt=tokens, max_tokens=0)) for _ in range(2)] == [0, 0]
+    # Idle prefill workers take turns, so the second of these meets the session's blocks.
+    _, unsalted = (pools.complete(prompt=each, max_tokens=0) for each in (prompt(5), tokens))
+    workers = {pools.record(each["id"])["subrequests"][0]["prefill"] for each in (piece, unsalted)}
+    assert (len(workers), cached(unsalted)) == (1, 0)
 
 
 def test_a_refused_or_failed_piece_leaves_the_context_as_it_was(pools):

@@ -1,7 +1,8 @@
 """Small values from which the pure core's tests are built."""
 
 from kvrelay.engine.core import Policy, WorkerCore
-from kvrelay.protocol.messages import Blocks, Load, Peer, Status, Submit, WorkerInfo
+from kvrelay.protocol.actions import Send
+from kvrelay.protocol.messages import Blocks, Load, Output, Peer, Status, Submit, WorkerInfo
 from kvrelay.protocol.sampling import Sampling, Token
 from kvrelay.scheduling.scheduler import Limits
 from kvrelay.scheduling.step import ChunkResult
@@ -20,13 +21,16 @@ def info(peer, *, num_blocks=1000, fingerprint="weights", node=""):
     )
 
 
-def status(peer, *, rooms=(), ping_s=0.0, state="ready", **details):
-    load = Load(0, 0, 0, 0, Blocks(0, 0, 0, 0))
+def status(peer, *, rooms=(), ping_s=0.0, state="ready", budget=2, **details):
+    """`budget` is the prompt tokens of a step. By default, hardly any prompt fits."""
+    load = Load(0, 0, 0, 0, Blocks(0, 0, 0, 0), max_running=64, step_prompt_tokens=budget)
     return Status(ping_s, info(peer, **details), state, load, rooms)
 
 
-def worker_core(peer, role, *, num_blocks=1000, prompt_tokens=8):
-    policy = Policy(Limits(8, 32, prompt_tokens), 100, heartbeat_timeout_s=1.5, step_timeout_s=10)
+def worker_core(peer, role, *, num_blocks=1000, prompt_tokens=8, step_tokens=32):
+    policy = Policy(
+        Limits(8, step_tokens, prompt_tokens), 100, heartbeat_timeout_s=1.5, step_timeout_s=10
+    )
     return WorkerCore(info(peer, num_blocks=num_blocks), b"", policy, role)
 
 
@@ -38,6 +42,11 @@ def local_order(room, prompt, **sampling):
 def finish(core, step, token=DRAWN, now_s=0.0):
     results = [ChunkResult((Token(token),) * len(chunk.draws)) for chunk in step.chunks]
     core.finish_step(results, now_s)
+
+
+def reports(core):
+    sent = [action.message for action in core.take_actions() if isinstance(action, Send)]
+    return [report for each in sent if isinstance(each, Output) for report in each.reports]
 
 
 class Recorder:

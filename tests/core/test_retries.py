@@ -10,7 +10,17 @@ from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.order import Prompt
 from kvrelay.prefill.role import PrefillRole
 from kvrelay.protocol.actions import Linked, Send
-from kvrelay.protocol.messages import Delta, Grant, Offer, Opening, Output, Peer, Submit
+from kvrelay.protocol.messages import (
+    Delta,
+    Failure,
+    Grant,
+    Offer,
+    Opening,
+    Output,
+    Peer,
+    Started,
+    Submit,
+)
 from kvrelay.protocol.sampling import Sampling, Token
 from tests.core.parts import DECODE, FRONTEND, PREFILL, Recorder, finish, status, worker_core
 
@@ -19,8 +29,9 @@ OTHERS = [Peer(f"decode-{number}", f"tcp://{number}") for number in range(7)]
 
 
 class Frontend:
-    def __init__(self, *workers, max_pending=1000):
+    def __init__(self, *workers, max_pending=1000, budget=2):
         policy = Policy(3, max_pending, 1.5, POOL_WAIT_S, 3600)
+        self._budget = budget
         self.dispatcher = Dispatcher("words", policy, itertools.count(1).__next__)
         self.states = dict.fromkeys(workers, "ready")
         self.orders = {}
@@ -40,6 +51,10 @@ class Frontend:
         firsts = tuple(Delta(room, choice, 0, Token(1), ends) for choice in order.choices)
         self.dispatcher.on_message(PREFILL, Output((Opening(room, 0, (), firsts),)), self.now_s)
 
+    def report(self, worker, report):
+        self.dispatcher.on_message(worker, Output((report,)), self.now_s)
+        self._take_orders()
+
     def wait(self, duration_s):
         """Every worker in `states` answers each heartbeat, and has all of its rooms."""
         for _ in range(round(duration_s / 0.2)):
@@ -47,7 +62,9 @@ class Frontend:
             for peer, state in self.states.items():
                 known = self.dispatcher.roster.workers.get(peer.id)
                 rooms = tuple(known.confirmed_s) if known else ()
-                beat = status(peer, rooms=rooms, ping_s=self.now_s, state=state)
+                beat = status(
+                    peer, rooms=rooms, ping_s=self.now_s, state=state, budget=self._budget
+                )
                 self.dispatcher.on_message(peer, beat, self.now_s)
             self.dispatcher.tick([], self.now_s)
             self._take_orders()
@@ -102,12 +119,63 @@ def test_unread_answers_have_a_bound_of_their_own():
         frontend.submit()
 
 
+def pairs(frontend):
+    return [(order.prefill, order.decode) for order in frontend.orders.values()]
+
+
+def test_a_declined_shortcut_goes_through_prefill_at_once_and_is_no_retry():
+    frontend = Frontend(PREFILL, DECODE, budget=8)
+    frontend.submit()
+    frontend.report(DECODE, Failure(1, "declined", "not cached"))
+    assert pairs(frontend) == [(None, DECODE), (PREFILL, DECODE)]
+    assert not frontend.retries() and not frontend.dispatcher.retries
+
+
+def test_a_burst_of_short_prompts_gives_decode_one_step_s_worth():
+    frontend = Frontend(PREFILL, DECODE, budget=8)
+    for _ in range(10):
+        frontend.submit()
+    assert pairs(frontend) == [(None, DECODE)] * 2 + [(PREFILL, DECODE)] * 8
+
+
+def test_what_queues_on_decode_goes_to_a_prefill_pool_that_is_back():
+    frontend = Frontend(DECODE)
+    for _ in range(3):
+        frontend.submit()
+    frontend.report(DECODE, Started(1))
+    frontend.states[PREFILL] = "ready"
+    frontend.wait(1)
+    assert pairs(frontend) == [(None, DECODE)] * 3 + [(PREFILL, DECODE)] * 2
+
+
+def test_a_draining_prefill_worker_finishes_what_no_other_can_take():
+    frontend = Frontend(PREFILL, DECODE)
+    frontend.submit()
+    frontend.states[PREFILL] = "draining"
+    frontend.wait(DRAIN_GRACE_S + 1)
+    frontend.submit()
+    assert pairs(frontend) == [(PREFILL, DECODE), (None, DECODE)]
+
+
+@pytest.mark.parametrize(("budget", "roles"), [(2, "pdd"), (8, "dpd")], ids=["long", "short"])
+def test_a_fatal_prompt_takes_no_more_workers_of_both_pools_than_it_has_attempts(budget, roles):
+    frontend, killed = Frontend(PREFILL, DECODE, *OTHERS, budget=budget), []
+    client = frontend.submit(n=4)
+    while not client.ends:
+        latest = frontend.orders[max(frontend.orders)]
+        killed.append(latest.prefill or latest.decode)
+        del frontend.states[killed[-1]]
+        frontend.wait(3)
+    assert "".join(peer.id[0] for peer in killed) == roles
+    assert [error.code for error in client.ends] == ["attempts_exhausted"]
+
+
 def order(room, *, retry):
     return Submit(room, (room,) * 8, (), (0,), Sampling(2), PREFILL, DECODE, retry=retry)
 
 
 def test_prefill_computes_retries_before_new_rooms():
-    core, computed = worker_core(PREFILL, PrefillRole, prompt_tokens=8), []
+    core, computed = worker_core(PREFILL, PrefillRole, step_tokens=8), []
     for room in 1, 2, 3, 4:
         core.on_message(FRONTEND, order(room, retry=room > 2), 0.0)
     while step := core.next_step(0.0):

@@ -1,9 +1,8 @@
 """What goes into a step, and what is planned while one is in flight."""
 
 from kvrelay.decode.role import DecodeRole
-from kvrelay.protocol.actions import Send
-from kvrelay.protocol.messages import Delta, Opening, Output
-from tests.core.parts import DECODE, DRAWN, FRONTEND, finish, local_order, worker_core
+from kvrelay.protocol.messages import Delta, Opening
+from tests.core.parts import DECODE, DRAWN, FRONTEND, finish, local_order, reports, worker_core
 
 STOP = 9
 
@@ -16,11 +15,6 @@ def streaming(prompt=(1, 2, 3), *, max_tokens=20, **options):
     finish(core, core.next_step(0.0))
     core.take_actions()
     return core
-
-
-def reports(core):
-    sent = [action.message for action in core.take_actions() if isinstance(action, Send)]
-    return [report for each in sent if isinstance(each, Output) for report in each.reports]
 
 
 def test_a_second_step_is_planned_before_the_first_is_read_and_never_a_third():

@@ -79,7 +79,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, instance: f}
             exp_annotations:
-              summary: Frontend f has no pair of workers to serve with.
+              summary: Frontend f lacks a worker of a pool that was asked for.
               runbook: docs/runbook.md#kvrelaynotready
 
   - name: a worker stops answering

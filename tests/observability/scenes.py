@@ -15,7 +15,8 @@ PATIENT = {"heartbeat_timeout_s": 3}
 def start_services(cluster, key=None, frontend_options=None, decode_options=None):
     prefill = cluster.start("prefill", **PATIENT)
     decode = cluster.start("decode", **PATIENT, **decode_options or {})
-    endpoint = cluster.frontend(key, **PATIENT, **frontend_options or {})
+    # Even their shortest prompts are to show on all three services.
+    endpoint = cluster.frontend(key, disaggregate="always", **PATIENT, **frontend_options or {})
     endpoint.prefill, endpoint.decode = prefill, decode
     endpoint.wait_for_pools(prefill=1, decode=1)
     return endpoint

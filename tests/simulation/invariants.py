@@ -39,6 +39,17 @@ def _holdings(core):
     return held
 
 
+def check_pause(core, step):
+    """Beside a stream, prompts get no more of a step than their budget."""
+    (flight,) = (flight for flight in core.scheduler._flights if flight.step is step)
+    sizes = {each: len(step.chunks[index].tokens) for each, index in flight.index_of.items()}
+    chunks = zip(sizes, step.chunks, strict=True)
+    streaming = any(each.opened and chunk.start >= len(each.tokens) - 1 for each, chunk in chunks)
+    prompt_tokens = sum(size for size in sizes.values() if size > 1)
+    if streaming and prompt_tokens > core.scheduler.max_prompt_tokens:
+        raise Violation(f"streams waited for {prompt_tokens} prompt tokens")
+
+
 def check_granted(core, room_id, block):
     """A write may land only in a block that its room, and nothing else, still holds."""
     room = core._role._intake._granted.get(room_id)
@@ -57,8 +68,9 @@ def worker_leftovers(core, live_ids):
     """The names of whatever an idle worker should not have. Tombstones may stay."""
     scheduler, role, pool = core.scheduler, core._role, core.scheduler.pool
     owners = [core, scheduler, role] + ([] if isinstance(role, PrefillRole) else [role._intake])
-    found = _filled_tables(owners, but="_frontends_heard_s")
+    found = _filled_tables(owners, but=("_frontends_heard_s",))
     known = [*core._peers._links, *(frontend.id for frontend in core._frontends_heard_s)]
+    known += [frontend.id for frontend in core._news._unread]
     found += [f"a link to {peer_id}" for peer_id in known if peer_id not in live_ids]
     if pool.free != pool.total:
         found.append("held blocks")
@@ -69,10 +81,11 @@ def worker_leftovers(core, live_ids):
 
 def dispatcher_leftovers(dispatcher, live_ids):
     workers = dispatcher.roster.workers.values()
-    found = _filled_tables([dispatcher, *workers], but="retries")
+    found = _filled_tables([dispatcher, *workers], but=("retries", "paths"))
     found += [f"an entry for {worker.id}" for worker in workers if worker.id not in live_ids]
     found += [f"{worker.id} as {worker.state}" for worker in workers if worker.state != "ready"]
-    if dispatcher.pending or dispatcher._unread or any(worker.load for worker in workers):
+    charged = any(worker.prompt_tokens.total or worker.choices.total for worker in workers)
+    if dispatcher.pending or dispatcher._unread or charged:
         found.append("load")
     if dispatcher._on_probation:
         found.append("a request on probation")
@@ -85,5 +98,5 @@ def _filled_tables(owners, but):
         f"{type(owner).__name__}.{name}"
         for owner in owners
         for name in getattr(owner, "__slots__", None) or vars(owner)
-        if hasattr(value := getattr(owner, name), "clear") and value and name != but
+        if hasattr(value := getattr(owner, name), "clear") and value and name not in but
     ]

@@ -83,6 +83,15 @@ def a_fork_does_not_copy_the_prompts_tail(patch):
         return children
 
 
+def prompts_fill_a_step_beside_streams(patch):
+    @_wrap(patch, Scheduler, "_plan_prompts")
+    def _(original, scheduler, plan, begun, admitting):
+        prompts = {}
+        admitted = original(scheduler, prompts, begun, admitting=admitting)
+        plan |= prompts
+        return admitted
+
+
 def the_cache_ignores_the_salt(patch):
     patch.setattr(sequence, "root_key", lambda salt: b"")
 
@@ -113,6 +122,7 @@ BUGS = {
     an_abort_frees_the_sources_of_a_write: "free while a write reads it",
     blocks_are_freed_under_a_step_planned_ahead: "free while a step uses it",
     a_fork_does_not_copy_the_prompts_tail: "wrong KV",
+    prompts_fill_a_step_beside_streams: "streams waited for",
     the_cache_ignores_the_salt: "wrong KV",
     the_first_token_is_sent_twice: "a token that was not due",
     a_lost_message_is_never_noticed: "never came to rest",

@@ -107,7 +107,10 @@ class Worker(Process):
             if len(self._steps) == 1:
                 self._start(step)
             else:
-                self.world.tally["steps planned ahead"] += 1
+                self.world.tally[f"steps planned ahead on {self.role}"] += 1
+            invariants.check_pause(self.core, step)
+            if self.role == "decode" and any(len(chunk.draws) > 1 for chunk in step.chunks):
+                self.world.tally["prompts with several choices computed on decode"] += 1
         for action in self.core.take_actions():
             if isinstance(action, Send):
                 self.world.network.send(self, action.to, action.message)
@@ -162,6 +165,7 @@ class Frontend(Process):
             heartbeat_timeout_s=HEARTBEAT_TIMEOUT_S,
             pool_wait_s=UNLIMITED,
             request_timeout_s=UNLIMITED,
+            disaggregate=world.scenario.disaggregate,
         )
         self.core = dispatcher.Dispatcher("words", policy, lambda: world.rng.getrandbits(63))
         self.later(0, self._tick)
@@ -184,6 +188,8 @@ class Frontend(Process):
             self.world.network.send(self, send.to, send.message)
         for move in self.core.take_moves():
             move.room.job.listener.on_move(move)
+            if move.state == "retried":
+                self.world.tally[f"rooms taken back from the path {move.room.route.path}"] += 1
         for job in self.core.take_changed():
             job.listener.on_record(job.record())
             if job.outcome:
@@ -193,7 +199,8 @@ class Frontend(Process):
         return invariants.dispatcher_leftovers(self.core, live_ids)
 
     def statistics(self):
-        return {f"retries: {cause}": count for cause, count in self.core.retries.items()}
+        retries = {f"retries: {cause}": count for cause, count in self.core.retries.items()}
+        return retries | {f"paths: {path}": count for path, count in self.core.paths.items()}
 
     def _tick(self):
         self.later(TICK_S, self._tick)

@@ -58,6 +58,9 @@ class Scenario:
             "decode": rng.choice((1, 1, 1, 2, 2, 3)),
             "frontend": rng.choice((1, 1, 1, 2)),
         }
+        self.disaggregate = rng.choice(("auto", "auto", "always"))
+        if self.disaggregate == "auto" and rng.random() < 0.15:
+            self.counts["prefill"] = 0
         self.block_size = rng.choice((1, 2, 2, 3, 4))
         self.num_blocks = {
             "prefill": rng.randint(8, 28) // self.block_size + 1,

@@ -5,9 +5,11 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from typing import get_args
 
 import pytest
 
+from kvrelay.frontend.routing import Path
 from kvrelay.protocol.handoff import TRANSITIONS
 from tests.simulation.planted import BUGS
 from tests.simulation.violation import Violation
@@ -43,8 +45,17 @@ def test_every_promise_holds_and_every_transition_is_taken(monkeypatch):
             raise
     assert TRANSITIONS.keys() - table.used == set()
     faults = ("kill", "freeze", "partition", "drain", "stall", "reset")
-    rare = ("blocks landed from the dead", "preemptions", "steps planned ahead")
-    assert all(tally[name] for name in (*rare, *(f"faults: {kind}" for kind in faults)))
+    rare = (
+        "blocks landed from the dead",
+        "preemptions",
+        "steps planned ahead on prefill",
+        "steps planned ahead on decode",
+        "prompts with several choices computed on decode",
+        "paths: rerouted",
+        *(f"rooms taken back from the path {path}" for path in get_args(Path)),
+        *(f"faults: {kind}" for kind in faults),
+    )
+    assert [name for name in rare if not tally[name]] == []
 
 
 def test_a_seed_replays_in_another_process():

@@ -92,7 +92,7 @@ class World:
     def _inject(self, fault):
         rng, workers = self.rng, self.live("prefill", "decode")
         anyone = workers * 2 + self.live("frontend")
-        if len(workers) < 2:
+        if not workers:
             return
         process, worker = rng.choice(anyone), rng.choice(workers)
         match fault.kind:

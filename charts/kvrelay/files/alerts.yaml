@@ -19,7 +19,7 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: Frontend {{ $labels.instance }} has no pair of workers to serve with.
+          summary: Frontend {{ $labels.instance }} lacks a worker of a pool that was asked for.
           runbook: docs/runbook.md#kvrelaynotready
       - alert: KvrelayTargetDown
         # `up` belongs to every job. Only a target that once showed kvrelay_info is ours.

@@ -23,7 +23,9 @@ def call(method, path, body=None):
 
 model = call("GET", "/v1/models")["data"][0]["id"]
 # Token ids, because a model with dummy weights may have no tokenizer.
-request = {"model": model, "prompt": list(range(3, 43)), "max_tokens": TOKENS, "ignore_eos": True}
+# Two prompts, because one short prompt would skip the prefill pool.
+prompts = [list(range(3, 43)), list(range(43, 83))]
+request = {"model": model, "prompt": prompts, "max_tokens": TOKENS // 2, "ignore_eos": True}
 answer = call("POST", "/v1/completions", request)
 if answer["usage"]["completion_tokens"] != TOKENS:
     sys.exit(f"asked for {TOKENS} tokens, and got {answer}")

@@ -7,7 +7,7 @@ import logging
 import os
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,7 +34,6 @@ class Home:
 
     folder: Path
     """Only we may read it."""
-    has_been_ready: Callable[[], bool]
     drain_s: float
 
 
@@ -46,7 +45,8 @@ class Child:
         self.variables = variables
         self.trouble: str | None = None
         """Why it keeps exiting soon after it starts, if it does."""
-        self.has_served = False
+        self.restartable = False
+        """It has served, or the cluster has without it. Until then, its exit ends the cluster."""
         self._arguments = arguments
         self._home = home
         self._cause_file = home.folder / f"{name}.cause"
@@ -76,9 +76,9 @@ class Child:
             code = await self._process.wait()
             cause = self._cause(code)
             # A cluster can answer before its last worker is up. What has served can start again.
-            if not (self._home.has_been_ready() or self.has_served):
+            if not self.restartable:
                 await asyncio.sleep(_NOTICE_S)
-                if not self.has_served:
+                if not self.restartable:
                     raise StartupError(cause)
             failing = code > 0 and time.monotonic() - started_s < _LONGEST_DELAY_S
             delay_s = min(4 * delay_s, _LONGEST_DELAY_S) if failing else _FIRST_DELAY_S

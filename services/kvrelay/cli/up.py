@@ -74,9 +74,11 @@ def run_cluster(settings: LocalSettings) -> None:
 
 def _lay_out(settings: LocalSettings) -> _Layout:
     sizes: Sizes = {
-        "prefill": max(settings.prefill, settings.min_prefill),
-        "decode": max(settings.decode, settings.min_decode),
+        "prefill": max(settings.prefill, settings.least["prefill"]),
+        "decode": max(settings.decode, settings.least["decode"]),
     }
+    if settings.disaggregate == "always" and not sizes["prefill"]:
+        raise StartupError("--disaggregate always needs a prefill worker, and --prefill is 0")
     ranks: Sizes = {
         "prefill": settings.prefill_tensor_parallel_size or settings.tensor_parallel_size,
         "decode": settings.decode_tensor_parallel_size or settings.tensor_parallel_size,
@@ -105,7 +107,7 @@ class _LocalCluster:
         self._settings = settings
         self._ports = ports
         self._layout = layout
-        self._home = Home(folder, lambda: self._ready, settings.drain_timeout_s + _BRIEF_GRACE_S)
+        self._home = Home(folder, settings.drain_timeout_s + _BRIEF_GRACE_S)
         self._ready = False
         self._signals: asyncio.Queue[int] = asyncio.Queue()
         address = resolve(settings.host)
@@ -137,7 +139,9 @@ class _LocalCluster:
     def _child(self, command: str, number: int, variables: dict[str, str]) -> Child:
         # -P keeps the current folder off the import path.
         arguments = [sys.executable, "-P", "-m", "kvrelay.cli", command]
-        return Child(f"{command}-{number}", arguments, variables, self._home)
+        child = Child(f"{command}-{number}", arguments, variables, self._home)
+        child.restartable = self._ready
+        return child
 
     def _worker(self, role: RoleName, number: int, seat: Seat | None) -> Child:
         settings = self._settings
@@ -205,6 +209,8 @@ class _LocalCluster:
             for child in self._redis:
                 tasks.create_task(child.keep_alive())
             board: Board = self._embedded or RedisBoard(await self._connect(stack))
+            for child in self._redis:
+                child.restartable = True
             own_id, mode = f"up-{secrets.token_hex(6)}", self._settings.mode
             controller = Controller(
                 own_id, mode, self._layout.policy, self._workers, board, self._secret
@@ -217,6 +223,8 @@ class _LocalCluster:
                 while not await asyncio.to_thread(self._sees_every_worker, port):
                     await asyncio.sleep(_POLL_S)
             self._ready = True
+            for child in self._workers.processes:
+                child.restartable = True
             print(self._banner(), flush=True)
 
     async def _connect(self, stack: contextlib.AsyncExitStack) -> Store:
@@ -244,9 +252,9 @@ class _LocalCluster:
         finally:
             connection.close()
         pids = {worker["pid"] for worker in workers if worker["state"] != "incompatible"}
-        self._frontends[self._ports.index(port)].has_served = True
+        self._frontends[self._ports.index(port)].restartable = True
         for child in self._workers.processes:
-            child.has_served |= child.pid in pids
+            child.restartable |= child.pid in pids
         return all(child.pid in pids for child in self._workers.processes)
 
     def _banner(self) -> str:

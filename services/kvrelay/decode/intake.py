@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from kvrelay.engine.recent import Recent
 from kvrelay.engine.role import Parts
 from kvrelay.protocol.actions import Landed, Watch
-from kvrelay.protocol.handoff import PEER_SHARE, TRANSITIONS, Event, State
+from kvrelay.protocol.handoff import OVERTAKING_SHARE, PEER_SHARE, TRANSITIONS, Event, State
 from kvrelay.protocol.messages import (
     Close,
     Failure,
@@ -106,16 +106,20 @@ class Intake:
         if not self._waiting or scheduler.owes_blocks:
             return
         hanging: Counter[str] = Counter()
-        seats = len(scheduler.running)
+        largest: Counter[str] = Counter()
+        seats, total = len(scheduler.running), scheduler.pool.total
         for held in self._granted.values():
-            hanging[held.prefill.id] += len(held.sequence.blocks)
+            peer_id, count = held.prefill.id, len(held.sequence.blocks)
+            hanging[peer_id] += count
+            largest[peer_id] = max(largest[peer_id], count)
             seats += len(held.sequence.choices) if held.state in _OPEN else 0
         passed_over: set[str] = set()
         while room := self._next_offer(passed_over):
             sequence, peer_id = room.sequence, room.prefill.id
             length, choices = len(sequence.tokens), len(sequence.choices)
             count = blocks_to_fork(length, choices, scheduler.block_size)
-            over_share = hanging[peer_id] + count > PEER_SHARE * scheduler.pool.total
+            share = max(PEER_SHARE * total, largest[peer_id] + OVERTAKING_SHARE * total)
+            over_share = hanging[peer_id] + count > share
             # Only the end of a connection that was once up is evidence that its peer is gone.
             if (hanging[peer_id] and over_share) or not self._parts.peers.is_linked(peer_id):
                 passed_over.add(peer_id)
@@ -127,6 +131,7 @@ class Intake:
             skip, end = sequence.published, blocks_for(length, scheduler.block_size)
             room.grant = Grant(room.id, skip, tuple(sequence.blocks[skip:end]))
             hanging[peer_id] += count
+            largest[peer_id] = max(largest[peer_id], count)
             seats += choices
             self._fire(room, Event.RESERVED)
 

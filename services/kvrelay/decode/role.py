@@ -1,4 +1,4 @@
-"""Generation: take prompts from the intake, fork their choices and run each to its end."""
+"""Generation: receive or compute each prompt, fork its choices and run them to their ends."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -6,7 +6,16 @@ from dataclasses import dataclass, field
 from kvrelay.decode.intake import Intake
 from kvrelay.engine.role import Parts
 from kvrelay.protocol.actions import Landed, Written
-from kvrelay.protocol.messages import Close, Failure, Grant, Handoff, Opening, Peer, Submit
+from kvrelay.protocol.messages import (
+    Close,
+    Failure,
+    Grant,
+    Handoff,
+    Opening,
+    Peer,
+    Shortcut,
+    Submit,
+)
 from kvrelay.scheduling.sequence import Sequence
 from kvrelay.scheduling.step import ChunkResult
 
@@ -15,7 +24,9 @@ from kvrelay.scheduling.step import ChunkResult
 class _Choices:
     wanted: set[int]
     sequences: dict[int, Sequence] = field(default_factory=dict)
-    """Empty until the prompt has arrived."""
+    """Empty until the prompt is complete."""
+    prompt: Sequence | None = None
+    """While it is being computed here."""
 
 
 class DecodeRole:
@@ -25,17 +36,24 @@ class DecodeRole:
         self._rooms: dict[int, _Choices] = {}
 
     def submit(self, order: Submit, now_s: float) -> None:
-        choices = self._rooms[order.room] = _Choices(set(order.choices))
+        room = order.room
         if order.prefill:
+            self._rooms[room] = _Choices(set(order.choices))
             self._intake.expect(order, order.prefill)
+            return
+        goes_on = order.sampling.max_tokens - len(order.generated) > 1
+        prompt = Sequence(order, order.choices, forks=goes_on and len(order.choices) > 1)
+        if order.shortcut and (objection := self._objection(prompt, order.shortcut)):
+            self._parts.close(room, Failure(room, "declined", objection))
         else:
-            sequence = choices.sequences[order.choices[0]] = Sequence(order, order.choices)
-            self._parts.scheduler.add(sequence)
+            self._rooms[room] = _Choices(set(order.choices), prompt=prompt)
+            self._parts.scheduler.add(prompt)
 
     def end(self, room: int, failure: Failure | None = None) -> None:
         self._parts.close(room, failure)
         self._intake.end(room)
-        for sequence in self._rooms.pop(room).sequences.values():
+        choices = self._rooms.pop(room)
+        for sequence in [choices.prompt] if choices.prompt else choices.sequences.values():
             self._parts.scheduler.remove(sequence)
 
     def cancel_choice(self, room: int, choice: int) -> None:
@@ -68,6 +86,9 @@ class DecodeRole:
     def on_result(self, sequence: Sequence, result: ChunkResult) -> None:
         if sequence.remaining:
             return
+        if len(sequence.choices) > 1:
+            self._start(sequence, sequence.open(result.drawn))
+            return
         room, (choice,) = sequence.order.room, sequence.choices
         frontend = self._parts.owners[room]
         if sequence.opened:
@@ -75,6 +96,7 @@ class DecodeRole:
             self._parts.outbox.report(frontend, delta)
             goes_on = delta.finish is None
         else:
+            self._rooms[room] = _Choices({choice}, {choice: sequence})
             opening = sequence.open(result.drawn)
             self._parts.outbox.report(frontend, opening)
             goes_on = any(first.finish is None for first in opening.firsts)
@@ -85,6 +107,7 @@ class DecodeRole:
 
     def advance(self) -> None:
         self._intake.grant()
+        self._parts.scheduler.streams_due = self._intake.transferring() > 0
 
     def repeat(self, now_s: float) -> None:
         self._intake.repeat(now_s)
@@ -101,6 +124,23 @@ class DecodeRole:
     def quarantined(self) -> Iterator[int]:
         return self._intake.quarantined()
 
+    def _objection(self, prompt: Sequence, terms: Shortcut) -> str | None:
+        """Why prefill should compute a prompt after all. A frontend can only guess at this."""
+        scheduler = self._parts.scheduler
+        uncached = len(prompt.tokens) - scheduler.cached_tokens(prompt)
+        if uncached > terms.most_uncached:
+            return f"{uncached} tokens of the prompt are not cached"
+        if not terms.at_once:
+            return None
+        if uncached + sum(each.backlog for each in scheduler.prompts()) > terms.most_uncached:
+            return "other prompts fill the next step"
+        seats = len(scheduler.running) + len(scheduler.waiting) + self._intake.transferring()
+        crowded = seats + len(prompt.choices) > scheduler.max_seqs
+        # Else a run of short prompts could take every block and seat that an offer waits for.
+        if crowded or scheduler.owes_blocks or self._intake.has_offers():
+            return "other rooms wait for a place"
+        return None
+
     def _start(self, prompt: Sequence, opening: Opening) -> None:
         room = prompt.order.room
         choices = self._rooms[room]
@@ -112,7 +152,7 @@ class DecodeRole:
         }
         children = self._parts.scheduler.fork(prompt, first_tokens)
         choices.sequences = dict(zip(first_tokens, children, strict=True))
-        choices.wanted = set(first_tokens)
+        choices.wanted, choices.prompt = set(first_tokens), None
         if not children:
             self.end(room)
 

@@ -1,6 +1,7 @@
 """The frontend's view of the cluster: the dispatcher, wired to ZeroMQ, Redis and the clock."""
 
 import asyncio
+import contextlib
 import secrets
 import time
 from collections.abc import Sequence
@@ -22,9 +23,9 @@ from kvrelay.protocol.messages import ROLES, Message, Peer
 from kvrelay.runtime.clock import HEARTBEAT_S, AwakeClock
 from kvrelay.runtime.metrics import new_registry
 from kvrelay.runtime.settings import FrontendSettings
-from kvrelay.state.pools import FolderBoard
+from kvrelay.state.pools import Board, FolderBoard, RedisBoard
 from kvrelay.state.records import RequestRecord
-from kvrelay.state.store import Store
+from kvrelay.state.store import Store, StoreError
 from kvrelay.transport.channel import Channel
 
 
@@ -38,6 +39,7 @@ class Cluster:
             heartbeat_timeout_s=settings.heartbeat_timeout_s,
             pool_wait_s=settings.pool_wait_s,
             request_timeout_s=settings.request_timeout_s,
+            disaggregate=settings.disaggregate,
         )
         self._clock = AwakeClock()
         self._dispatcher = Dispatcher(tokenizer, policy, lambda: secrets.randbits(63))
@@ -45,6 +47,7 @@ class Cluster:
         self._ledger = Ledger(own_id, store, self._dispatcher.jobs, self._abort_own, self.not_ready)
         self._static_addresses = settings.worker_address
         self._embedded = FolderBoard.inherited()
+        self._board: Board | None = RedisBoard(store) if store else self._embedded
         self._unplaced: dict[Job, asyncio.Event] = {}
         self._observer, self._pressure, self._trends = Observer(), Pressure(), Trends()
         self.tallies = self._observer.tallies
@@ -61,6 +64,8 @@ class Cluster:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._channel.run())
                 tasks.create_task(self._ledger.run())
+                if self._board:
+                    tasks.create_task(self._learn_if_prefill_is_off(self._board))
                 while True:
                     addresses = [*self._static_addresses, *self._ledger.worker_addresses]
                     addresses += await self._embedded.worker_addresses() if self._embedded else []
@@ -149,6 +154,18 @@ class Cluster:
         for request_id in list(self._dispatcher.jobs):
             self._dispatcher.abort(request_id, reason)
         self._flush()
+
+    async def _learn_if_prefill_is_off(self, board: Board) -> None:
+        """With no word from a controller, the last one stands."""
+        roster = self._dispatcher.roster
+        while True:
+            with contextlib.suppress(StoreError):
+                # While the pool has workers and is meant to, the answer changes nothing.
+                moot = roster.fingerprints("prefill") and not roster.prefill_is_off
+                report = None if moot else await board.read()
+                if report and (desired := report.pools["prefill"].desired) is not None:
+                    roster.prefill_is_off = desired == 0
+            await asyncio.sleep(2 * HEARTBEAT_S)
 
     def _abort_own(self, request_id: str) -> None:
         self._dispatcher.abort(request_id, "it was deleted")

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.job import Job, Move, Room, Subrequest
 from kvrelay.frontend.order import Listener, Prompt
-from kvrelay.frontend.roster import Need, Roster, Worker
+from kvrelay.frontend.roster import Disaggregate, Roster, Worker
+from kvrelay.frontend.routing import Need, assign, choose, roles_for
 from kvrelay.protocol.actions import Send
 from kvrelay.protocol.messages import (
     ROLES,
@@ -41,18 +42,21 @@ class Policy:
     heartbeat_timeout_s: float
     pool_wait_s: float
     request_timeout_s: float
+    disaggregate: Disaggregate = "auto"
 
 
 class Dispatcher:
     def __init__(self, tokenizer: str, policy: Policy, mint_room: Callable[[], int]) -> None:
         self._policy = policy
         self._mint_room = mint_room
-        self.roster = Roster(tokenizer, policy.heartbeat_timeout_s)
+        self.roster = Roster(tokenizer, policy.heartbeat_timeout_s, policy.disaggregate)
         self.jobs: dict[str, Job] = {}
         """From `submit` until `release`."""
         self.pending = 0
         self._unread = 0
         self.retries: Counter[str] = Counter()
+        self.paths: Counter[str] = Counter()
+        """Rooms placed, by their path, and those that were `rerouted` from decode to prefill."""
         self._parked: dict[int, Room] = {}
         self._placed: dict[int, Room] = {}
         self._on_probation: Job | None = None
@@ -86,6 +90,8 @@ class Dispatcher:
             subrequest = Subrequest(job, index, prompt, [[] for _ in choices], set(choices))
             job.subrequests.append(subrequest)
             room = Room(self._mint_room(), subrequest, set(choices), (), now_s)
+            # Prefill computes a batch in fewer steps, and a fatal batch then ends no stream.
+            room.may_cut_short = len(prompts) == 1
             self._park(room)
             self._place(room, now_s)
         return job
@@ -131,7 +137,7 @@ class Dispatcher:
                 self._retry(room, f"worker {worker.id} stopped answering", now_s, free=free)
         known = (worker.info.peer.address for worker in self.roster.workers.values())
         for address in dict.fromkeys([*known, *addresses]):
-            self._sends.append(Send(Peer("", address), Ping(now_s)))
+            self._sends.append(Send(Peer("", address), Ping(now_s, routes=True)))
         timeout_s = self._policy.heartbeat_timeout_s
         for room in list(self._placed.values()):
             if room.gap_since_s is not None and now_s - room.gap_since_s > timeout_s:
@@ -145,7 +151,8 @@ class Dispatcher:
         self._place_parked(now_s)
         handing_over = {role for role in ROLES if self.roster.is_draining(role)}
         for room in list(self._parked.values()):
-            if handing_over and not handing_over.isdisjoint(room.need().roles):
+            need = room.need()
+            if not handing_over.isdisjoint((*need.roles, *roles_for(self.roster, need))):
                 room.waiting_since_s = now_s  # A successor may start only when the drain has ended.
             elif now_s - room.waiting_since_s > self._policy.pool_wait_s:
                 self._fail(room.subrequest, self._unplaceable(room))
@@ -166,9 +173,11 @@ class Dispatcher:
     # Placing.
 
     def _check_pools(self, need: Need) -> None:
-        for role in need.roles:
+        for role in roles_for(self.roster, need):
             pool = self.roster.pool(role)
-            if pool and not any(map(need.fits, pool)):
+            # What only prefill would have needed may fit when that pool is back.
+            final = role in need.roles or not self.roster.expects_prefill()
+            if final and pool and not any(map(need.fits, pool)):
                 info = max(pool, key=lambda worker: worker.info.num_blocks).info
                 blocks = blocks_needed(
                     role, need.known, need.to_come, need.choices, info.block_size
@@ -202,22 +211,22 @@ class Dispatcher:
         if last and self._on_probation not in (None, room.job):
             room.waiting_since_s = now_s
             return
-        pair = self.roster.choose(room.need())
-        if pair is None:
+        need = room.need()
+        route = choose(self.roster, need)
+        if route is None:
             return
         if last:
             self._on_probation = room.job
-        room.prefill, room.decode = pair
+        room.route = route
+        self.paths[route.path] += 1
         self._placed[room.id] = self._parked.pop(room.id)
         room.job.placed += 1
         if room.losses:
             room.job.retried_on = frozenset(worker.id for worker in room.workers)
         room.job.fingerprint = room.workers[0].info.fingerprint
+        assign(self.roster, route, need, room.id, now_s)
         order = room.order()
         for worker in room.workers:
-            tokens = len(order.prompt) + len(order.generated)
-            charge = tokens if worker is room.prefill else len(order.choices)
-            self.roster.assign(worker, room.id, charge, now_s)
             self._sends.append(Send(worker.info.peer, order))
         self._changed[room.job] = None
 
@@ -233,7 +242,7 @@ class Dispatcher:
         return 0 < room.losses == self._policy.max_attempts - 1
 
     def _unplaceable(self, room: Room) -> ApiError:
-        for role in room.need().roles:
+        for role in roles_for(self.roster, room.need()):
             if self.roster.is_full(role):
                 return _overloaded(f"the queue of every {role} worker is full")
         cause = self.roster.shortage() or "no worker has its weights and enough KV blocks"
@@ -256,7 +265,7 @@ class Dispatcher:
         moving = since_s is not None and now_s - since_s > DRAIN_GRACE_S
         rooms = self._rooms_on(worker)
         # Asked first, as each retry makes the room's other worker unavailable for a moment.
-        movable = {room.id for room in rooms if moving and self.roster.choose(room.need())}
+        movable = {room.id for room in rooms if moving and self._can_leave(room, worker)}
         for room in rooms:
             confirmed_s = worker.confirmed_s.get(room.id, now_s)
             if status.state == "stuck":
@@ -266,6 +275,22 @@ class Dispatcher:
                 self._retry(room, f"worker {worker.id} lost the room", now_s, free=free)
             elif room.id in movable:
                 self._retry(room, f"worker {worker.id} is draining", now_s, free=True)
+            elif self._waits_in_vain(room) and room.id in status.rooms:
+                self._reroute(room, "the prefill pool is back", now_s)
+
+    def _can_leave(self, room: Room, worker: Worker) -> bool:
+        """A draining prefill worker still computes a prompt sooner than decode would."""
+        route = choose(self.roster, room.need())
+        return route is not None and (worker is room.decode or route.prefill is not None)
+
+    def _waits_in_vain(self, room: Room) -> bool:
+        """Whether it queues on decode for want of a prefill worker, and there is one now."""
+        if room.stage != "queued" or room.route.path != "alone":
+            return False
+        if not any(worker.available for worker in self.roster.pool("prefill")):
+            return False
+        route = choose(self.roster, room.need())
+        return route is not None and route.prefill is not None
 
     def _on_report(self, worker: Worker, room: Room, report: Report, now_s: float) -> None:
         if isinstance(report, Started):
@@ -274,6 +299,8 @@ class Dispatcher:
             if report.kind == "error":
                 message = f"Prompt {room.subrequest.index} failed: {report.reason}."
                 self._fail(room.subrequest, ApiError(500, message, code="generation_failed"))
+            elif report.kind == "declined" and room.route.shortcut and room.stage == "queued":
+                self._reroute(room, report.reason, now_s)
             else:
                 if report.unreachable:
                     worker.severed_s[report.unreachable] = now_s
@@ -297,10 +324,10 @@ class Dispatcher:
             return
         self._moves.append(Move(room, stage))
         self._changed[room.job] = None
-        if room.prefill and stage != "prefilling":
-            room.prefill.charge(room.id, 0)
-            if stage == "decoding":
-                del room.prefill.confirmed_s[room.id]
+        if stage != "prefilling":
+            room.workers[0].prompt_tokens.charge(room.id, 0)
+        if room.prefill and stage == "decoding":
+            del room.prefill.confirmed_s[room.id]
 
     # Ending.
 
@@ -314,11 +341,13 @@ class Dispatcher:
         del self._placed[room.id]
         room.job.placed -= 1
         for worker in room.workers:
-            worker.charge(room.id, 0)
+            worker.prompt_tokens.charge(room.id, 0)
+            worker.choices.charge(room.id, 0)
             if worker.confirmed_s.pop(room.id, None) is not None:
                 self._sends.append(Send(worker.info.peer, Abort(room.id)))
 
     def _complete(self, room: Room) -> None:
+        room.note_answer()
         self._close(Move(room, "done"))
         subrequest, job = room.subrequest, room.job
         if not subrequest.unfinished:
@@ -337,21 +366,35 @@ class Dispatcher:
         # Either worker may be the cause, and may not have been silent for long enough to show it.
         for worker in room.workers:
             if not worker.doubted:
-                self._sends.append(Send(worker.info.peer, Ping(now_s)))
+                self._sends.append(Send(worker.info.peer, Ping(now_s, routes=True)))
                 worker.doubted_s = now_s
         if room.losses + cost >= self._policy.max_attempts:
             message = f"Prompt {subrequest.index} failed on attempt {room.attempt}: {reason}."
             self._fail(subrequest, ApiError(503, message, code="attempts_exhausted"))
             return
         self.retries["moved" if free else "lost"] += 1
+        self._succeed(room, reason, now_s, cost)
+
+    def _reroute(self, room: Room, reason: str, now_s: float) -> None:
+        """Take back a room that decode has not begun. Nothing has failed, so nobody is doubted."""
+        if room.id in self._placed:
+            self.paths["rerouted"] += 1
+            for successor in self._succeed(room, reason, now_s, cost=0):
+                self._place(successor, now_s)
+
+    def _succeed(self, room: Room, reason: str, now_s: float, cost: int) -> list[Room]:
+        """Close a room, and park new ones for its choices. None of them takes a shortcut."""
         self._close(Move(room, "retried", reason))
+        subrequest, successors = room.subrequest, []
         groups = [[c] for c in sorted(room.choices)] if subrequest.opened else [[*room.choices]]
         for choices in groups:
             generated = tuple(subrequest.accepted[choices[0]])
             successor = Room(self._mint_room(), subrequest, set(choices), generated, now_s)
             successor.attempt, successor.losses = room.attempt + cost, room.losses + cost
-            successor.avoid = frozenset(() if free else (worker.id for worker in room.workers))
+            successor.avoid = frozenset(worker.id for worker in room.workers if cost)
             self._park(successor)
+            successors.append(successor)
+        return successors
 
     def _fail(self, subrequest: Subrequest, error: ApiError) -> None:
         if subrequest.job.outcome is None:

@@ -7,8 +7,10 @@ from msgspec.structs import replace
 
 from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.order import Listener, Prompt
-from kvrelay.frontend.roster import Need, Worker
+from kvrelay.frontend.roster import Worker
+from kvrelay.frontend.routing import Need, Route
 from kvrelay.protocol.messages import Delta, Opening, Submit
+from kvrelay.scheduling.prefix import Prefix
 from kvrelay.state.records import RequestRecord, State, SubrequestRecord
 
 _STAGES: tuple[State, ...] = ("queued", "prefilling", "transferring", "decoding")
@@ -83,16 +85,29 @@ class Room:
     losses: int = 0
     """Attempts lost since these choices last made progress."""
     avoid: frozenset[str] = frozenset()
-    prefill: Worker | None = None
-    decode: Worker | None = None
+    may_cut_short: bool = False
+    route: Route = field(default_factory=Route)
+    prefix: Prefix = field(init=False)
     stage: State = "queued"
     gap_since_s: float | None = None
     _ahead: dict[tuple[int, int], Delta] = field(default_factory=dict)
     """Deltas that overtook an earlier one, by (choice, position)."""
 
+    def __post_init__(self) -> None:
+        prompt = self.subrequest.prompt
+        self.prefix = Prefix(prompt.tokens + self.generated, prompt.cache_salt)
+
     @property
     def job(self) -> Job:
         return self.subrequest.job
+
+    @property
+    def prefill(self) -> Worker | None:
+        return self.route.prefill
+
+    @property
+    def decode(self) -> Worker | None:
+        return self.route.decode
 
     @property
     def workers(self) -> list[Worker]:
@@ -109,6 +124,9 @@ class Room:
             avoid=self.avoid,
             home=prompt.home,
             beside=job.retried_on if self.losses else frozenset(),
+            prefix=self.prefix,
+            scoring=prompt.sampling.score_prompt and not self.subrequest.opened,
+            may_cut_short=self.may_cut_short,
         )
 
     def order(self) -> Submit:
@@ -125,7 +143,14 @@ class Room:
             request=f"{self.job.id}-p{self.subrequest.index}",
             trace=self.job.trace,
             retry=self.attempt > 1 or bool(self.generated),
+            shortcut=self.route.shortcut,
         )
+
+    def note_answer(self) -> None:
+        """Decode has cached the answer too, and a chat's next prompt will repeat it."""
+        if self.decode and len(self.subrequest.accepted) == 1:
+            self.prefix.extend(tuple(self.subrequest.accepted[0][len(self.generated) : -1]))
+            self.decode.cache.add(self.prefix)
 
     def reach(self, stage: State) -> bool:
         """Move forward to a stage. False if the room is there already, or past it."""

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvrelay.frontend.dispatcher import Dispatcher
 from kvrelay.frontend.pressure import Part, Pressure
+from kvrelay.frontend.routing import Path
 from kvrelay.protocol.messages import ROLES, WorkerState
 from kvrelay.runtime.metrics import Durations, counters, gauges, histogram, histograms
 from kvrelay.state.records import FINAL_STATES, State
@@ -71,6 +72,8 @@ class FrontendMetrics(Collector):
         )
         retries = self.dispatcher.retries
         yield counters("kvrelay_retries", "Rooms retried.", "cause", retries, ("lost", "moved"))
+        paths = (*get_args(Path), "rerouted")
+        yield counters("kvrelay_paths", "Rooms placed.", "path", self.dispatcher.paths, paths)
         responses = CounterMetricFamily(
             "kvrelay_http_responses", "Responses begun.", labels=["route", "status"]
         )

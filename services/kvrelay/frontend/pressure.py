@@ -101,7 +101,9 @@ class Pressure:
         arrivals_per_s = sum(pace.rooms_per_s for pace in paces)
         backlogged = queue >= max(LONG_QUEUE, LONG_WAIT_S * arrivals_per_s)
         waiting = sum(pace.waiting for pace in paces)
-        full = [pace for pace in paces if role == "prefill" or pace.crowded]
+        # With no prefill pool, prompts queue for decode's steps as they would for prefill's.
+        computes_prompts = role == "prefill" or len(paces) == len(present)
+        full = [pace for pace in paces if computes_prompts or pace.crowded]
         waiting_on_steps = sum(pace.waiting * pace.busy for pace in full)
         return PoolLoad(
             busy=fmean(pace.busy for pace in paces),

@@ -1,18 +1,29 @@
-"""The workers that a frontend knows: which are alive, how loaded, and which pair to use. Pure."""
+"""The workers that a frontend knows: which are alive, how loaded, and what they hold. Pure."""
 
 import logging
 from dataclasses import dataclass, field
+from typing import Literal
 
-from kvrelay.frontend.order import Home
-from kvrelay.protocol.messages import ROLES, RoleName, Status, WorkerInfo
-from kvrelay.scheduling.sizing import fits
+from kvrelay.frontend.cache_map import CacheMap
+from kvrelay.protocol.messages import RoleName, Status, WorkerInfo, takes_work
 
 log = logging.getLogger(__name__)
 
-SHORT_PIECE_TOKENS = 512
-"""Decode itself computes a prompt that adds at most this, or at most as much as it holds."""
-NEARBY_TOKENS = 2048
-"""A prefill worker on decode's node is preferred until it has this much more work queued."""
+Disaggregate = Literal["auto", "always", "never"]
+
+
+@dataclass(slots=True)
+class Account:
+    """One kind of load that this frontend's rooms put on a worker."""
+
+    total: int = 0
+    by_room: dict[int, int] = field(default_factory=dict)
+
+    def charge(self, room: int, amount: int) -> None:
+        """Set what a room adds. 0 takes it off."""
+        self.total += amount - self.by_room.pop(room, 0)
+        if amount:
+            self.by_room[room] = amount
 
 
 @dataclass(slots=True, eq=False)
@@ -21,6 +32,7 @@ class Worker:
     status: Status
     heard_s: float
     compatible: bool
+    cache: CacheMap
     doubted_s: float = float("-inf")
     """A room failed here then. No new one comes until a later ping has been answered."""
     draining_since_s: float | None = None
@@ -29,9 +41,8 @@ class Worker:
     is what keeps telling the two that one must restart."""
     confirmed_s: dict[int, float] = field(default_factory=dict)
     """The rooms that it should have, and when it was last known to have each."""
-    charges: dict[int, int] = field(default_factory=dict)
-    load: int = 0
-    """The sum of the charges: prompt tokens on prefill, choices on decode."""
+    prompt_tokens: Account = field(default_factory=Account)
+    choices: Account = field(default_factory=Account)
     last_turn: int = 0
 
     @property
@@ -54,48 +65,26 @@ class Worker:
         severed = other.id in self.severed_s or self.id in other.severed_s
         return self.info.fingerprint == other.info.fingerprint and not severed
 
-    def charge(self, room: int, amount: int) -> None:
-        """Set what a room adds to the load. 0 takes it off."""
-        self.load += amount - self.charges.pop(room, 0)
-        if amount:
-            self.charges[room] = amount
-
-
-@dataclass(frozen=True, slots=True)
-class Need:
-    """What a room asks of its workers."""
-
-    known: int
-    to_come: int
-    choices: int
-    resumed: bool = False
-    fingerprint: str | None = None
-    avoid: frozenset[str] = frozenset()
-    home: Home | None = None
-    beside: frozenset[str] = frozenset()
-    """Where the request's other lost rooms went. If it kills workers, it kills only these."""
+    @property
+    def queued_tokens(self) -> int:
+        """Prompt tokens that it has yet to compute, for any frontend."""
+        return self.prompt_tokens.total + self.status.others.prompt_tokens
 
     @property
-    def roles(self) -> tuple[RoleName, ...]:
-        return ROLES if self.to_come > 1 else ("prefill",)
-
-    def fits(self, worker: Worker) -> bool:
-        return fits(worker.info, self.known, self.to_come, self.choices)
-
-    def rank(self, worker: Worker) -> tuple[bool, bool, bool]:
-        """What counts before load. Lower is better."""
-        at_home = self.home is not None and worker.id in (self.home.prefill, self.home.decode)
-        return worker.id in self.avoid, worker.id not in self.beside, not at_home
-
-
-Pair = tuple[Worker | None, Worker | None]
-"""(prefill, decode)"""
+    def streams(self) -> int:
+        """Of a decode worker. Another frontend's room counts as one."""
+        return self.choices.total + self.status.others.rooms
 
 
 class Roster:
-    def __init__(self, tokenizer: str, timeout_s: float) -> None:
+    def __init__(
+        self, tokenizer: str, timeout_s: float, disaggregate: Disaggregate = "auto"
+    ) -> None:
         self._tokenizer = tokenizer
         self._timeout_s = timeout_s
+        self.disaggregate = disaggregate
+        self.prefill_is_off = False
+        """The pools' controller has been told to run no prefill worker."""
         self.workers: dict[str, Worker] = {}
         self._turns = 0
 
@@ -106,7 +95,7 @@ class Roster:
         if worker is None:
             if now_s - status.ping_s > self._timeout_s:
                 return None
-            worker = Worker(info, status, now_s, compatible=info.tokenizer == self._tokenizer)
+            worker = Worker(info, status, now_s, info.tokenizer == self._tokenizer, CacheMap(info))
             self.workers[worker.id] = worker
             if worker.compatible:
                 log.info("worker %s joined at %s", worker.id, info.peer.address)
@@ -115,6 +104,8 @@ class Roster:
         elif status.ping_s < worker.status.ping_s:
             return None
         worker.status, worker.heard_s = status, now_s
+        for marks in status.others.prefixes:
+            worker.cache.add_marks(marks)
         if status.state == "draining" and worker.draining_since_s is None:
             worker.draining_since_s = now_s
         return worker
@@ -141,59 +132,38 @@ class Roster:
     def is_draining(self, role: RoleName) -> bool:
         return {worker.state for worker in self.pool(role)} == {"draining"}
 
+    def fingerprints(self, role: RoleName) -> set[str]:
+        """Of the workers that take work."""
+        return {worker.info.fingerprint for worker in self.pool(role) if takes_work(worker.state)}
+
+    def does_without_prefill(self, fingerprint: str | None) -> bool:
+        """Whether decode workers compute every prompt, of these weights if any are named."""
+        if self.disaggregate != "auto":
+            return self.disaggregate == "never"
+        present = self.fingerprints("prefill")
+        return fingerprint not in present if fingerprint else not present
+
+    def expects_prefill(self) -> bool:
+        return self.disaggregate == "always" or (
+            self.disaggregate == "auto" and not self.prefill_is_off
+        )
+
     def shortage(self) -> str | None:
-        """Why no request could be served now, if that is so."""
-        fingerprints = []
-        for role in ROLES:
-            serving = [w for w in self.pool(role) if w.state in ("ready", "full")]
-            if not serving:
-                return f"no {role} worker is ready"
-            fingerprints.append({worker.info.fingerprint for worker in serving})
-        if not fingerprints[0] & fingerprints[1]:
+        """What the pools that were asked for lack, if anything."""
+        prefills, decodes = self.fingerprints("prefill"), self.fingerprints("decode")
+        alone = self.does_without_prefill(None)
+        # News that the pool was scaled to nothing can come after its last worker began to drain.
+        excused = alone and (not self.expects_prefill() or self.is_draining("prefill"))
+        if not prefills and not excused:
+            carrying_on = ", so decode workers compute the prompts" if alone and decodes else ""
+            return f"no prefill worker is ready{carrying_on}"
+        if not decodes:
+            return "no decode worker is ready"
+        if not alone and not prefills & decodes:
             return "no prefill worker has the same weights and KV layout as a decode worker"
         return None
 
-    def choose(self, need: Need) -> Pair | None:
-        """The least loaded workers that can take a room together."""
-        prefills, decodes = self._able("prefill", need), self._able("decode", need)
-        home = need.home
-        if home and need.choices == 1 and decodes and decodes[0].id == home.decode:
-            added = need.known - home.decode_tokens
-            if added <= max(SHORT_PIECE_TOKENS, home.decode_tokens):
-                return None, decodes[0]
-        pool = self.pool("prefill")
-        if need.resumed and pool and not any(map(need.fits, pool)):
-            # The answer has outgrown the prefill pool, so decode recomputes it.
-            return (None, decodes[0]) if decodes else None
-        if "decode" not in need.roles:
-            return (prefills[0], None) if prefills else None
-        for decode in decodes:
-            if alike := [w for w in prefills if w.pairs_with(decode)]:
-                return _nearest(alike, decode, need), decode
-        return None
-
-    def assign(self, worker: Worker, room: int, charge: int, now_s: float) -> None:
+    def give_turn(self, worker: Worker) -> None:
+        """Put it behind its equals."""
         self._turns += 1
         worker.last_turn = self._turns
-        worker.confirmed_s[room] = now_s
-        worker.charge(room, charge)
-
-    def _able(self, role: RoleName, need: Need) -> list[Worker]:
-        able = [
-            worker
-            for worker in self.pool(role)
-            if worker.available
-            and need.fingerprint in (None, worker.info.fingerprint)
-            and need.fits(worker)
-        ]
-        return sorted(able, key=lambda w: (*need.rank(w), w.load, w.last_turn))
-
-
-def _nearest(prefills: list[Worker], decode: Worker, need: Need) -> Worker:
-    """The first, unless one that is nearly as good spares the blocks a trip between nodes."""
-    best = prefills[0]
-    for prefill in prefills if decode.info.node else ():
-        nearly = need.rank(prefill) == need.rank(best) and prefill.load <= best.load + NEARBY_TOKENS
-        if nearly and prefill.info.node == decode.info.node:
-            return prefill
-    return best

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvrelay.protocol.messages import Status
+from kvrelay.protocol.messages import Status, takes_work
 
 _LIGHT_ROWS = 4
 """A step with at most this many rows costs hardly more than an empty one."""
@@ -73,7 +73,7 @@ class Meter:
     def read(self, window_s: float) -> Reading:
         """The last heartbeats must have included a worker that takes work."""
         first, start, end = self._totals[0], self._totals[self._index(window_s)], self._totals[-1]
-        serving = [status for status in self._latest.values() if takes_work(status)]
+        serving = [status for status in self._latest.values() if takes_work(status.state)]
         steps = [self._fastest.get(status.info.fingerprint, (0.0, 0.0)) for status in serving]
         return Reading(
             recent=end.minus(start),
@@ -92,10 +92,6 @@ class Meter:
         """Of the latest total that is at least this old, or else of the oldest."""
         then_s = self._totals[-1].span_s - age_s
         return max(0, bisect.bisect_right(self._totals, then_s, key=lambda each: each.span_s) - 1)
-
-
-def takes_work(status: Status) -> bool:
-    return status.state in ("ready", "full")
 
 
 def _between(before: Status, after: Status, span_s: float) -> Usage:

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvrelay.operator.demand import Demand, decode_demand, prefill_demand
-from kvrelay.operator.meter import Meter, takes_work
+from kvrelay.operator.meter import Meter
 from kvrelay.operator.policy import Policy, Sizes
-from kvrelay.protocol.messages import RoleName, Status
+from kvrelay.protocol.messages import RoleName, Status, takes_work
 
 STALE_S = 15.0
 """After this long without a full set of heartbeats, what was measured before is dropped."""
@@ -43,7 +43,8 @@ class Planner:
     def observe(self, now_s: float, statuses: Sequence[Status], silent: int = 0) -> None:
         """Call about once a second, with fresh heartbeats and the count of workers with none."""
         pools = {role: [s for s in statuses if s.info.role == role] for role in self._meters}
-        empty = [role for role, pool in pools.items() if not any(map(takes_work, pool))]
+        serving = {status.info.role for status in statuses if takes_work(status.state)}
+        empty = [role for role in pools if role not in serving]
         if silent:
             self._doubt = f"{silent} of the registered workers did not answer"
         elif empty:

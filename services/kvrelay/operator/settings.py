@@ -20,8 +20,8 @@ class ScalingSettings(ServiceSettings):
     """The time to first token that prefill is sized for."""
     token_gap_target_s: float = Field(0.05, gt=0)
     """The time between tokens that decode is sized for."""
-    min_prefill: int = Field(1, ge=1)
-    """The fewest prefill workers."""
+    min_prefill: int | None = Field(None, ge=0)
+    """The fewest prefill workers. Default: 0, or 1 with the planner."""
     max_prefill: int | None = Field(None, ge=1)
     """The most prefill workers. Default: 16; with `up --autoscale` on the CPU, half the cores."""
     min_decode: int = Field(1, ge=1)
@@ -39,9 +39,16 @@ class ScalingSettings(ServiceSettings):
     def mode(self) -> Mode:
         return "dry-run" if self.dry_run else "autoscale" if self.autoscale else "manual"
 
+    @property
+    def least(self) -> Sizes:
+        planned = self.mode != "manual"
+        if planned and self.min_prefill == 0:
+            raise StartupError("--min-prefill 0 leaves the planner no prefill worker to measure")
+        return {"prefill": self.min_prefill or int(planned), "decode": self.min_decode}
+
     def policy(self, gpus: Sizes, default_most: Sizes) -> Policy:
         """`gpus` are those of one worker."""
-        least: Sizes = {"prefill": self.min_prefill, "decode": self.min_decode}
+        least = self.least
         given = {"prefill": self.max_prefill, "decode": self.max_decode}
         bounds = {}
         for role in ROLES:

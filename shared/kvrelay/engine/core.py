@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import astuple, replace
 
+from kvrelay.engine.news import News
 from kvrelay.engine.outbox import Outbox
 from kvrelay.engine.peers import Peers
 from kvrelay.engine.recent import Recent
@@ -19,6 +20,7 @@ from kvrelay.protocol.messages import (
     Greeting,
     Load,
     Message,
+    Others,
     Output,
     Peer,
     Ping,
@@ -57,11 +59,14 @@ class WorkerCore:
         self.info = info
         self._policy = policy
         self._outbox = Outbox()
-        self.scheduler = Scheduler(BlockPool(info.num_blocks), info.block_size, policy.limits)
+        # With no streams, none waits for a step that was planned early, or moves at a restart.
+        streamless = info.role == "prefill"
+        self.scheduler = Scheduler(
+            BlockPool(info.num_blocks), info.block_size, policy.limits, prompts_ahead=streamless
+        )
         greeting = Greeting(info.fingerprint, agent)
-        # Restarting a prefill worker moves no stream.
-        restarts = info.role == "prefill"
-        self._peers = Peers(greeting, policy.heartbeat_timeout_s, self._outbox, restarts=restarts)
+        self._peers = Peers(greeting, policy.heartbeat_timeout_s, self._outbox, restarts=streamless)
+        self._news = News(info)
         self._owners: dict[int, Peer] = {}
         self._parts = Parts(
             info,
@@ -88,7 +93,8 @@ class WorkerCore:
             case Ping():
                 self._frontends_heard_s[sender] = now_s
                 rooms = tuple(room for room, owner in self._owners.items() if owner == sender)
-                status = Status(message.sent_s, self.info, self.state, self.load(), rooms)
+                others = self._others(sender, len(rooms)) if message.routes else Others()
+                status = Status(message.sent_s, self.info, self.state, self.load(), rooms, others)
                 self._outbox.send(sender, status)
             case Submit():
                 self._frontends_heard_s[sender] = now_s
@@ -124,6 +130,7 @@ class WorkerCore:
         for frontend, heard_s in list(self._frontends_heard_s.items()):
             if now_s - heard_s > FRONTEND_PATIENCE * self._policy.heartbeat_timeout_s:
                 del self._frontends_heard_s[frontend]
+                self._news.forget(frontend)
                 for room in [room for room, owner in self._owners.items() if owner == frontend]:
                     self._role.end(room, Failure(room, "lost", "the frontend fell silent"))
         if now_s - self._repeated_s >= REPEAT_S:
@@ -205,6 +212,7 @@ class WorkerCore:
             work=replace(self.scheduler.work),
             links=self._peers.paths(),
             max_running=self.scheduler.max_seqs,
+            step_prompt_tokens=self.scheduler.max_prompt_tokens,
         )
 
     def restart_reason(self, now_s: float) -> str | None:
@@ -215,6 +223,12 @@ class WorkerCore:
         if since_s is not None and now_s - since_s > QUARANTINE_PATIENCE_S:
             return "too many blocks are quarantined for workers that have vanished"
         return None
+
+    def _others(self, frontend: Peer, own_rooms: int) -> Others:
+        rooms = len(self._owners) - own_rooms
+        prompts = self.scheduler.prompts() if rooms else ()
+        tokens = sum(each.backlog for each in prompts if self._owners[each.order.room] != frontend)
+        return Others(rooms, tokens, self._news.take(frontend))
 
     def _waiting(self) -> int:
         return len(self.scheduler.waiting) + self._role.waiting()
@@ -240,8 +254,10 @@ class WorkerCore:
                 room, Failure(room, "declined", f"worker {other.id} is gone", other.id)
             )
         else:
-            self.scheduler.work.rooms += 1
             self._role.submit(order, now_s)
+            if room in self._owners:
+                self.scheduler.work.rooms += 1
+                self._news.add(frontend, order)
 
     def _abort(self, abort: Abort) -> None:
         if abort.room not in self._owners:
@@ -269,8 +285,6 @@ def _problem_with(order: Submit, info: WorkerInfo) -> str | None:
         return "a sampling parameter is not finite"
     if len(set(order.choices)) != len(order.choices):
         return "a choice is named twice"
-    if order.prefill is None and len(order.choices) > 1:
-        return "only a handoff can fork a prompt"
     if order.prefill and order.decode and to_come <= 1:
         return "nothing would be left to do after the handoff"
     if not fits(info, known, to_come, len(order.choices)):

@@ -14,7 +14,7 @@ from starlette.routing import Route
 
 from kvrelay.engine.core import WorkerCore
 from kvrelay.engine.observer import Observer
-from kvrelay.protocol.messages import Load, Work, WorkerState
+from kvrelay.protocol.messages import Load, Work, WorkerState, takes_work
 from kvrelay.runtime.metrics import counters, gauges, histogram, histograms, new_registry
 from kvrelay.transport.channel import Channel
 
@@ -83,7 +83,7 @@ def probe_app(core: WorkerCore, channel: Channel, observer: Observer) -> Starlet
         return JSONResponse({"state": core.state}, 503 if core.state == "stuck" else 200)
 
     async def ready(request: Request) -> Response:
-        return JSONResponse({"state": core.state}, 200 if core.state in ("ready", "full") else 503)
+        return JSONResponse({"state": core.state}, 200 if takes_work(core.state) else 503)
 
     async def metrics(request: Request) -> Response:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)

@@ -45,7 +45,8 @@ class Parts:
 class Role(Protocol):
     """A pure policy on top of the engine. Every room that it takes ends in `Parts.close`."""
 
-    def submit(self, order: Submit, now_s: float) -> None: ...
+    def submit(self, order: Submit, now_s: float) -> None:
+        """Take a room, or close it as declined."""
 
     def end(self, room: int, failure: Failure | None = None) -> None:
         """Give up an open room, in whatever state it is."""

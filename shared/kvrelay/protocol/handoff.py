@@ -17,6 +17,8 @@ REPEAT_S = 0.5
 
 PEER_SHARE = 0.25
 """The share of a pool that may hang on one peer, unless a single room needs more."""
+OVERTAKING_SHARE = 1 / 16
+"""What may always hang beside a peer's largest room, so that short prompts can pass a long one."""
 
 
 class State(Enum):

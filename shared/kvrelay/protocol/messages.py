@@ -14,6 +14,11 @@ ROLES: tuple[RoleName, ...] = ("prefill", "decode")
 WorkerState = Literal["ready", "full", "draining", "stuck"]
 
 
+def takes_work(state: str) -> bool:
+    """Whether a worker counts as part of its pool. A full one takes more as its queue shortens."""
+    return state in ("ready", "full")
+
+
 class Peer(Struct, frozen=True, array_like=True, cache_hash=True):
     """One start of one process. A restart at the same address is another peer."""
 
@@ -32,6 +37,16 @@ class _Tagged(Struct, frozen=True, array_like=True, tag=True):
 class Ping(_Tagged, frozen=True):
     sent_s: float
     """By the frontend's clock. The status echoes it, which tells how fresh that status is."""
+    routes: bool = False
+    """The sender places rooms, and so wants to hear of the other frontends'."""
+
+
+class Shortcut(Struct, frozen=True, array_like=True):
+    """The terms on which decode computes a prompt that prefill could. Else it declines the room."""
+
+    most_uncached: Count
+    at_once: bool
+    """The whole prompt must also fit into the next step."""
 
 
 class Submit(_Tagged, frozen=True):
@@ -54,6 +69,7 @@ class Submit(_Tagged, frozen=True):
     """A W3C traceparent, if the request is traced."""
     retry: bool = False
     """It has waited its turn before, and now goes ahead of new rooms."""
+    shortcut: Shortcut | None = None
 
 
 class Abort(_Tagged, frozen=True):
@@ -163,6 +179,18 @@ class Load(Struct, frozen=True):
     links: tuple[Link, ...] = ()
     max_running: int = 0
     """The most sequences that it runs at once."""
+    step_prompt_tokens: int = 0
+    """The most prompt tokens that a step carries beside streams."""
+
+
+class Others(Struct, frozen=True):
+    """What other frontends have asked of a worker."""
+
+    rooms: int = 0
+    prompt_tokens: int = 0
+    """Still to be computed."""
+    prefixes: tuple[tuple[int, ...], ...] = ()
+    """The marks of their prompts since the last heartbeat: see scheduling/prefix.py."""
 
 
 class Status(_Tagged, frozen=True):
@@ -173,6 +201,7 @@ class Status(_Tagged, frozen=True):
     state: WorkerState
     load: Load
     rooms: tuple[Room, ...]
+    others: Others = Others()
 
 
 # Between workers: see handoff.py.

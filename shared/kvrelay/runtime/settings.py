@@ -73,6 +73,8 @@ class FrontendSettings(ServiceSettings):
     """A key for the routes that list or change the cluster."""
     worker_address: Several = []
     """A worker's control address (tcp://host:port), for a cluster without Redis."""
+    disaggregate: Literal["auto", "always", "never"] = "auto"
+    """Whether prompts go through prefill. auto skips it for short ones, and while it is empty."""
     max_attempts: int = Field(3, ge=1)
     """How many times in a row a sub-request may be tried without progress."""
     max_pending: int = Field(2048, ge=1)
@@ -122,6 +124,8 @@ class EngineSettings(ServiceSettings):
     """The most sequences that a worker runs at once. Default: 64, or 512 on a GPU."""
     max_num_batched_tokens: int = Field(default_factory=_by_device(256, 8192), ge=1)
     """The most tokens in one step; longer prompts go in chunks. Default: 256, or 8192 on a GPU."""
+    decode_prompt_tokens: int = Field(default_factory=_by_device(32, 512), ge=1)
+    """The most prompt tokens in a decode step that has streams. Default: 32, or 512 on a GPU."""
     max_waiting: int = Field(2048, ge=1)
     """The most sub-requests that wait on one worker."""
     step_timeout_s: float = Field(120, gt=0)
@@ -140,8 +144,8 @@ class WorkerSettings(EngineSettings):
 
 
 class UpSettings(FrontendSettings, EngineSettings):
-    prefill: int = Field(1, ge=1)
-    """How many prefill workers to run."""
+    prefill: int = Field(1, ge=0)
+    """How many prefill workers to run. With 0, decode workers compute the prompts."""
     decode: int = Field(1, ge=1)
     """How many decode workers to run."""
     prefill_tensor_parallel_size: int | None = Field(None, ge=1)

@@ -1,24 +1,36 @@
 """Continuous batching over a paged pool: which tokens go into the next step.
 
-Older sequences come first. One that needs a block when none is free preempts the youngest, which
-is later recomputed. So the oldest always advances, and a full pool cannot deadlock. A sequence
-gets blocks for all its known tokens on admission, so one that only prefills is never preempted.
+Streams come first, and prompts share the rest of a step in the order of their turns. A prompt's
+turn is the count of prompt tokens that had been taken when it came, plus a multiple of its own. So
+a short one overtakes a long one, equal ones keep their order, and since the count only grows, none
+is overtaken for ever.
+
+A sequence that needs a block when none is free preempts the youngest, which is later recomputed.
+So the oldest always advances, and a full pool cannot deadlock. A sequence gets blocks for all its
+known tokens on admission, so one that only prefills is never preempted.
 
 Two steps can be in flight, so that the device never waits for the host. The second is planned
 before the first one's tokens are known. If one of those ends its sequence, the second step's row
 is wasted: its result is dropped, and its KV is never published.
 """
 
+from bisect import insort
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
+from operator import attrgetter
 
 from kvrelay.protocol.messages import Work
 from kvrelay.scheduling.pool import BlockPool
 from kvrelay.scheduling.sequence import Sequence
-from kvrelay.scheduling.sizing import blocks_for
+from kvrelay.scheduling.sizing import blocks_for, blocks_to_fork
 from kvrelay.scheduling.step import Chunk, ChunkResult, Step
+
+PATIENCE = 2
+"""A prompt can be overtaken until the worker has taken this many times its uncached tokens."""
+_PREEMPTED, _RETRY, _NEW = range(3)
+_turn = attrgetter("turn")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +38,7 @@ class Limits:
     max_seqs: int
     max_step_tokens: int
     max_prompt_tokens: int
-    """The part of a step that prompts may take. It bounds the pause that they cause streams."""
+    """The part of a step that prompts may take beside streams. It bounds the streams' pause."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,12 +51,21 @@ class _Flight:
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, block_size: int, limits: Limits) -> None:
+    def __init__(
+        self, pool: BlockPool, block_size: int, limits: Limits, *, prompts_ahead: bool = False
+    ) -> None:
+        """With `prompts_ahead`, a step of prompts alone may also be planned behind another."""
         self.pool = pool
         self.block_size = block_size
         self._limits = limits
         self.max_seqs = min(limits.max_seqs, limits.max_step_tokens)
+        self.max_prompt_tokens = min(limits.max_prompt_tokens, limits.max_step_tokens)
+        self._prompts_ahead = prompts_ahead
+        self._prompt_tokens_taken = 0
+        self.streams_due = False
+        """Streams are about to join, and must not find a long step in their way."""
         self.waiting: deque[Sequence] = deque()
+        """By turn."""
         self.running: dict[Sequence, None] = {}
         """Oldest first."""
         self.preemptions = 0
@@ -65,12 +86,20 @@ class Scheduler:
     def queued_tokens(self) -> int:
         return sum(each.remaining for each in (*self.waiting, *self.running) if each.remaining > 1)
 
+    def prompts(self) -> Iterator[Sequence]:
+        """The sequences, waiting or running, that have more to compute than one new token."""
+        running = (each for each in self.running if each.remaining > 1 or not each.opened)
+        return chain(running, self.waiting)
+
+    def cached_tokens(self, sequence: Sequence) -> int:
+        """What a sequence would reuse if it were admitted now."""
+        return len(self._hits(sequence, sequence.reusable_tokens)) * self.block_size
+
     def add(self, sequence: Sequence) -> None:
-        place = len(self.waiting)
-        if sequence.order.retry:
-            newer = (i for i, s in enumerate(self.waiting) if not (s.opened or s.order.retry))
-            place = next(newer, place)
-        self.waiting.insert(place, sequence)
+        sequence.cached_tokens = self.cached_tokens(sequence)
+        due = self._prompt_tokens_taken + PATIENCE * sequence.backlog
+        sequence.turn = _RETRY if sequence.order.retry else _NEW, due
+        insort(self.waiting, sequence, key=_turn)
 
     def park(self, sequence: Sequence) -> None:
         """Stop running a sequence, which keeps its blocks."""
@@ -90,8 +119,7 @@ class Scheduler:
 
     def reserve(self, sequence: Sequence, count: int, reusable_tokens: int, spare: int) -> bool:
         """Give a sequence `count` blocks, cached ones first, if that leaves `spare` free."""
-        reusable = reusable_tokens // self.block_size
-        hits = self.pool.match(sequence.block_keys(reusable, self.block_size)[:reusable])
+        hits = self._hits(sequence, reusable_tokens)
         shared = sum(self.pool.references[block] > 0 for block in hits)
         if count - shared + spare > self.pool.free:
             return False
@@ -102,7 +130,7 @@ class Scheduler:
         return True
 
     def fork(self, parent: Sequence, first_tokens: dict[int, int]) -> list[Sequence]:
-        """Run each choice on from a prompt whose KV has arrived, and remove the parent.
+        """Run each choice on from a prompt whose KV is complete, and remove the parent.
 
         The parent holds `blocks_to_fork` blocks, of which the first unshared one has the
         prompt's tail.
@@ -133,7 +161,7 @@ class Scheduler:
         preempted = False
         if not self._flights:
             preempted = self._grow()
-        elif len(self._flights) > 1 or not self._grow_ahead():
+        elif len(self._flights) > 1 or not (self._grow_ahead() or self._fills_a_step_ahead()):
             return None, []
         plan: dict[Sequence, Chunk] = {}
         prompts, in_flight = [], self._flights[0].index_of if self._flights else {}
@@ -145,17 +173,7 @@ class Scheduler:
                 plan[sequence] = sequence.plan(1)
             elif sequence.goes_on:
                 plan[sequence] = sequence.plan_ahead(in_flight[sequence])
-        budget = min(self._limits.max_prompt_tokens, self._limits.max_step_tokens - len(plan))
-        for sequence in prompts:
-            if budget > 0:
-                plan[sequence] = sequence.plan(budget)
-                budget -= len(plan[sequence].tokens)
-        admitted = []
-        # Admitting no sooner than a step has room lets a prompt reuse the one before it.
-        while budget > 0 and not preempted and (newcomer := self._admit()):
-            plan[newcomer] = newcomer.plan(budget)
-            budget -= len(plan[newcomer].tokens)
-            admitted.append(newcomer)
+        admitted = self._plan_prompts(plan, prompts, admitting=not preempted)
         if not plan and not self._copies:
             return None, admitted
         step = Step(tuple(plan.values()), tuple(self._copies))
@@ -194,6 +212,33 @@ class Scheduler:
     def _active(self) -> Iterator[Sequence]:
         return islice(self.running, self.max_seqs)
 
+    def _hits(self, sequence: Sequence, reusable_tokens: int) -> list[int]:
+        reusable = reusable_tokens // self.block_size
+        return self.pool.match(sequence.block_keys(reusable, self.block_size)[:reusable])
+
+    def _plan_prompts(
+        self, plan: dict[Sequence, Chunk], begun: list[Sequence], *, admitting: bool
+    ) -> list[Sequence]:
+        """Fill a step with prompts, begun or waiting, by turn. Return those that this admits."""
+        budget = self._limits.max_step_tokens - len(plan)
+        if plan or self.streams_due:
+            budget = min(budget, self.max_prompt_tokens)
+        begun.sort(key=_turn)
+        queue, admitted = deque(begun), []
+        while budget > 0 and (queue or (admitting and self.waiting)):
+            # Admitting no sooner than a step has room lets a prompt reuse the one before it.
+            if admitting and self.waiting and (not queue or self.waiting[0].turn < queue[0].turn):
+                if (sequence := self._admit()) is None:
+                    admitting = False  # Begun prompts go on, as their end is what frees blocks.
+                    continue
+                admitted.append(sequence)
+            else:
+                sequence = queue.popleft()
+            chunk = plan[sequence] = sequence.plan(budget)
+            budget -= len(chunk.tokens)
+            self._prompt_tokens_taken += len(chunk.tokens)
+        return admitted
+
     def _grow(self) -> bool:
         """Find a block for each sequence that has filled its last. Say if any was preempted."""
         before = self.preemptions
@@ -207,15 +252,15 @@ class Scheduler:
                 else:
                     youngest = next(reversed(self.running))
                     self.remove(youngest)
-                    self.waiting.appendleft(youngest)
                     self.preemptions += 1
+                    youngest.turn = _PREEMPTED, -self.preemptions
+                    self.waiting.appendleft(youngest)
         return self.preemptions > before and bool(self.running)
 
     def _grow_ahead(self) -> bool:
         """Find blocks for a step behind the one in flight. False if that step should wait.
 
-        It waits if it would need a preemption, or has no stream: prompts batch better if they
-        are planned late, and find more in the cache.
+        It waits if it would need a preemption, or has no stream.
         """
         if not any(sequence.goes_on for sequence in self._active()):
             return False
@@ -232,15 +277,35 @@ class Scheduler:
             sequence.blocks += self.pool.allocate(1)
         return True
 
+    def _fills_a_step_ahead(self) -> bool:
+        """Prompts that fill only part of a step batch better if they are planned late."""
+        if not self._prompts_ahead:
+            return False
+        totals = accumulate(sequence.backlog for sequence in self.prompts())
+        return any(total >= self._limits.max_step_tokens for total in totals)
+
+    def _gains_by_waiting(self, sequence: Sequence) -> bool:
+        """Whether the step in flight completes the first block that the cache lacks for it."""
+        size, index = self.block_size, len(self._hits(sequence, sequence.reusable_tokens))
+        return index < sequence.reusable_tokens // size and any(
+            other.computed // size <= index < min(other.planned, len(other.tokens)) // size
+            and other.block_keys(index + 1, size)[index] == sequence.keys[index]
+            for other in self._flights[0].index_of
+        )
+
     def _admit(self) -> Sequence | None:
-        if not self.waiting or len(self.running) >= self.max_seqs:
-            return None
         sequence = self.waiting[0]
-        length = len(sequence.tokens)
-        # The last token is always computed, for its logits; for scores, every token is.
-        reusable = 0 if sequence.scoring else length - 1
+        length, seats = len(sequence.tokens), len(sequence.choices) if sequence.forks else 1
+        if self.running and len(self.running) + seats > self.max_seqs:
+            return None
+        if self._prompts_ahead and self._flights and self._gains_by_waiting(sequence):
+            return None
+        if sequence.forks:
+            count = blocks_to_fork(length, seats, self.block_size)
+        else:
+            count = blocks_for(length, self.block_size)
         growing = sum(other.opened for other in self.running)
-        if not self.reserve(sequence, blocks_for(length, self.block_size), reusable, growing):
+        if not self.reserve(sequence, count, sequence.reusable_tokens, growing):
             self._refused = sequence
             return None
         self.running[self.waiting.popleft()] = None

@@ -11,9 +11,13 @@ _STAND_IN = (0,)
 class Sequence:
     """A room's prompt, shared by its choices, or one choice as it is generated."""
 
-    def __init__(self, order: Submit, choices: tuple[int, ...]) -> None:
+    def __init__(self, order: Submit, choices: tuple[int, ...], *, forks: bool = False) -> None:
         self.order = order
         self.choices = choices
+        self.forks = forks
+        """Its choices will go on from it on this worker, and each needs a block for that."""
+        self.turn = (0, 0)
+        """Its place among prompts, which the scheduler sets. The lowest goes first."""
         self.tokens = [*order.prompt, *order.generated]
         self.position = len(order.generated)
         """Of the next token in the answer."""
@@ -27,6 +31,7 @@ class Sequence:
         self.published = 0
         """Leading blocks that the prefix cache has been told about."""
         self.cached_tokens = 0
+        """While it waits, what the cache had on its arrival."""
         self.keys: list[bytes] = []
         self.opened = False
         """Whether the prompt has given its first tokens."""
@@ -35,6 +40,16 @@ class Sequence:
     @property
     def remaining(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def backlog(self) -> int:
+        """The tokens of its prompt that no step has taken yet, and that are not cached."""
+        return len(self.tokens) - (self.planned if self.blocks else self.cached_tokens)
+
+    @property
+    def reusable_tokens(self) -> int:
+        """The last token is always computed, for its logits; for scores, every token is."""
+        return 0 if self.scoring else len(self.tokens) - 1
 
     @property
     def goes_on(self) -> bool:

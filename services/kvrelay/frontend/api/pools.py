@@ -11,7 +11,7 @@ from kvrelay.frontend.api.body import BodyReader
 from kvrelay.frontend.api.responses import invalid, json_response
 from kvrelay.frontend.cluster import Cluster
 from kvrelay.frontend.errors import ApiError
-from kvrelay.protocol.messages import ROLES
+from kvrelay.protocol.messages import ROLES, takes_work
 from kvrelay.state.pools import ORDER_TTL_S, Board, FolderBoard, Order, RedisBoard, Report, Sizes
 from kvrelay.state.store import Store, StoreError
 
@@ -51,9 +51,10 @@ def _sizes(fields: dict[str, Any]) -> Sizes:
     for name, size in fields.items():
         if name not in ROLES:
             raise invalid(name[:100], "not a pool: the pools are prefill and decode")
-        if size is not None and (type(size) is not int or size < 1):
-            raise invalid(name, "must be a whole number of workers, at least 1")
-    sizes = {role: fields[role] for role in ROLES if fields.get(role)}
+        least = 0 if name == "prefill" else 1
+        if size is not None and (type(size) is not int or size < least):
+            raise invalid(name, f"must be a whole number of workers, at least {least}")
+    sizes = {role: fields[role] for role in ROLES if fields.get(role) is not None}
     if not sizes:
         raise ApiError(400, "Give a size for prefill, for decode, or for both.")
     return sizes
@@ -82,7 +83,7 @@ def _view(cluster: Cluster, report: Report | None) -> dict[str, Any]:
         states = [worker["state"] for worker in workers if worker["role"] == role]
         pool = report.pools[role] if report else None
         pools[role] = {
-            "ready": states.count("ready") + states.count("full"),
+            "ready": sum(map(takes_work, states)),
             "draining": states.count("draining"),
             **{name: getattr(pool, name, None) for name in ("desired", "min", "max", "reason")},
         }
