@@ -24,5 +24,6 @@ def run_bench(settings: BenchSettings, default_url: str) -> int:
     targets = [Target(label, url, settings) for label, url in zip(labels, urls, strict=True)]
     outputs = Outputs(settings.output, settings.plot)
     results = Results.of_files(settings.load)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     return run_session(targets, results, outputs, as_json=settings.format == "json")
