@@ -2,15 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
+# Pip would do this on one core, and like pip it passes over files that are not for this Python.
+# With LAZY_BYTECODE=1 the first import does it instead, which needs a writable .venv.
+COMPILE_BYTECODE := $(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
+
 .PHONY: install run test lint format chaos gpu-check image clean
 
 install: $(INSTALLED)
 	@scripts/provide-redis.sh .venv
 
-$(INSTALLED): pyproject.toml constraints.txt $(wildcard kernels/csrc/*)
+$(INSTALLED): pyproject.toml constraints.txt $(shell find kernels/csrc)
 	@scripts/check-tools.sh "$(PYTHON)" "$(CXX)"
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,gpu]'
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[dev,gpu]'
+	$(if $(LAZY_BYTECODE),,$(COMPILE_BYTECODE))
 	@touch $@
 
 # For example: make run ARGS="--decode 2 --port 9000"
@@ -18,9 +23,10 @@ run: install
 	exec $(BIN)/kvrelay up $(ARGS)
 
 # For example: make test ARGS="tests/core -k codec"
+TEST_PROCESSES ?= 2
 test: install
 	@scripts/provide-tools.sh .venv
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
