@@ -8,25 +8,16 @@ import sys
 import pytest
 import torch
 
+from benchmarks.gpu_check.rig import LLAMA_3_8B
 from kvrelay.models.config import read_config
 from kvrelay.models.weights import DummyWeights
 from tests.models.driving import generate, random_tokens, start
 
-LLAMA_8B = {
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-}
 NARROW = {"vocab_size": 320, "hidden_size": 128, "intermediate_size": 448, "head_dim": 16}
 
 
 def config_only(folder, **changes):
-    (folder / "config.json").write_text(json.dumps(LLAMA_8B | changes))
+    (folder / "config.json").write_text(json.dumps(LLAMA_3_8B | changes))
     return folder
 
 
