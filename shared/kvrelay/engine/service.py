@@ -19,6 +19,7 @@ from kvrelay.engine.role import Parts, Role
 from kvrelay.protocol.messages import RoleName
 from kvrelay.runtime.clock import HEARTBEAT_S
 from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.garbage import uncollected
 from kvrelay.runtime.http import HttpServer, listen
 from kvrelay.runtime.process import begin, leave, resolve, stop_signal
 from kvrelay.runtime.settings import WorkerSettings
@@ -50,7 +51,8 @@ def serve_worker(
     async def serve() -> None:
         store = await Store.connect(settings.redis_url) if settings.redis_url else None
         # Importing torch takes seconds, so it comes after every check that can fail without it.
-        from kvrelay.engine.worker import Worker
+        with uncollected():
+            from kvrelay.engine.worker import Worker
 
         worker = Worker(own_id, role_name, role, settings, advertise_host, max_prompt_tokens)
         # The compute thread takes the GIL back after every kernel, and should not wait long.

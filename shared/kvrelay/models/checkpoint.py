@@ -2,9 +2,9 @@
 
 import hashlib
 from pathlib import Path
+from typing import Any
 
 import msgspec
-from huggingface_hub import errors, snapshot_download
 
 from kvrelay.runtime.errors import StartupError
 
@@ -67,6 +67,14 @@ def tokenizer_digest(folder: Path) -> str:
         raise StartupError(f"cannot read {file}: {error.strerror}") from error
 
 
+def snapshot_download(model: str, **options: Any) -> str:
+    # The hub's client takes a third of a second to import, and a local folder does not need it.
+    import huggingface_hub
+
+    folder: str = huggingface_hub.snapshot_download(model, **options)
+    return folder
+
+
 def _local_folder(model: str) -> Path | None:
     """None means that `model` is a name on the hub."""
     try:
@@ -121,6 +129,8 @@ def _download(model: str, revision: str | None, names: list[str]) -> Path:
 
 
 def _explain(model: str, revision: str | None, error: BaseException) -> str:
+    from huggingface_hub import errors
+
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ is not None:
         error = error.__cause__
     match error:

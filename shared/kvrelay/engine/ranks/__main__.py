@@ -5,6 +5,8 @@ import os
 import signal
 import sys
 
+from kvrelay.runtime.garbage import uncollected
+
 _PR_SET_PDEATHSIG = 1
 
 
@@ -18,8 +20,9 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
     # Only now, as importing torch takes seconds.
-    from kvrelay.engine.ranks.follower import Follower
-    from kvrelay.engine.ranks.wire import Wire
+    with uncollected():
+        from kvrelay.engine.ranks.follower import Follower
+        from kvrelay.engine.ranks.wire import Wire
 
     Follower(Wire(control), Wire(steps), store).run()
 
