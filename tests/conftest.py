@@ -1,3 +1,4 @@
+import gc
 import os
 
 from hypothesis import settings
@@ -17,6 +18,12 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: order.get(item.path.parent.name, len(order)))
 
 
+def pytest_collection_finish():
+    # Or else every full collection would go through all of torch and transformers.
+    gc.freeze()
+
+
 def pytest_configure(config):
+    gc.set_threshold(50_000)
     # The interpreter computes in numpy, which remarks on the infinities that kernels rely on.
     config.addinivalue_line("filterwarnings", "ignore::RuntimeWarning:triton.runtime.interpreter")

@@ -4,10 +4,10 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import httpx
 import pytest
 
 from tests.cluster.test_scaling import kvrelay
+from tests.support.http import get
 from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
@@ -74,14 +74,14 @@ def test_scale_goes_through_the_operator_which_undoes_nothing(cluster, api, star
 
     api.replicas["d"] = 0  # As `kubectl scale` would.
     wait_until(lambda: desired() == [1, 0], "the operator to see the new size")
-    metrics = httpx.get(f"http://127.0.0.1:{operator.port}/metrics", trust_env=False).text
+    metrics = get(f"http://127.0.0.1:{operator.port}/metrics").text
     assert 'kvrelay_operator_resizes_total{pool="decode"} 1.0' in metrics
 
     del api.replicas["p"]
     broken = frontend.http.put("/pools", json={"prefill": 2})
     assert broken.status_code == 409 and "llm/p" in broken.json()["error"]["message"]
     ready = f"http://127.0.0.1:{operator.port}/ready"
-    wait_until(lambda: httpx.get(ready, trust_env=False).status_code == 503, "it to be unready")
+    wait_until(lambda: get(ready).status_code == 503, "it to be unready")
 
     operator.process.terminate()
     assert operator.process.wait(60) == 0

@@ -12,6 +12,7 @@ import psutil
 
 from kvrelay.cli.private_redis import find_redis_server
 from tests.deploy.tools import ROOT, attempt, tool, unavailable
+from tests.support.http import get
 from tests.support.namespaces import Network
 from tests.support.ports import free_port
 from tests.support.waiting import wait_until
@@ -65,7 +66,7 @@ class Running:
     def wait_for_probe(self, path):
         def passes():
             with contextlib.suppress(httpx.TransportError):
-                return httpx.get(self.url + path, timeout=1, trust_env=False).status_code == 200
+                return get(self.url + path, timeout=1).status_code == 200
 
         self.wait_for(passes, path)
 

@@ -15,6 +15,7 @@ from kvrelay.state.store import Store
 from tests.cluster.requests import ANY, ENDLESS, prompt
 from tests.observability import scenes
 from tests.observability.files import ALERTS, PANEL_QUERIES, ROOT
+from tests.support.http import get
 from tests.support.streams import Stream
 from tests.support.waiting import wait_until
 
@@ -28,7 +29,7 @@ def scrape(live):
     }
     families = []
     for component, url in urls.items():
-        text = httpx.get(f"{url}/metrics", trust_env=False, timeout=60).raise_for_status().text
+        text = get(f"{url}/metrics", timeout=60).raise_for_status().text
         for family in text_string_to_metric_families(text):
             for sample in family.samples:
                 sample.labels["component"] = component

@@ -1,6 +1,7 @@
 """Real kvrelay processes on loopback, and a client's view of them."""
 
 import contextlib
+import functools
 import os
 import re
 import signal
@@ -14,6 +15,7 @@ import openai
 import psutil
 
 from kvrelay.runtime.clock import HEARTBEAT_S
+from tests.support.http import NO_TLS, get
 from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
@@ -74,7 +76,7 @@ class Service:
 
     def metric(self, name):
         """Of a worker. See `Endpoint.metric`."""
-        return _metric(httpx.get(f"{self.probe_url}/metrics", trust_env=False), name)
+        return _metric(get(f"{self.probe_url}/metrics"), name)
 
     def send(self, number):
         self.process.send_signal(number)
@@ -92,9 +94,13 @@ class Endpoint:
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self.http = httpx.Client(
-            base_url=self.url, headers=headers, timeout=120, limits=limits, trust_env=False
+            base_url=self.url, headers=headers, timeout=120, limits=limits, **NO_TLS
         )
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "-", max_retries=0)
+        self._key = key
+
+    @functools.cached_property
+    def openai(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self._key or "-", max_retries=0)
 
     def workers(self, role=None):
         try:
