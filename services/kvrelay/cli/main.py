@@ -14,6 +14,7 @@ from kvrelay.cli.options import command
 from kvrelay.cli.settings import LocalSettings
 from kvrelay.operator.settings import OperatorSettings
 from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.garbage import uncollected
 from kvrelay.runtime.settings import FrontendSettings, WorkerSettings
 
 app = typer.Typer(
@@ -56,7 +57,8 @@ def up(settings: LocalSettings) -> None:
 
 def frontend(settings: FrontendSettings) -> None:
     """Run one frontend, which serves the API and finds workers through Redis."""
-    from kvrelay.frontend.service import serve
+    with uncollected():
+        from kvrelay.frontend.service import serve
 
     serve(settings)
 
@@ -80,7 +82,8 @@ def operator(settings: OperatorSettings) -> None:
 
     It takes its credentials from its pod, or from KUBECONFIG.
     """
-    from kvrelay.operator.service import serve
+    with uncollected():
+        from kvrelay.operator.service import serve
 
     serve(settings)
 
