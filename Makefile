@@ -23,10 +23,9 @@ run: install
 	exec $(BIN)/kvrelay up $(ARGS)
 
 # For example: make test ARGS="tests/core -k codec"
-TEST_PROCESSES ?= 2
 test: install
 	@scripts/provide-tools.sh .venv
-	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,7 +1,9 @@
 import gc
 import os
 
+import pytest
 from hypothesis import settings
+from xdist.scheduler import LoadFileScheduling
 
 # Triton's kernels run on the CPU in tests. It reads this as it is imported, which torch may do.
 os.environ["TRITON_INTERPRET"] = "1"
@@ -9,13 +11,36 @@ os.environ["TRITON_INTERPRET"] = "1"
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 
-_SLOWEST_FOLDERS = ("ranks", "cluster", "deploy", "kernels", "observability")
+# Slow folders are at the ends, so that quick ones are left for last and all workers end together.
+_WAITING_FOLDERS = ("ranks", "cluster", "deploy", "observability")
+_COMPUTING_FOLDERS = ("grammar", "simulation", "models", "kernels")
+
+
+class _FromBothEnds(LoadFileScheduling):
+    """One worker takes its files from the back of the queue, and the others from the front.
+
+    So the tests that only compute run in the pauses of those that wait for services.
+    """
+
+    def _assign_work_unit(self, node):
+        if node.gateway.id == "gw0":
+            self.workqueue.move_to_end(next(reversed(self.workqueue)), last=False)
+        super()._assign_work_unit(node)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    return _FromBothEnds(config, log) if config.getvalue("dist") == "loadfile" else None
 
 
 def pytest_collection_modifyitems(items):
-    """The slow files go first, so that the processes which share them finish together."""
-    order = {folder: place for place, folder in enumerate(_SLOWEST_FOLDERS)}
-    items.sort(key=lambda item: order.get(item.path.parent.name, len(order)))
+    order = [*_WAITING_FOLDERS, None, *_COMPUTING_FOLDERS]
+
+    def place(item):
+        folder = item.path.parent.name
+        return order.index(folder if folder in order else None)
+
+    items.sort(key=place)
 
 
 def pytest_collection_finish():

@@ -1,7 +1,7 @@
 """Ports for services that a test is about to start.
 
 A port that the kernel picks can be picked again before the service has bound it. These lie below
-the kernel's range, and each pytest worker has its own, as does a pytest without workers.
+the kernel's range, and each pytest worker has its own.
 """
 
 import contextlib
@@ -12,8 +12,7 @@ from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.http import listen
 
 _SPAN = 1000
-_WORKER = os.environ.get("PYTEST_XDIST_WORKER")
-_FIRST = 23000 + _SPAN * (int(_WORKER[2:]) % 9) if _WORKER else 22000
+_FIRST = 22000 + _SPAN * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 10)
 _turns = itertools.count(os.getpid())
 
 
