@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 
@@ -46,6 +47,7 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     # Or else every full collection would go through all of torch and transformers.
     gc.freeze()
+    atexit.register(gc.unfreeze)  # Or else Triton's bindings report leaks.
 
 
 def pytest_configure(config):
