@@ -315,7 +315,7 @@ class Dispatcher:
                 return
             if not room.choices:
                 self._complete(room)
-            elif room.decode:
+            elif stopped and room.decode:
                 for choice in stopped:
                     self._sends.append(Send(room.decode.info.peer, Abort(room.id, choice)))
 

@@ -189,13 +189,13 @@ class Room:
             # The first token comes from prefill, so only a later one shows that both workers cope.
             if due.position > len(self.generated):
                 self.losses = 0
-            stop = self.job.listener.on_token(subrequest.index, choice, due.token, due.finish)
+            stop = subrequest.job.listener.on_token(subrequest.index, choice, due.token, due.finish)
             if stop or due.finish:
                 self.choices.remove(choice)
                 subrequest.unfinished.remove(choice)
                 self._ahead = {key: late for key, late in self._ahead.items() if key[0] != choice}
                 stopped = [] if due.finish else [choice]
-            due = self._ahead.pop((choice, len(accepted)), None)
+            due = self._ahead.pop((choice, len(accepted)), None) if self._ahead else None
         if not self._ahead:
             self.gap_since_s = None
         return stopped
