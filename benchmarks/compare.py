@@ -29,6 +29,7 @@ from kvrelay.runtime.http import listen
 
 HOST = "127.0.0.1"
 START_S, STOP_S = 900, 15
+MOST_STARTS = 3
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -41,20 +42,23 @@ class Server(msgspec.Struct, forbid_unknown_fields=True, dict=True):
     needs: list[str] = []
     bench: dict[str, object] = {}
 
+    def __post_init__(self):
+        self.process, self.starts = None, 0
+
     @property
     def url(self):
         return f"http://{HOST}:{self.port}"
 
-    def start(self, folder, log):
+    def start(self):
+        self.starts += 1
         # Whatever held the port would be measured in this server's name.
         listen(HOST, self.port).close()
-        self.log = log
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}"
         self.process = subprocess.Popen(
             ["bash", "-c", self.command],
-            env=os.environ | {"PORT": str(self.port), "HERE": str(folder), "PATH": path},
+            env=os.environ | {"PORT": str(self.port), "HERE": str(self.folder), "PATH": path},
             stdin=subprocess.DEVNULL,
-            stdout=log,
+            stdout=self.log,
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
@@ -66,21 +70,36 @@ class Server(msgspec.Struct, forbid_unknown_fields=True, dict=True):
                 if httpx.get(self.url + self.ready, trust_env=False).is_success:
                     return
             time.sleep(0.25)
-        self.log.seek(0)
-        tail = self.log.read()[-2000:].decode(errors="replace")
-        raise StartupError(f"{self.label} did not become ready. Its output ends:\n{tail}")
+        self.kill()
+        raise StartupError(f"it did not become ready. {self.last_words()}")
 
-    def rest(self):
-        if self.pause:
-            self.send(signal.SIGSTOP)
+    def last_words(self):
+        self.log.seek(0)
+        return "Its output ends:\n" + self.log.read()[-2000:].decode(errors="replace")
 
     @contextlib.contextmanager
     def awake(self):
+        """Starts the server if it is not running, which is also the way back from a crash."""
+        if self.process and self.process.poll() is not None:
+            self.kill()
+            print(f"{self.label} has exited. {self.last_words()}", file=sys.stderr)
+        if self.process is None:
+            if self.starts == MOST_STARTS:
+                raise StartupError(f"it has been started {MOST_STARTS} times already")
+            self.start()
+            self.wait_until_ready()
+            print(f"{self.label} is ready", file=sys.stderr)
         self.send(signal.SIGCONT)
         try:
             yield
         finally:
-            self.rest()
+            if self.pause:
+                self.send(signal.SIGSTOP)
+
+    def kill(self):
+        self.send(signal.SIGKILL)
+        self.process.wait()
+        self.process = None
 
     def send(self, number):
         with contextlib.suppress(ProcessLookupError):
@@ -93,20 +112,15 @@ class Plan(msgspec.Struct, forbid_unknown_fields=True):
 
 
 @contextlib.contextmanager
-def running(servers, folder):
-    started = []
+def supervising(servers, folder):
+    """Each starts at its first use, so that no two compete for the cores while they load."""
     with contextlib.ExitStack() as logs:
+        for server in servers:
+            server.folder, server.log = folder, logs.enter_context(tempfile.TemporaryFile("a+b"))
         try:
-            for server in servers:
-                server.start(folder, logs.enter_context(tempfile.TemporaryFile("a+b")))
-                started.append(server)
-            for server in servers:
-                server.wait_until_ready()
-                server.rest()
-                print(f"{server.label} is ready", file=sys.stderr)
             yield
         finally:
-            stop(started)
+            stop([server for server in servers if server.process])
 
 
 def stop(servers):
@@ -119,8 +133,7 @@ def stop(servers):
     for server in servers:
         with contextlib.suppress(subprocess.TimeoutExpired):
             server.process.wait(max(0, deadline_s - time.monotonic()))
-        server.send(signal.SIGKILL)
-        server.process.wait()
+        server.kill()
 
 
 def read_plan(path, only):
@@ -177,8 +190,8 @@ def main():
     targets = [target(server, common, overrides) for server in servers]
     outputs = Outputs(options.output, options.plot)
     results = Results.of_files(options.load)
-    with running(servers, Path(options.servers).resolve().parent):
-        return run_session(targets, results, outputs)
+    with supervising(servers, Path(options.servers).resolve().parent):
+        return run_session(targets, results, outputs, leave_out=True)
 
 
 if __name__ == "__main__":

@@ -7,12 +7,13 @@ import asyncio
 import contextlib
 import itertools
 import json
+import os
 import sys
 import threading
 
 from aiohttp import web
 
-REFUSED, ERROR_EVENT, CUT_OFF, SHORT, NO_USAGE, HANGS, GARBLED = range(901, 908)
+REFUSED, ERROR_EVENT, CUT_OFF, SHORT, NO_USAGE, HANGS, GARBLED, CRASHES = range(901, 909)
 TOKENS_PER_CHUNK = 3
 
 
@@ -56,6 +57,8 @@ class Mock:
             await asyncio.sleep(0.001)
             await reply.write(data[25:])
 
+        if tokens == CRASHES:
+            os._exit(1)
         if tokens == HANGS:
             await asyncio.Event().wait()
         for _ in range(0, tokens if tokens < REFUSED else 1, TOKENS_PER_CHUNK):

@@ -11,7 +11,7 @@ import psutil
 import pytest
 from typer.testing import CliRunner
 
-from kvrelay.bench import outputs, workloads
+from kvrelay.bench import outputs, session, workloads
 from kvrelay.bench.arrivals import open_loop
 from kvrelay.bench.client import connect
 from kvrelay.bench.goodput import run_trial
@@ -223,3 +223,37 @@ def test_compare_pauses_the_others_and_leaves_no_server_behind(tmp_path):
     assert process.returncode == 130
     assert all(map(has_ended, servers))
     assert [median["label"] for median in json.loads(saved.read_text())["medians"]] == ["a", "b"]
+
+
+def test_compare_outlasts_servers_that_do_not_start_or_that_crash(mock, tmp_path):
+    serve = f"python {faults.__file__} $PORT"
+    servers = {
+        "broken": (free_port(), "echo no such flag; exit 1", 4),
+        "taken": (mock.url.rpartition(":")[2], serve, 4),
+        "crashing": (free_port(), serve, faults.CRASHES),
+        "sound": (free_port(), serve, 4),
+    }
+    plan = "[bench]\nworkload = 'single,long'\nrequests = 1\n"
+    for label, (port, command, tokens) in servers.items():
+        plan += f"[[server]]\nlabel = '{label}'\nport = {port}\ncommand = '{command}'\n"
+        plan += f"ready = '/v1/models'\nbench.output_tokens = {tokens}\n"
+    (tmp_path / "plan.toml").write_text(plan)
+    command = [sys.executable, ROOT / "benchmarks/compare.py", tmp_path / "plan.toml"]
+    done = subprocess.run([*command, "--output", tmp_path / "out"], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert all(text in done.stderr for text in ("no such flag", "leaving out taken", "has exited"))
+    saved = json.loads((tmp_path / "out").read_text())["servers"]
+    failed = {each["label"]: [bool(run["errors"]) for run in each["runs"]] for each in saved}
+    assert failed == {"crashing": [True, False], "sound": [False, False]}
+    assert not mock.bodies
+
+
+def test_a_server_that_stops_answering_is_given_up(mock, monkeypatch):
+    def refuse_from_now_on(*_):
+        monkeypatch.setattr(session, "_WARM_UP_LENGTHS", (1, faults.REFUSED))
+
+    monkeypatch.setattr(outputs.Outputs, "save", refuse_from_now_on)
+    good, *bad = runs(url=mock.url, workload="single", output_tokens=12, repeats=4, status=1)
+    assert good["notes"][0].startswith("66.67% of the tokens had no chunk")
+    assert ["skipped" in cause for run in bad for cause in run["errors"]] == [False, False, True]
+    assert sum(body["max_tokens"] == faults.REFUSED for body in mock.bodies) == 2

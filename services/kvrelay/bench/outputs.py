@@ -14,7 +14,7 @@ class Outputs:
         if plot_path and Path(plot_path).suffix.lower() not in _PICTURES:
             raise StartupError(f"--plot must end in one of {', '.join(_PICTURES)}: {plot_path}")
         if plot_path and not find_spec("matplotlib"):
-            raise StartupError("--plot needs matplotlib: pip install 'kvrelay[plot]'")
+            raise StartupError("--plot needs matplotlib: pip install matplotlib")
         self._json = _writable(json_path) if json_path else None
         self._plot = _writable(plot_path) if plot_path else None
         if self._json and self._json == self._plot:

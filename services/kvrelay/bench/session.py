@@ -1,5 +1,6 @@
 """Takes servers through their measurements, and reports whatever was measured."""
 
+import asyncio
 import contextlib
 import sys
 from collections import Counter
@@ -15,11 +16,15 @@ from kvrelay.bench.progress import Bar
 from kvrelay.bench.prompts import Prompts
 from kvrelay.bench.results import Results, Run
 from kvrelay.bench.settings import MeasureSettings
+from kvrelay.bench.summary import chunkless_share
 from kvrelay.bench.table import print_tables
 from kvrelay.bench.workloads import Context, chosen_workloads
 from kvrelay.runtime.errors import StartupError
 
 _WARM_UP_LENGTHS = (64, 16)
+_WARM_UP_S = 60
+"""For a server that has answered before. One that hangs must not cost --timeout-s each time."""
+_MOST_FAILURES = 2
 _INTERRUPTED = 130
 
 
@@ -36,6 +41,8 @@ class Target:
         self.label, self.url, self.settings, self.awake = label, url, settings, awake
         self.workloads = chosen_workloads(settings)
         self.model = ""
+        self.failures = 0
+        """How many measurements in a row ended before the workload did."""
 
     def repeats(self, workload: str) -> int:
         if workload not in self.workloads:
@@ -57,12 +64,21 @@ def schedule(targets: Sequence[Target]) -> list[tuple[int, str, Target]]:
 
 
 def run_session(
-    targets: Sequence[Target], results: Results, outputs: Outputs, *, as_json: bool = False
+    targets: Sequence[Target],
+    results: Results,
+    outputs: Outputs,
+    *,
+    as_json: bool = False,
+    leave_out: bool = False,
 ) -> int:
-    """Adds to `results`. Returns the exit status: 1 if a request failed, and 130 after Ctrl-C."""
+    """Adds to `results`. Returns the exit status: 1 if anything failed, and 130 after Ctrl-C.
+
+    A server that fails its first request ends the session, or with `leave_out` only its own part.
+    """
     try:
-        runs = _measure_all(targets, results, outputs)
-        status = int(any(run.errors for run in runs))
+        usable = [target for target in targets if _is_usable(target, leave_out)]
+        runs = _measure_all(usable, results, outputs)
+        status = int(len(usable) < len(targets) or any(run.errors for run in runs))
     except KeyboardInterrupt:
         print("kvrelay: interrupted; keeping what was measured", file=sys.stderr)
         status = _INTERRUPTED
@@ -76,20 +92,28 @@ def run_session(
     return status
 
 
+def _is_usable(target: Target, leave_out: bool) -> bool:
+    try:
+        with target.awake():
+            uvloop.run(_check(target))
+    except StartupError as error:
+        if not leave_out:
+            raise
+        print(f"leaving out {target.label}: {error}", file=sys.stderr)
+        return False
+    return True
+
+
 def _measure_all(targets: Sequence[Target], results: Results, outputs: Outputs) -> list[Run]:
     steps, runs = schedule(targets), []
+    for target in targets:
+        results.server(target.label, target.url, target.model)
     with Bar(len(steps)) as bar:
-        for target in targets:
-            with target.awake():
-                uvloop.run(_check(target))
-            results.server(target.label, target.url, target.model)
         for repeat, name, target in steps:
             started = datetime.now(UTC).isoformat(timespec="milliseconds")
             run = Run(name, target.workloads[name].shape, started, interrupted=True)
             try:
-                with target.awake():
-                    uvloop.run(_measure(target, repeat, run, bar))
-                run.interrupted = False
+                _attempt(target, repeat, run, bar)
             finally:
                 if run.requests or run.trials:
                     results.server(target.label, target.url, target.model).runs.append(run)
@@ -97,6 +121,21 @@ def _measure_all(targets: Sequence[Target], results: Results, outputs: Outputs) 
             outputs.save(results)
             bar.end_measurement()
     return runs
+
+
+def _attempt(target: Target, repeat: int, run: Run, bar: Bar) -> None:
+    """Whatever goes wrong becomes an error of this run, so that the other servers go on."""
+    try:
+        if target.failures >= _MOST_FAILURES:
+            raise StartupError(f"skipped after {_MOST_FAILURES} failed measurements in a row")
+        with target.awake():
+            uvloop.run(_measure(target, repeat, run, bar))
+    except Exception as error:
+        target.failures += 1
+        run.requests += 1
+        run.errors[str(error) if isinstance(error, StartupError) else repr(error)] = 1
+    else:
+        target.failures, run.interrupted = 0, False
 
 
 async def _check(target: Target) -> None:
@@ -107,7 +146,11 @@ async def _check(target: Target) -> None:
         except StartupError as error:
             raise StartupError(f"{target.url}: {error}") from None
         if cause := await _warm_up(client, target.settings):
-            hint = "; prompts use ids below --vocab-size" if "vocab" in cause.lower() else ""
+            hint = ""
+            if "vocab" in cause.lower():
+                hint = "; prompts use ids below --vocab-size"
+            elif target.settings.model and "model" in cause.lower():
+                hint = f"; --model or KVRELAY_MODEL asks for {target.model!r}"
             raise StartupError(f"{target.url}: {cause}{hint}")
 
 
@@ -127,9 +170,12 @@ async def _measure(target: Target, repeat: int, run: Run, bar: Bar) -> None:
     async with connect(target.url, settings) as client:
         client.model, client.on_end = target.model, bar.end_request
         announce()
-        if cause := await _warm_up(client, settings):
-            run.requests, run.errors = 1, {cause: 1}
-            return
+        try:
+            cause = await asyncio.wait_for(_warm_up(client, settings), _WARM_UP_S)
+        except TimeoutError:
+            cause = f"the warm-up request had no answer within {_WARM_UP_S} s"
+        if cause:
+            raise StartupError(cause)
         try:
             await workload.measure(
                 Context(client, Prompts(settings.vocab_size, seed), run, announce)
@@ -137,3 +183,8 @@ async def _measure(target: Target, repeat: int, run: Run, bar: Bar) -> None:
         finally:
             run.requests = sum(stream.ended_s is not None for stream in client.streams)
             run.errors = dict(Counter(stream.error for stream in client.streams if stream.error))
+            if share := chunkless_share(client.streams):
+                run.notes.append(
+                    f"{share:.2%} of the tokens had no chunk of their own, so some gaps and pauses "
+                    "span several tokens"
+                )

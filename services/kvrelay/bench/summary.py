@@ -80,6 +80,12 @@ def cached_share(streams: Sequence[Stream]) -> float | None:
     return sum(stream.cached_tokens or 0 for stream in streams) / prompt_tokens
 
 
+def chunkless_share(streams: Sequence[Stream]) -> float:
+    """Of the tokens. A server may join tokens, or send nothing for an unfinished character."""
+    chunkless = sum(max(0, stream.output_tokens - len(stream.chunks_s)) for stream in streams)
+    return chunkless / max(1, sum(stream.output_tokens for stream in streams))
+
+
 def latencies(streams: Sequence[Stream]) -> Figures:
     figures = {"pause_p50_ms": pause_ms(streams)}
     for name, values in (("ttft", sorted(ttfts_ms(streams))), ("gap", sorted(gaps_ms(streams)))):

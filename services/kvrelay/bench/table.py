@@ -68,7 +68,7 @@ def _remarks(series: Series) -> Iterator[str]:
         if run.trials:
             yield "tried " + ", ".join(map(_trial_text, run.trials))
         yield from run.notes
-        if run.interrupted:
+        if run.interrupted and not run.errors:
             yield f"a run was interrupted after {run.requests} requests"
 
 
