@@ -128,6 +128,8 @@ def test_a_declined_shortcut_goes_through_prefill_at_once_and_is_no_retry():
     frontend.submit()
     frontend.report(DECODE, Failure(1, "declined", "not cached"))
     assert pairs(frontend) == [(None, DECODE), (PREFILL, DECODE)]
+    moves = [move.state for move in frontend.dispatcher.take_moves()]
+    assert moves == ["queued", "rerouted", "queued"]
     assert not frontend.retries() and not frontend.dispatcher.retries
 
 

@@ -49,7 +49,7 @@ class Client:
         if (move.room in self._open_rooms) == (move.state == "queued"):
             raise Violation(f"a room of request {self.id} became {move.state} out of turn")
         self._open_rooms.add(move.room)
-        if move.state in FINAL_STATES or move.state == "retried":
+        if move.state in FINAL_STATES or move.state in ("retried", "rerouted"):
             self._open_rooms.remove(move.room)
 
     def on_record(self, record):

@@ -188,7 +188,7 @@ class Frontend(Process):
             self.world.network.send(self, send.to, send.message)
         for move in self.core.take_moves():
             move.room.job.listener.on_move(move)
-            if move.state == "retried":
+            if move.state in ("retried", "rerouted"):
                 self.world.tally[f"rooms taken back from the path {move.room.route.path}"] += 1
         for job in self.core.take_changed():
             job.listener.on_record(job.record())

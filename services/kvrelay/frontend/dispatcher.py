@@ -373,19 +373,19 @@ class Dispatcher:
             self._fail(subrequest, ApiError(503, message, code="attempts_exhausted"))
             return
         self.retries["moved" if free else "lost"] += 1
-        self._succeed(room, reason, now_s, cost)
+        self._succeed(Move(room, "retried", reason), now_s, cost)
 
     def _reroute(self, room: Room, reason: str, now_s: float) -> None:
         """Take back a room that decode has not begun. Nothing has failed, so nobody is doubted."""
         if room.id in self._placed:
             self.paths["rerouted"] += 1
-            for successor in self._succeed(room, reason, now_s, cost=0):
+            for successor in self._succeed(Move(room, "rerouted", reason), now_s, cost=0):
                 self._place(successor, now_s)
 
-    def _succeed(self, room: Room, reason: str, now_s: float, cost: int) -> list[Room]:
+    def _succeed(self, move: Move, now_s: float, cost: int) -> list[Room]:
         """Close a room, and park new ones for its choices. None of them takes a shortcut."""
-        self._close(Move(room, "retried", reason))
-        subrequest, successors = room.subrequest, []
+        self._close(move)
+        room, subrequest, successors = move.room, move.room.subrequest, []
         groups = [[c] for c in sorted(room.choices)] if subrequest.opened else [[*room.choices]]
         for choices in groups:
             generated = tuple(subrequest.accepted[choices[0]])

@@ -206,5 +206,5 @@ class Move:
     """A room has been made (`queued`), has reached a stage, or has closed."""
 
     room: Room
-    state: State | Literal["retried"]
+    state: State | Literal["retried", "rerouted"]
     reason: str | None = None
