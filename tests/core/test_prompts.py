@@ -128,6 +128,17 @@ def test_decode_computes_a_prompt_once_for_all_of_its_choices(max_tokens):
     assert (core.open_rooms, load.blocks.held) == (0, 0)
 
 
+def test_grants_do_not_take_the_seats_that_a_prompt_with_many_choices_waits_for():
+    core = worker_core(DECODE, DecodeRole)
+    core.on_message(FRONTEND, local_order(1, (1, 2), max_tokens=50), 0.0)
+    finish(core, core.next_step(0.0))
+    every_seat = tuple(range(core.scheduler.max_seqs))
+    core.on_message(
+        FRONTEND, replace(local_order(2, (3, 4), max_tokens=5), choices=every_seat), 0.0
+    )
+    assert not offer(core, 3, 5)
+
+
 def objection(core, room, prompt):
     order = replace(local_order(room, prompt, max_tokens=5), shortcut=Shortcut(8, at_once=True))
     core.on_message(FRONTEND, order, 0.0)

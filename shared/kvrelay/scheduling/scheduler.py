@@ -297,6 +297,7 @@ class Scheduler:
         sequence = self.waiting[0]
         length, seats = len(sequence.tokens), len(sequence.choices) if sequence.forks else 1
         if self.running and len(self.running) + seats > self.max_seqs:
+            self._refused = sequence
             return None
         if self._prompts_ahead and self._flights and self._gains_by_waiting(sequence):
             return None
