@@ -81,7 +81,8 @@ def test_requests_go_on_without_redis_and_records_return_with_it(site):
         stream.read(5)
         site.redis.stop()
         site.front.service.wait_for_log("going on with the known workers")
-        assert answer_of(site.front.complete(**REQUEST)) == expected
+        # With a new salt nothing is cached, so it takes a handoff.
+        assert answer_of(site.front.complete(**REQUEST, cache_salt="no Redis")) == expected
         assert site.front.http.get("/ready").status_code == 200
         assert site.front.http.get("/v1/requests/cmpl-unknown").status_code == 503
         pool = site.front.http.get("/pools").json()["pools"]["decode"]
@@ -104,7 +105,7 @@ def test_requests_do_not_wait_for_a_redis_that_hangs(site):
     with frozen([site.redis.process.pid]):
         while site.front.service.log.count("going on with the known workers") == outages:
             assert answer_of(site.front.complete(**REQUEST)) == expected
-        answer = site.front.complete(**REQUEST)
+        answer = site.front.complete(**REQUEST, cache_salt="hung Redis")
 
     assert answer_of(answer) == expected
     with Redis.from_url(site.redis.url) as client:

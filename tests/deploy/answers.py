@@ -1,7 +1,8 @@
 """What every deployed cluster must do."""
 
-import random
+import secrets
 
+from tests.support.streams import answer_of
 from tests.support.waiting import wait_until
 
 
@@ -13,17 +14,24 @@ def check_cluster(endpoint, prefill, decode):
         f"{prefill} prefill and {decode} decode workers",
     )
     model = endpoint.http.get("/v1/models").raise_for_status().json()["data"][0]["id"]
-    generator = random.Random(0)
+    request = {"prompt": list(range(3, 43)), "max_tokens": 8, "temperature": 0, "logprobs": 1}
+    answers, served = [], set()
+
+    def all_have_answered():
+        # With a new salt no cache has the prompt, so it is handed over, and workers take turns.
+        answer = endpoint.complete(
+            model=model, ignore_eos=True, cache_salt=secrets.token_hex(), **request
+        )
+        (subrequest,) = endpoint.record(answer["id"])["subrequests"]
+        assert subrequest["prefill"], "the prompt was not handed over"
+        answers.append(answer_of(answer))
+        served.update((subrequest["prefill"], subrequest["decode"]))
+        return len(served) == prefill + decode and len(answers) > 1
 
     def all_have_moved_blocks():
-        # New prompts each time, since a cached one moves nothing and draws work to its worker.
-        prompts = [[generator.randrange(3, 300) for _ in range(40)] for _ in range(6)]
-        answer = endpoint.complete(
-            model=model, prompt=prompts * 2, max_tokens=8, temperature=0, ignore_eos=True
-        )
-        texts = [choice["text"] for choice in answer["choices"]]
-        assert answer["usage"]["completion_tokens"] == 12 * 8
-        assert texts[:6] == texts[6:]
         return all(w["kv_bytes_sent"] + w["kv_bytes_received"] for w in endpoint.workers())
 
+    wait_until(all_have_answered, "every worker to take part in an answer")
+    assert answers[0]["usage"] == (40, 8)
+    assert answers == [answers[0]] * len(answers)
     wait_until(all_have_moved_blocks, "every worker to move KV blocks")

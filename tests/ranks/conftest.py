@@ -23,7 +23,8 @@ class Workers:
 
     def frontend(self, *workers, **options):
         addresses = ",".join(f"tcp://127.0.0.1:{worker.control_port}" for worker in workers)
-        front = self.cluster.frontend(worker_address=addresses, **options)
+        # Else a short prompt would be computed by decode's ranks, and nothing handed over.
+        front = self.cluster.frontend(worker_address=addresses, disaggregate="always", **options)
         for worker in workers:
             worker.wait_for_log("ready at")
         roles = [worker.command for worker in workers]

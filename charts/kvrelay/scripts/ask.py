@@ -29,4 +29,6 @@ request = {"model": model, "prompt": prompts, "max_tokens": TOKENS // 2, "ignore
 answer = call("POST", "/v1/completions", request)
 if answer["usage"]["completion_tokens"] != TOKENS:
     sys.exit(f"asked for {TOKENS} tokens, and got {answer}")
+# Decode workers answer alone when the prefill pool is down, and only this tells.
+call("GET", "/ready")
 print(f"{model} answered with {TOKENS} tokens")
