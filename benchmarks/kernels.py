@@ -76,6 +76,7 @@ class Bench:
     def limits(self) -> tuple[float, float, float]:
         """FLOP/s in fp32 and in int16, and bytes/s, from loops that only multiply or only read."""
         isa, threads = self.ops.instruction_set, self.ops.threads
+        parts = np.array_split(self.memory, threads)
 
         def rate(loop: Callable[[Any], float], shares: list[Any]) -> float:
             start = self.clock()
@@ -84,7 +85,7 @@ class Bench:
         return (
             rate(partial(_cpu.burn, isa, False), [BURN_ROUNDS] * threads),
             rate(partial(_cpu.burn, isa, True), [BURN_ROUNDS] * threads),
-            rate(partial(_cpu.drain, isa), np.array_split(self.memory, threads)),
+            max(rate(partial(_cpu.drain, isa, way), parts) for way in (False, True)),
         )
 
     def report(

@@ -28,8 +28,20 @@ struct Pair {
   int16_t first, second;
 };
 constexpr int kPairStride = kSliceDepth / 2 + 16;
-// A band is kBand columns of a fixed-point slice: their steps as floats, then [pair][column][2].
+
+// A fixed-point slice is a step for each column, as floats, and then two or three planes, because
+// hardware reads several streams faster than one. A plane is [band][octet][column][2] of 16-bit
+// words, where a band is kBand columns and an octet is eight inputs. Word i of a column holds:
+//
+//   plane 0   inputs i and i + 2, a byte each
+//   plane 1   inputs i + 4 and i + 6
+//   plane 2   for int16 alone, a nibble each for inputs i, i + 4, i + 2 and i + 6
+//
+// An int16 weight comes from a bf16, which has only eight significant bits. Its byte holds those,
+// and its nibble a sign (8) and a shift (0 to 6). So it takes 12 bits, and is at most kInt16Peak.
 constexpr int kBand = kPanel / 2;
+constexpr int kOctetWords = 2 * kBand;
+constexpr float kInt16Peak = 255 << 6;
 
 // A sum of products is at most the product of its two vectors' Euclidean norms. So these limits, in
 // steps, keep every sum within 32 bits, even after rounding has added 12 to each norm.
@@ -53,7 +65,7 @@ struct alignas(64) Inputs {
 struct LinearSlice {
   const Inputs* x;
   int rows, depth;
-  const void* panels;  // [panel][depth][kPanel], or two bands for each panel
+  const void* weights;  // [panel][depth][kPanel], unless they are fixed-point
   WeightType type;
   const float* bias;  // [columns] or null; read by the first slice
   bool first;         // the later slices add to `out`
@@ -108,7 +120,7 @@ struct Kernels {
   void (*widen)(const Half* halves, float* out, Index n);
   // For measuring the machine's limits. They return the FLOPs done and the bytes read.
   double (*burn)(Index rounds, bool fixed_point);
-  double (*drain)(const uint8_t* memory, Index size);
+  double (*drain)(const uint8_t* memory, Index size, bool prefetching);
 };
 
 extern const Kernels baseline, avx2, avx512, avx512vnni;

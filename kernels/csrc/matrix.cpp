@@ -43,18 +43,29 @@ template <class T> void pack_floats(const Matrix& matrix, const T* weights) {
   });
 }
 
-// One output's part of a band.
-template <class T> struct FixedColumn {
+// One output's part of a fixed-point slice.
+struct FixedColumn {
   FixedColumn(const Matrix& matrix, Index slice, Index depth, Index output) {
-    char* band = matrix.storage + slice + output / kBand * matrix.panel_bytes(depth) / 2;
-    step = reinterpret_cast<float*>(band) + output % kBand;
-    first = reinterpret_cast<T*>(band + kBand * sizeof(float)) + output % kBand * 2;
+    const Index columns = matrix.panels() * kPanel, band_words = ceil_div(depth, 8) * kOctetWords;
+    float* steps = reinterpret_cast<float*>(matrix.storage + slice);
+    step = steps + output;
+    first = reinterpret_cast<uint16_t*>(steps + columns) + output / kBand * band_words + output % kBand * 2;
+    plane_words = columns / kBand * band_words;
   }
-  T& operator[](Index k) const { return first[k / 2 * 2 * kBand + k % 2]; }
+
+  // The word of this plane that has a part in input k.
+  uint16_t& word(int plane, Index k) const { return first[plane * plane_words + k / 8 * kOctetWords + k % 2]; }
 
   float* step;
-  T* first;
+  uint16_t* first;
+  Index plane_words;
 };
+
+template <class To, class From> To bits_as(From from) {
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
 
 // NaN unless every weight is finite. `row` is padded with zeros to kSliceDepth.
 float choose_step(WeightType type, const float* row) {
@@ -64,66 +75,79 @@ float choose_step(WeightType type, const float* row) {
   for (int k = 0; k < kSliceDepth; k += kWays) {
     for (int i = 0; i < kWays; ++i) squares[i] += double{row[k + i]} * row[k + i];
   }
-  for (int k = 0; k < kSliceDepth; ++k) {
-    int32_t bits;
-    std::memcpy(&bits, row + k, sizeof bits);
-    peak_bits = std::max(peak_bits, bits & INT32_MAX);
-  }
+  for (int k = 0; k < kSliceDepth; ++k) peak_bits = std::max(peak_bits, bits_as<int32_t>(row[k]) & INT32_MAX);
   for (double part : squares) total += part;
   if (!std::isfinite(total)) return NAN;
-  float peak;
-  std::memcpy(&peak, &peak_bits, sizeof peak);
-  peak = std::max(peak, 1e-30f);
+  const float peak = std::max(bits_as<float>(peak_bits), 1e-30f);
   if (type == WeightType::int8) return peak / 127;
   // With a power of two, a bf16 weight of at least 128 steps is exact: about nine in ten are.
   int exponent;
-  std::frexp(std::max(peak / 32767.0, std::sqrt(total) / kInt16WeightNorm), &exponent);
+  std::frexp(std::max(double{peak} / kInt16Peak, std::sqrt(total) / kInt16WeightNorm), &exponent);
   return std::ldexp(1.f, exponent);
 }
 
-template <class T>
-void pack_fixed(const Kernels& kernels, const Matrix& matrix, const char* weights, WeightType source) {
-  matrix.for_each_slice([&](Index first, Index depth, Index slice) {
-    for (Index output = 0; output < matrix.panels() * kPanel; ++output) {
-      float row[kSliceDepth] = {};
-      if (output < matrix.outputs) {
-        const Index from = (output * matrix.inputs + first) * element_bytes(source);
-        widen(kernels, source, weights + from, 1, depth, row);
-      }
-      const FixedColumn<T> column(matrix, slice, depth, output);
-      const float step = *column.step = choose_step(matrix.type, row);
-      constexpr float kRounder = 0x1.8p23f;
-      T steps[kSliceDepth] = {};
-      if (!std::isnan(step)) {
-        for (int k = 0; k < kSliceDepth; ++k) steps[k] = int(row[k] / step + kRounder - kRounder);
-      }
-      for (Index k = 0; k < depth; k += 2) std::memcpy(&column[k], steps + k, 2 * sizeof(T));
+// `row` is padded with zeros to kSliceDepth.
+void pack_column(WeightType type, const float* row, Index depth, const FixedColumn& column) {
+  constexpr float kRounder = 0x1.8p23f;
+  const float step = *column.step = choose_step(type, row);
+  uint16_t bytes[kSliceDepth] = {}, nibbles[kSliceDepth] = {};
+  if (std::isnan(step)) {
+    // The step alone makes the outputs NaN.
+  } else if (type == WeightType::int8) {
+    for (int k = 0; k < kSliceDepth; ++k) bytes[k] = int(row[k] / step + kRounder - kRounder) & 0xff;
+  } else {
+    for (int k = 0; k < kSliceDepth; ++k) {
+      const int32_t bits = bits_as<int32_t>(row[k] / step + kRounder - kRounder);
+      const int32_t size = bits & INT32_MAX, shift = std::max(0, (size >> 23) - 127 - 7);
+      bytes[k] = int(bits_as<float>(size - (shift << 23)));
+      nibbles[k] = shift | (bits >> 28 & 8);
     }
-  });
+  }
+  for (Index octet = 0; octet < depth; octet += 8) {
+    for (Index k = octet; k < octet + 2; ++k) {
+      column.word(0, k) = bytes[k] | bytes[k + 2] << 8;
+      column.word(1, k) = bytes[k + 4] | bytes[k + 6] << 8;
+      if (type == WeightType::int16) {
+        column.word(2, k) = nibbles[k] | nibbles[k + 4] << 4 | nibbles[k + 2] << 8 | nibbles[k + 6] << 12;
+      }
+    }
+  }
 }
 
-template <class T> void unpack_fixed(FixedColumn<T> column, Index depth, float* out) {
-  for (Index k = 0; k < depth; ++k) out[k] = column[k] * *column.step;
+void unpack_column(WeightType type, const FixedColumn& column, Index depth, float* out) {
+  for (Index k = 0; k < depth; ++k) {
+    const int plane = k / 4 % 2, place = k / 2 % 2 * 8;
+    const uint8_t byte = column.word(plane, k) >> place;
+    int steps = int8_t(byte);
+    if (type == WeightType::int16) {
+      const int nibble = column.word(2, k) >> (place + 4 * plane);
+      steps = (nibble & 8 ? -1 : 1) * (byte << (nibble & 7));
+    }
+    out[k] = steps * *column.step;
+  }
 }
 
 }  // namespace
 
 void Matrix::pack(const Kernels& kernels, const void* weights, WeightType source) {
-  const char* bytes = static_cast<const char*>(weights);
-  switch (type) {
-    case WeightType::int16: return pack_fixed<int16_t>(kernels, *this, bytes, source);
-    case WeightType::int8: return pack_fixed<int8_t>(kernels, *this, bytes, source);
-    case WeightType::float32: return pack_floats(*this, static_cast<const float*>(weights));
-    default: return pack_floats(*this, static_cast<const uint16_t*>(weights));
-  }
+  if (type == WeightType::float32) return pack_floats(*this, static_cast<const float*>(weights));
+  if (!is_fixed_point(type)) return pack_floats(*this, static_cast<const uint16_t*>(weights));
+  for_each_slice([&](Index first, Index depth, Index slice) {
+    for (Index output = 0; output < panels() * kPanel; ++output) {
+      float row[kSliceDepth] = {};
+      if (output < outputs) {
+        const Index from = (output * inputs + first) * element_bytes(source);
+        widen(kernels, source, static_cast<const char*>(weights) + from, 1, depth, row);
+      }
+      pack_column(type, row, depth, {*this, slice, depth, output});
+    }
+  });
 }
 
 void Matrix::unpack_row(const Kernels& kernels, Index output, float* out) const {
   for_each_slice([&](Index first, Index depth, Index slice) {
-    if (type == WeightType::int16) {
-      unpack_fixed<int16_t>({*this, slice, depth, output}, depth, out + first);
-    } else if (type == WeightType::int8) {
-      unpack_fixed<int8_t>({*this, slice, depth, output}, depth, out + first);
+    if (is_fixed_point(type)) {
+      unpack_column(type, {*this, slice, depth, output}, depth, out + first);
     } else {
       widen(kernels, type, find_column(*this, slice, depth, output), kPanel, depth, out + first);
     }

@@ -1,7 +1,7 @@
 // A linear layer's weights, in the order in which the kernel reads them.
 //
 // The layout is [slice of inputs][panel of kPanel outputs][input][output], the same for every
-// instruction set. A fixed-point panel is two bands. The last panel is padded with zeros.
+// instruction set. kernels.h has that of a fixed-point slice. The last panel is padded with zeros.
 #pragma once
 
 #include <algorithm>
@@ -13,9 +13,8 @@ namespace kvrelay {
 
 inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
-inline Index element_bytes(WeightType type) {
-  return type == WeightType::float32 ? 4 : type == WeightType::int8 ? 1 : 2;
-}
+// Of a floating-point type.
+inline Index element_bytes(WeightType type) { return type == WeightType::float32 ? 4 : 2; }
 
 inline bool is_fixed_point(WeightType type) {
   return type == WeightType::int16 || type == WeightType::int8;
@@ -31,7 +30,7 @@ struct Matrix {
 
   Index panel_bytes(Index depth) const {
     if (!is_fixed_point(type)) return kPanel * depth * element_bytes(type);
-    return kPanel * (sizeof(float) + ceil_div(depth, 2) * 2 * element_bytes(type));
+    return kPanel * (sizeof(float) + ceil_div(depth, 8) * (type == WeightType::int16 ? 12 : 8));
   }
 
   // Calls visit(first input, depth, where the slice starts). The cuts depend on `inputs` alone.
@@ -48,7 +47,7 @@ struct Matrix {
     return total;
   }
 
-  // `weights` is [outputs][inputs]. Only a fixed-point matrix takes another type than its own.
+  // `weights` is [outputs][inputs]. int16 is made from bf16, and int8 from any floats.
   void pack(const Kernels& kernels, const void* weights, WeightType source);
 
   // Widens one row of the weights, so that a tied head is also the embedding table.

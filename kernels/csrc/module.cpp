@@ -63,9 +63,10 @@ struct OwnedMatrix : Matrix {
 };
 
 void pack(Array<const uint8_t, 2> weights, WeightType source, WeightType type, Array<uint8_t, 1> memory) {
-  require(!is_fixed_point(source) && (is_fixed_point(type) || type == source) &&
-              weights.shape(1) % element_bytes(source) == 0,
-          "bad weights");
+  const bool convertible =
+      type == WeightType::int8 || source == (type == WeightType::int16 ? WeightType::bfloat16 : type);
+  require(convertible && !is_fixed_point(source), "these weights cannot be packed as that type");
+  require(weights.shape(1) % element_bytes(source) == 0, "bad weights");
   Matrix matrix = unplaced(weights.shape(0), weights.shape(1) / element_bytes(source), type);
   require(Index(memory.size()) >= matrix.bytes(), "the packed weights do not fit in their memory");
   matrix.storage = reinterpret_cast<char*>(memory.data());
@@ -235,9 +236,9 @@ NB_MODULE(_cpu, module) {
     nb::gil_scoped_release unlocked;
     return kernels_named(name).burn(rounds, fixed_point);
   });
-  module.def("drain", [](const std::string& name, Array<const uint8_t, 1> memory) {
+  module.def("drain", [](const std::string& name, bool prefetching, Array<const uint8_t, 1> memory) {
     nb::gil_scoped_release unlocked;
-    return kernels_named(name).drain(memory.data(), memory.size());
+    return kernels_named(name).drain(memory.data(), memory.size(), prefetching);
   });
 
   nb::enum_<WeightType>(module, "WeightType")

@@ -7,9 +7,9 @@ namespace kvrelay {
 namespace {
 
 // Several items for each thread, so that a slow or absent thread's share goes to the others.
-constexpr Index kItemsPerThread = 8;
+constexpr Index kItemsPerThread = 24;
 // An item that touches fewer elements than this is not worth handing to another thread.
-constexpr Index kMinItemCost = 16384;
+constexpr Index kMinItemCost = 8192;
 
 Scratch& scratch() {
   thread_local const auto mine = std::make_unique<Scratch>();
@@ -67,9 +67,9 @@ void Ops::linear(Rows x, const Matrix& matrix, Rows out) {
       const float* bias = matrix.bias.empty() ? nullptr : matrix.bias.data();
       const LinearSlice slice{inputs_.get(), int(rows), int(depth), matrix.storage + start, matrix.type,
                               bias,          first == 0, out[top],  out.width};
-      constexpr Index kPanels = kMaxStrip / kPanel;
-      share(ceil_div(matrix.panels(), kPanels), depth * kMaxStrip, [&](Index strip, Index end) {
-        kernels.linear(slice, strip * kPanels, std::min(end * kPanels, matrix.panels()), scratch());
+      const Index panels = is_fixed_point(matrix.type) ? 1 : kMaxStrip / kPanel;  // in a strip
+      share(ceil_div(matrix.panels(), panels), depth * panels * kPanel, [&](Index strip, Index end) {
+        kernels.linear(slice, strip * panels, std::min(end * panels, matrix.panels()), scratch());
       });
     });
   }
@@ -125,7 +125,9 @@ void Ops::attend(Rows q, const Paging& paging, int layer, int window, Rows out) 
       }
     }
   }
-  share(tasks_.size(), kMinItemCost, [&](Index first, Index end) {
+  // Adjacent tasks prefetch for each other, so many small ones go in threes.
+  const bool many = Index(tasks_.size()) >= 16 * pool.threads();
+  share(tasks_.size(), many ? kMinItemCost / 3 : kMinItemCost, [&](Index first, Index end) {
     kernels.attend(&tasks_[first], end - first, scratch());
   });
 }

@@ -1,5 +1,7 @@
 #include "pool.h"
 
+#include <sched.h>
+
 #include <chrono>
 
 #if defined(__x86_64__)
@@ -35,6 +37,15 @@ template <class Ready> bool wait_a_moment(Ready ready) {
   }
   std::this_thread::yield();
   return false;
+}
+
+// A scheduler may wake a helper on its caller's core, and leave both there beside an idle one.
+void leave_core(int core) {
+  cpu_set_t allowed, others;
+  if (core < 0 || sched_getcpu() != core || sched_getaffinity(0, sizeof allowed, &allowed)) return;
+  others = allowed;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof others, &others) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
 }
 
 }  // namespace
@@ -83,6 +94,7 @@ void Pool::run(Index items, const std::function<void(Index)>& work) {
     for (Index i = 0; i < items; ++i) work(i);
     return;
   }
+  if (const int core = sched_getcpu(); core != callers_core_) callers_core_ = core;
   work_ = &work;
   unfinished_ = items;
   for (Index i = 0, threads = active_; i < threads; ++i) {
@@ -117,7 +129,10 @@ bool Pool::spin_for_work(int number) const {
 void Pool::help(int number) {
   swap_float_mode(kFlushSubnormals);
   while (true) {
-    while (spin_for_work(number)) work_while_unclaimed(number);
+    while (spin_for_work(number)) {
+      leave_core(callers_core_);
+      work_while_unclaimed(number);
+    }
 
     std::unique_lock lock(mutex_);
     ++sleepers_;

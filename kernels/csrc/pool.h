@@ -66,6 +66,7 @@ class Pool {
   alignas(64) std::atomic<Index> unfinished_{0};
   alignas(64) std::atomic<bool> in_step_{false};
   std::atomic<int> active_{1};
+  std::atomic<int> callers_core_{-1};
   std::atomic<int> sleepers_{0};
 
   std::mutex mutex_;

@@ -9,7 +9,7 @@ from tests.kernels.test_ops import DTYPES, indices, noise, run
 
 # The greatest error of one product, as a share of |x| |w| / sqrt(inputs), its typical size.
 # Each is five standard deviations of the rounding at the coarsest step.
-TOLERANCE = {"int16": 2e-3, "int8": 5e-2}
+TOLERANCE = {"int16": 1.5e-3, "int8": 5e-2}
 
 
 @pytest.fixture(params=TOLERANCE)
@@ -22,13 +22,17 @@ def native(request, kind):
     return NativeBackend(3, request.param, kind)
 
 
+def as_weight(values):
+    return values if isinstance(values, torch.Tensor) else torch.tensor(values).bfloat16()
+
+
 def multiply(ops, x, weight, bias=None):
-    matrix = ops.pack(torch.as_tensor(weight), None if bias is None else torch.tensor(bias))
+    matrix = ops.pack(as_weight(weight), None if bias is None else torch.tensor(bias))
     return run(ops, lambda out: ops.linear(x, matrix, out), len(x), len(weight))
 
 
 def assert_close(ops, x, weight, bias=None):
-    exact = torch.as_tensor(weight).double().numpy()
+    exact = as_weight(weight).double().numpy()
     sizes = np.outer(np.linalg.norm(x.astype(float), axis=1), np.linalg.norm(exact, axis=1))
     error = multiply(ops, x, weight, bias) - (x @ exact.T + (0 if bias is None else bias))
     assert (abs(error) / sizes).max() * x.shape[1] ** 0.5 < TOLERANCE[ops.fixed_point]
@@ -39,7 +43,7 @@ def assert_close(ops, x, weight, bias=None):
     [(1, 1, 1), (1, 576, 96), (13, 7, 33), (16, 1153, 17), (70, 577, 161), (300, 130, 127)],
 )
 def test_linear(native, rows, inputs, outputs):
-    for dtype in DTYPES:
+    for dtype in DTYPES if native.fixed_point == "int8" else [torch.bfloat16]:
         weight = torch.tensor(noise(outputs, inputs, seed=1)).to(dtype)
         assert_close(native, noise(rows, inputs), weight)
         assert_close(native, noise(rows, inputs), weight, noise(outputs))
@@ -55,7 +59,8 @@ def test_the_greatest_possible_sums_do_not_overflow(native):
     shapes = np.vstack([np.ones(576), np.sign(noise(576)), noise(576), np.eye(576)[:1]])
     x = np.vstack([shapes, -shapes]).astype(np.float32)
     weight = np.vstack([x * size for size in np.linspace(1, 2, 97, dtype=np.float32)])
-    np.testing.assert_allclose(multiply(native, x, weight), x @ weight.T, rtol=0.01, atol=2)
+    exact = x @ as_weight(weight).float().numpy().T
+    np.testing.assert_allclose(multiply(native, x, weight), exact, rtol=0.01, atol=2)
 
 
 def test_what_is_not_finite_spoils_only_its_own_row_or_column(native):
@@ -75,6 +80,11 @@ def test_a_rows_product_has_the_same_bits_in_any_batch_and_on_any_instruction_se
     for rows in (*range(1, 27), 36, 37, 65, 300):
         native.threads = 1 + rows % 4
         np.testing.assert_array_equal(multiply(native, x[-rows:], weight), whole[-rows:])
+
+
+def test_only_bf16_weights_fit_in_twelve_bits():
+    with pytest.raises(ValueError, match="cannot be packed"):
+        NativeBackend(fixed_point="int16").pack(torch.ones(2, 2, dtype=torch.float16), None)
 
 
 def test_embedding_gives_back_the_rows_to_half_a_step(native, kind):

@@ -9,7 +9,7 @@
 namespace kvrelay {
 namespace {
 
-// Writes whole vectors, so an odd `n` ends in a zero. A row that is not finite gets a NaN step.
+// Writes whole vectors. A row that is not finite gets a NaN step.
 float quantize(const float* x, Index n, float most_norm, Pair* out) {
   Vec peaks = splat(1e-30f);
   for (Index i = 0; i < n; i += kLanes) peaks = max((Vec)((Bits)load(x + i, n - i) & 0x7fffffff), peaks);
@@ -33,57 +33,106 @@ float quantize(const float* x, Index n, float most_norm, Pair* out) {
 // A tile covers one band, or two where a vector is as wide as a band.
 constexpr int kFixedColumns = kLanes < kBand ? kBand : kPanel, kFixedVecs = kFixedColumns / kLanes;
 
-template <class Weight> struct Bands {
-  const char* start;
-  Index band_bytes;
+// The two int16 weights of each word: its bytes, signed and shifted as the low nibbles of `shifts` say.
+INLINE void expand(Words bytes, Words shifts, Pairs& low, Pairs& high) {
+#if defined(__AVX2__)
+  constexpr int64_t kUp = 0x0040201008040201, kDown = 0x00c0e0f0f8fcfeff;  // 1, 2, 4... and -1, -2, -4...
+#endif
+#if defined(__AVX512F__)
+  const __m512i table = {kUp, kDown, kUp, kDown, kUp, kDown, kUp, kDown};
+  const __m512i factors = _mm512_shuffle_epi8(table, (__m512i)(shifts & 0x0f0f));
+  low = (Pairs)_mm512_maddubs_epi16((__m512i)(bytes & 0x00ff), factors);
+  high = (Pairs)_mm512_maddubs_epi16((__m512i)(bytes & 0xff00), factors);
+#elif defined(__AVX2__)
+  const __m256i factors = _mm256_shuffle_epi8(__m256i{kUp, kDown, kUp, kDown}, (__m256i)(shifts & 0x0f0f));
+  low = (Pairs)_mm256_maddubs_epi16((__m256i)(bytes & 0x00ff), factors);
+  high = (Pairs)_mm256_maddubs_epi16((__m256i)(bytes & 0xff00), factors);
+#else
+  const auto factor = [](Words n) {
+    return (1 + (n & 1)) * (1 + 3 * (n >> 1 & 1)) * (1 + 15 * (n >> 2 & 1)) * (1 - (n >> 2 & 2));
+  };
+  low = (Pairs)((bytes & 0x00ff) * factor(shifts));
+  high = (Pairs)((bytes >> 8) * factor(shifts >> 8));
+#endif
+}
 
-  INLINE const char* band(int i) const { return start + i * kLanes / kBand * band_bytes; }
-  INLINE Vec steps(int i) const { return load(band(i) + i * kLanes % kBand * sizeof(float)); }
+// The weights of kFixedColumns columns.
+template <int Planes> struct Bands {
+  const uint16_t* words;
+  Index plane_words, octets;
 
-  INLINE Pairs operator()(Index pair, int i) const {
-    const Index at = pair * kBand + i * kLanes % kBand;
-    const char* weights = band(i) + kBand * sizeof(float) + at * 2 * sizeof(Weight);
-    if constexpr (sizeof(Weight) == 1) return widen(load<BytePairs>(weights));
-    return load<Pairs>(weights);
+  // Calls visit(pair, i, weights) for every pair of inputs and each of a tile's vectors.
+  template <bool Prefetching, class Visit> INLINE void unpack(Visit visit) const {
+    for (Index octet = 0; octet < octets; ++octet) {
+      UNROLL for (int i = 0; i < kFixedVecs; ++i) {
+        const int column = i * kLanes;
+        const uint16_t* at = words + (column / kBand * octets + octet) * kOctetWords + column % kBand * 2;
+        UNROLL for (int plane = 0; plane < Planes * (Prefetching && column % kBand == 0); ++plane) {
+          __builtin_prefetch(at + plane * plane_words + 10 * kOctetWords);  // into L1
+        }
+        UNROLL for (int plane = 0; plane < 2; ++plane) {
+          const Words bytes = load<Words>(at + plane * plane_words);
+          Pairs low = (Pairs)(bytes << 8) >> 8, high = (Pairs)bytes >> 8;
+          if constexpr (Planes == 3) expand(bytes, load<Words>(at + 2 * plane_words) >> 4 * plane, low, high);
+          visit(4 * octet + 2 * plane, i, low);
+          visit(4 * octet + 2 * plane + 1, i, high);
+        }
+      }
+    }
   }
 };
 
-// Multiplies kFixedColumns columns. With Widen, int8 weights are widened once, and not in each tile.
-template <class Weight, bool Widen> void multiply_bands(const LinearSlice& slice, Index column, float* scratch) {
-  const Index pairs = (slice.depth + 1) / 2;
-  const Index band_bytes = kBand * (sizeof(float) + pairs * 2 * sizeof(Weight));
-  const Index bytes = kFixedColumns / kBand * band_bytes;
-  const Bands<Weight> bands{static_cast<const char*>(slice.panels) + column / kBand * band_bytes, band_bytes};
+// So few rows use each weight straight from its register, which keeps memory busy all the time.
+constexpr int kFewRows = kSums / kFixedVecs / 2;
 
-  constexpr int kStreams = 4 * kFixedColumns * 2 * sizeof(Weight) / 64;
-  const int tiles = count_tiles<kFixedVecs>(slice.rows);
-  const Index pace = (64 + tiles - 1) / tiles;
-  Lookahead<kStreams> ahead{bands.start + bytes, bytes / kStreams, pace};
-
-  const auto widened = [=](Index pair, int i) { return load<Pairs>(scratch + pair * kFixedColumns + i * kLanes); };
-  for (Index pair = 0; Widen && pair < pairs; ++pair) {
-    UNROLL for (int i = 0; i < kFixedVecs; ++i) store(scratch + pair * kFixedColumns + i * kLanes, bands(pair, i));
+template <int Rows = kFewRows, int Planes, class Finish>
+void multiply_few(const Pair* x, int rows, Bands<Planes> bands, Finish finish) {
+  if constexpr (Rows > 1) {
+    if (rows < Rows) return multiply_few<Rows - 1>(x, rows, bands, finish);
   }
-  for_each_tile<kFixedVecs>(slice.rows, [&](int first_row, int rows) {
-    const Destination<kFixedVecs, kLanes> destination(slice, first_row, rows, column);
-    const auto finish = [=, steps = slice.x->steps + first_row](int r, int i, Ints sum) {
-      destination(r, i, __builtin_convertvector(sum, Vec) * bands.steps(i) * steps[r]);
-    };
-    const Pair* x = slice.x->pairs[first_row];
-    if constexpr (Widen) {
-      tile<kPairStride, kFixedVecs>(x, rows, pairs, widened, ahead, finish);
-    } else {
-      tile<kPairStride, kFixedVecs>(x, rows, pairs, bands, ahead, finish);
-    }
-    ahead.at += pairs / 4 * pace;
+  Ints sums[Rows][kFixedVecs] = {};
+  bands.template unpack<true>([&](Index pair, int i, Pairs weights) __attribute__((always_inline)) {
+    UNROLL for (int r = 0; r < Rows; ++r) sums[r][i] = fma(splat(x[r * kPairStride + pair]), weights, sums[r][i]);
   });
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    UNROLL for (int i = 0; i < kFixedVecs; ++i) finish(r, i, sums[r][i]);
+  }
 }
 
-template <class Weight> void multiply_fixed(const LinearSlice& slice, Index panel, Index end, float* scratch) {
-  constexpr bool kNarrow = sizeof(Weight) == 1;
-  const bool widen = count_tiles<kFixedVecs>(slice.rows) > 3;
+template <int Planes> void multiply_fixed(const LinearSlice& slice, Index panel, Index end, float* scratch) {
+  const Index octets = (slice.depth + 7) / 8, columns = (slice.columns + kPanel - 1) / kPanel * kPanel;
+  const Index band_words = octets * kOctetWords, plane_words = columns / kBand * band_words;
+  const float* weight_steps = static_cast<const float*>(slice.weights);
+  const uint16_t* planes = reinterpret_cast<const uint16_t*>(weight_steps + columns);
+  Pair* strip = reinterpret_cast<Pair*>(scratch);  // [pair][kFixedColumns]
+
+  // The tiles share the prefetching of the next bands.
+  constexpr int kBands = kFixedColumns / kBand;
+  const int tiles = count_tiles<kFixedVecs>(slice.rows);
+  const Index pace = (kBands * 2 * kOctetWords + tiles - 1) / tiles;
+
   for (Index column = panel * kPanel; column < end * kPanel; column += kFixedColumns) {
-    (widen ? multiply_bands<Weight, kNarrow> : multiply_bands<Weight, false>)(slice, column, scratch);
+    const Bands<Planes> bands{planes + column / kBand * band_words, plane_words, octets};
+    const auto finisher = [&](int first_row, int rows) {
+      return [destination = Destination<kFixedVecs, kLanes>(slice, first_row, rows, column),
+              across = weight_steps + column, down = slice.x->steps + first_row](int r, int i, Ints sum) {
+        destination(r, i, __builtin_convertvector(sum, Vec) * load(across + i * kLanes) * down[r]);
+      };
+    };
+    if (slice.rows <= kFewRows) {
+      multiply_few(slice.x->pairs[0], slice.rows, bands, finisher(0, slice.rows));
+      continue;
+    }
+    const auto place = [=](Index pair, int i) { return strip + pair * kFixedColumns + i * kLanes; };
+    const auto unpacked = [=](Index pair, int i) { return load<Pairs>(place(pair, i)); };
+    bands.template unpack<false>([=](Index pair, int i, Pairs weights) { store(place(pair, i), weights); });
+    const char* next = reinterpret_cast<const char*>(bands.words + kBands * band_words);
+    Lookahead<Planes> ahead{next, 2 * plane_words, pace};
+    for_each_tile<kFixedVecs>(slice.rows, [&](int first_row, int rows) {
+      const Pair* x = slice.x->pairs[first_row];
+      tile<kPairStride, kFixedVecs>(x, rows, 4 * octets, unpacked, ahead, finisher(first_row, rows));
+      ahead.at += octets * pace;
+    });
   }
 }
 

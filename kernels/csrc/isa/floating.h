@@ -35,7 +35,7 @@ struct BFloat16Row {
 template <class Row, int Vecs, bool Widen>
 void multiply(const LinearSlice& slice, Index panel, float* scratch) {
   const Index depth = slice.depth;
-  const Row* weights = static_cast<const Row*>(slice.panels) + panel * depth;
+  const Row* weights = static_cast<const Row*>(slice.weights) + panel * depth;
 
   // The passes over these panels share the prefetching of the next, so that memory is never idle.
   constexpr int kStreams = Widen ? 2 : sizeof(Row) / 16;

@@ -15,8 +15,8 @@ void linear(const LinearSlice& slice, Index first, Index end, Scratch& scratch) 
     case WeightType::bfloat16: return multiply_floats<BFloat16Row>(slice, first, end, scratch.strip);
     case WeightType::float16: return multiply_floats<Float16Row>(slice, first, end, scratch.strip);
     case WeightType::float32: return multiply_floats<Float32Row>(slice, first, end, scratch.strip);
-    case WeightType::int16: return multiply_fixed<int16_t>(slice, first, end, scratch.strip);
-    case WeightType::int8: return multiply_fixed<int8_t>(slice, first, end, scratch.strip);
+    case WeightType::int16: return multiply_fixed<3>(slice, first, end, scratch.strip);
+    case WeightType::int8: return multiply_fixed<2>(slice, first, end, scratch.strip);
   }
 }
 
@@ -41,18 +41,23 @@ double burn(Index rounds, bool fixed_point) {
   return fixed_point ? burn_as<Pairs, Ints>(rounds) : burn_as<Vec, Vec>(rounds);
 }
 
-double drain(const uint8_t* memory, Index size) {
-  constexpr int kStreams = 8, kLine = 64;
+template <int kStreams, bool kPrefetching> double drain_as(const uint8_t* memory, Index size) {
+  constexpr int kLine = 64;
   const Index stream_bytes = (size / kStreams / kLine - 17) * kLine;  // not a power of two
   Bits seen = {};
   for (Index at = 0; at < stream_bytes; at += kLine) {
     UNROLL for (int s = 0; s < kStreams; ++s) {
-      prefetch(memory + s * stream_bytes + at + 16 * kLine);
+      if (kPrefetching) prefetch(memory + s * stream_bytes + at + 16 * kLine);
       seen |= load<Bits>(memory + s * stream_bytes + at);
     }
   }
   [[maybe_unused]] volatile Bits used = seen;
   return greater<Index>(0, kStreams * stream_bytes);
+}
+
+// Which is faster depends on the processor.
+double drain(const uint8_t* memory, Index size, bool prefetching) {
+  return prefetching ? drain_as<8, true>(memory, size) : drain_as<4, false>(memory, size);
 }
 
 }  // namespace

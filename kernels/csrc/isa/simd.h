@@ -34,7 +34,7 @@ typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef Half Halves __attribute__((vector_size(2 * kLanes)));
 typedef int16_t Pairs __attribute__((vector_size(4 * kLanes)));
-typedef int8_t BytePairs __attribute__((vector_size(2 * kLanes)));
+typedef uint16_t Words __attribute__((vector_size(4 * kLanes)));
 
 constexpr float kInfinity = __builtin_inff();
 constexpr float kLog2E = 1.44269504f;
@@ -143,16 +143,6 @@ INLINE Vec widen(Halves halves) {
   const Bits subnormal = (Bits)((Vec)(normal + (1 << 23)) - 0x1p-14f);
   const Bits finite = exponent == 0 ? subnormal : normal;
   return (Vec)((exponent == 0x7c00 ? normal + (112 << 23) : finite) | (h & 0x8000) << 16);
-#endif
-}
-
-INLINE Pairs widen(BytePairs bytes) {
-#if defined(__AVX512F__)
-  return (Pairs)_mm512_cvtepi8_epi16((__m256i)bytes);
-#elif defined(__AVX2__)
-  return (Pairs)_mm256_cvtepi8_epi16((__m128i)bytes);
-#else
-  return __builtin_convertvector(bytes, Pairs);
 #endif
 }
 

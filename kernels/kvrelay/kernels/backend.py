@@ -59,7 +59,7 @@ class Backend(Protocol[Array, Matrix, Paging]):
     @property
     def description(self) -> str: ...
 
-    def weight_bytes(self, dtype: torch.dtype) -> int:
+    def weight_bytes(self, dtype: torch.dtype) -> float:
         """What one weight of this type occupies once packed."""
 
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Matrix:

@@ -38,7 +38,7 @@ class NativeBackend:
         instruction_set: str | None = None,
         fixed_point: FixedPoint | None = None,
     ) -> None:
-        """With `fixed_point`, weights are packed as such integers, and products are integer too."""
+        """With `fixed_point`, weights and products are integers. int16 takes only bf16 weights."""
         self.device = torch.device("cpu")
         self.kv_dtype = torch.float16
         self.threads = threads
@@ -68,8 +68,8 @@ class NativeBackend:
         """Use fewer than `threads` while other workers on this host need their part of `cores`."""
         share_cores(self._queue, cores)
 
-    def weight_bytes(self, dtype: torch.dtype) -> int:
-        return np.dtype(self.fixed_point).itemsize if self.fixed_point else dtype.itemsize
+    def weight_bytes(self, dtype: torch.dtype) -> float:
+        return {"int16": 1.5, "int8": 1, None: dtype.itemsize}[self.fixed_point]
 
     def packed_bytes(self, outputs: int, inputs: int, dtype: torch.dtype) -> int:
         return _cpu.packed_bytes(outputs, inputs, self._packed_type(dtype))

@@ -97,9 +97,7 @@ def _native_backend(
     if settings.quantization == "int8":
         fixed_point = "int8"
     elif dtype == torch.bfloat16 and not settings.exact_weights:
-        fixed_point = (
-            "int16"  # Its rounding is a twentieth of bf16's own, but not far below fp16's.
-        )
+        fixed_point = "int16"
     backend = native.NativeBackend(threads, asked, fixed_point)
     backend.share_cores(usable_cores())
     return backend

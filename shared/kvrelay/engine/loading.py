@@ -101,7 +101,7 @@ def load_model(settings: EngineSettings, team: Team | None = None) -> LoadedMode
     rows = settings.max_num_batched_tokens
     model_bytes = activation_bytes(model, rows)
     if not (shared and shared.complete):
-        model_bytes += weights.parameters * backend.weight_bytes(weights.dtype)
+        model_bytes += int(weights.parameters * backend.weight_bytes(weights.dtype))
     if team.shard.size > 2:  # A sum in rank order holds every rank's term.
         model_bytes += team.shard.size * rows * model.hidden_size * backend.kv_dtype.itemsize
     block_bytes = math.prod(shape) * backend.kv_dtype.itemsize
