@@ -11,6 +11,7 @@
 #include <climits>
 #include <stdexcept>
 #include <tuple>
+#include <unordered_map>
 #include <utility>
 
 #include "neighbours.h"
@@ -206,11 +207,34 @@ class Queue {
     return ops_.pool.threads();
   }
 
-  void clear() { queue_.clear(); }
+  void clear() {
+    queue_.clear();
+    converted_.clear();
+  }
+
+  // Binds an op so that it converts each of its arrays of rows only once in a queue. A forward pass
+  // gives the same few to hundreds of ops, and a conversion costs more than all the rest of a call.
+  template <class... Args> static auto bind(void (Queue::*op)(Args...)) {
+    return [op](Queue& queue, std::conditional_t<std::is_same_v<Args, Floats>, nb::handle, Args>... args) {
+      (queue.*op)(queue.convert(args)...);
+    };
+  }
 
  private:
+  template <class T> const T& convert(const T& argument) { return argument; }
+
+  Floats convert(nb::handle array) {
+    auto& [alive, floats] = converted_[array.ptr()];
+    alive = nb::borrow(array);
+    if (!floats.is_valid() && !nb::try_cast(array, floats, false)) {
+      throw nb::type_error("rows must be a contiguous, writable, two-dimensional array of float32");
+    }
+    return floats;
+  }
+
   Ops ops_;
   std::vector<std::function<void()>> queue_;
+  std::unordered_map<PyObject*, std::pair<nb::object, Floats>> converted_;
   Array<int64_t, 1> slots_;
   std::optional<Neighbours> neighbours_;
 };
@@ -264,14 +288,14 @@ NB_MODULE(_cpu, module) {
   nb::class_<Queue>(module, "Queue")
       .def(nb::init<const std::string&>())
       .def("embed", &Queue::embed, exact("table"), exact("ids"), exact("out"))
-      .def("linear", &Queue::linear, exact("x"), exact("matrix"), exact("out"))
-      .def("add_rms_norm", &Queue::add_rms_norm, exact("residual"), exact("delta").none(),
+      .def("linear", Queue::bind(&Queue::linear), exact("x"), exact("matrix"), exact("out"))
+      .def("add_rms_norm", Queue::bind(&Queue::add_rms_norm), exact("residual"), exact("delta").none(),
            exact("weight"), nb::arg("eps"), exact("out"))
-      .def("silu_mul", &Queue::silu_mul, exact("gate_up"), exact("out"))
-      .def("rotate_and_store", &Queue::rotate_and_store, exact("qkv"), exact("cos_sin"),
+      .def("silu_mul", Queue::bind(&Queue::silu_mul), exact("gate_up"), exact("out"))
+      .def("rotate_and_store", Queue::bind(&Queue::rotate_and_store), exact("qkv"), exact("cos_sin"),
            exact("q_norm").none(), exact("k_norm").none(), nb::arg("eps"), exact("paging"),
            exact("layer"), exact("q"))
-      .def("attend", &Queue::attend, exact("q"), exact("paging"), exact("layer"),
+      .def("attend", Queue::bind(&Queue::attend), exact("q"), exact("paging"), exact("layer"),
            exact("window").none(), exact("out"))
       .def("keep_rows", &Queue::keep_rows, exact("x"), exact("rows"))
       .def("share_cores", &Queue::share_cores, exact("slots"), nb::arg("own"), nb::arg("cores"))

@@ -67,8 +67,9 @@ template <int Planes> struct Bands {
       UNROLL for (int i = 0; i < kFixedVecs; ++i) {
         const int column = i * kLanes;
         const uint16_t* at = words + (column / kBand * octets + octet) * kOctetWords + column % kBand * 2;
-        UNROLL for (int plane = 0; plane < Planes * (Prefetching && column % kBand == 0); ++plane) {
-          __builtin_prefetch(at + plane * plane_words + 10 * kOctetWords);  // into L1
+        UNROLL for (int plane = 0; plane < Planes; ++plane) {
+          const uint16_t* soon = at + plane * plane_words + 10 * kOctetWords;
+          if (Prefetching && column % kBand == 0) __builtin_prefetch(soon);  // into L1
         }
         UNROLL for (int plane = 0; plane < 2; ++plane) {
           const Words bytes = load<Words>(at + plane * plane_words);
