@@ -170,7 +170,9 @@ def test_the_fingerprint_ignores_sharding_and_limits(tiny_llama: Path, folder: P
 
 
 def test_the_fingerprint_sees_whatever_changes_a_block(folder: Path) -> None:
-    seen = [start(folder, **s).fingerprint for s in ({}, {"block_size": 32}, {"dtype": "float16"})]
+    changes = {"block_size": 32, "dtype": "float16", "exact_weights": True, "quantization": "int8"}
+    seen = [start(folder, **{name: value}).fingerprint for name, value in changes.items()]
+    seen.append(start(folder).fingerprint)
     edit_tensors(folder, lambda tensors: tensors[UP][50, 7].neg_())
     seen.append(start(folder).fingerprint)
     edit_config(folder, {"rope_theta": 5000}, without=("rope_parameters",))

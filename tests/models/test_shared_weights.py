@@ -89,3 +89,12 @@ input("published\\n")
         assert found.note == 42 and (found.take(100) == 7).all()
     del found
     assert not SharedWeights(str(tmp_path), [100]).complete
+
+
+def test_a_worker_that_may_not_make_a_memory_file_keeps_its_own_copy(folder, monkeypatch, caplog):
+    def refuse(*_):
+        raise PermissionError("not permitted")
+
+    monkeypatch.setattr(os, "memfd_create", refuse)
+    assert answer(start(folder)) == answer(start(folder, private_weights=True))
+    assert "keeps its own copy of the weights (not permitted)" in caplog.text

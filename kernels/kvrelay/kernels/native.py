@@ -68,6 +68,14 @@ class NativeBackend:
         """Use fewer than `threads` while other workers on this host need their part of `cores`."""
         share_cores(self._queue, cores)
 
+    def share_weights(
+        self, identity: str, shapes: list[tuple[int, ...]], dtype: torch.dtype
+    ) -> SharedWeights:
+        """Keep matrices of these shapes in one copy with the backends of the same `identity`."""
+        sizes = [self.packed_bytes(outputs, inputs, dtype) for outputs, inputs in shapes]
+        self.shared = SharedWeights(f"{identity} {self.fixed_point}", sizes)
+        return self.shared
+
     def weight_bytes(self, dtype: torch.dtype) -> float:
         return {"int16": 1.5, "int8": 1, None: dtype.itemsize}[self.fixed_point]
 

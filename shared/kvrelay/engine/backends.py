@@ -1,6 +1,7 @@
 """Which device and which kernels the settings ask for, and whether this machine has them."""
 
 import os
+from typing import Literal
 
 import torch
 
@@ -14,6 +15,14 @@ from kvrelay.runtime.settings import EngineSettings
 
 def is_native(settings: EngineSettings) -> bool:
     return settings.device == "cpu" and settings.backend in ("auto", "native")
+
+
+def fixed_point(settings: EngineSettings, dtype: torch.dtype) -> Literal["int16", "int8"] | None:
+    """The integers in which weights of this type are multiplied, if any."""
+    if settings.quantization == "int8":
+        return "int8"
+    suits = is_native(settings) and dtype == torch.bfloat16
+    return "int16" if suits and not settings.exact_weights else None
 
 
 def find_device(settings: EngineSettings, rank: int = 0) -> torch.device:
@@ -70,7 +79,7 @@ def _triton_backend(device: torch.device, dtype: torch.dtype, deterministic: boo
         if str(error.name).partition(".")[0] != "triton":
             raise
         raise StartupError(
-            "Triton is not installed: install kvrelay[gpu], or use --backend torch"
+            "Triton is not installed: install the gpu extra, or use --backend torch"
         ) from error
     try:
         backend: AnyBackend = TritonBackend(device, dtype, deterministic)
@@ -93,11 +102,6 @@ def _native_backend(
     asked, supported = os.environ.get("KVRELAY_CPU_ISA"), native.instruction_sets()
     if asked and asked not in supported:
         raise StartupError(f"KVRELAY_CPU_ISA is {asked}, but this CPU runs {', '.join(supported)}")
-    fixed_point: native.FixedPoint | None = None
-    if settings.quantization == "int8":
-        fixed_point = "int8"
-    elif dtype == torch.bfloat16 and not settings.exact_weights:
-        fixed_point = "int16"
-    backend = native.NativeBackend(threads, asked, fixed_point)
+    backend = native.NativeBackend(threads, asked, fixed_point(settings, dtype))
     backend.share_cores(usable_cores())
     return backend

@@ -9,20 +9,20 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
 
-from kvrelay.engine.backends import find_device, is_native, make_backend
+from kvrelay.engine.backends import find_device, fixed_point, make_backend
 from kvrelay.engine.capacity import (
     free_host_bytes,
     gpu_headroom_bytes,
     size_gpu_pool,
     size_pool,
 )
+from kvrelay.engine.sharing import Sharing
 from kvrelay.kernels import pages
 from kvrelay.kernels.backend import AnyBackend, Reduce, block_shape
 from kvrelay.models.checkpoint import locate, tokenizer_digest
@@ -32,9 +32,6 @@ from kvrelay.models.shard import WHOLE, Shard, check_divisible
 from kvrelay.models.weights import CheckpointWeights, DummyWeights, Weights
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import EngineSettings
-
-if TYPE_CHECKING:
-    from kvrelay.kernels.shared_weights import SharedWeights
 
 log = logging.getLogger(__name__)
 
@@ -93,14 +90,12 @@ def load_model(settings: EngineSettings, team: Team | None = None) -> LoadedMode
     torch.set_num_threads(1)
     weights = _weights(settings, folder, config, device, team.shard)
     backend = make_backend(settings, device, model, weights.dtype, team.shard.size)
-    shared = (
-        _share(backend, weights) if is_native(settings) and not settings.private_weights else None
-    )
+    sharing = Sharing(settings, backend, weights)
 
     shape = block_shape(model.kv_heads, model.layers, settings.block_size, model.head_dim)
     rows = settings.max_num_batched_tokens
     model_bytes = activation_bytes(model, rows)
-    if not (shared and shared.complete):
+    if not sharing.found:
         model_bytes += int(weights.parameters * backend.weight_bytes(weights.dtype))
     if team.shard.size > 2:  # A sum in rank order holds every rank's term.
         model_bytes += team.shard.size * rows * model.hidden_size * backend.kv_dtype.itemsize
@@ -109,7 +104,7 @@ def load_model(settings: EngineSettings, team: Team | None = None) -> LoadedMode
     blocks = min(team.gather(_count_blocks(settings, device, config, model_bytes, block_bytes)))
     try:
         with (
-            _packing(shared, weights),
+            sharing.packing(),
             _progress(f"Loading {settings.model}", weights.parameters, team) as weights.on_read,
         ):
             decoder = Decoder(model, weights, backend, rows, team.reduce)
@@ -121,7 +116,13 @@ def load_model(settings: EngineSettings, team: Team | None = None) -> LoadedMode
     # Nothing here depends on the number of ranks, so pools of different sizes can pair.
     digest = sum(team.gather(weights.digest()))
     layout = (_BLOCK_LAYOUT_VERSION, shape[1:], backend.kv_dtype)
-    identity = (digest, whole, weights.dtype, settings.quantization, layout)
+    identity = (
+        digest,
+        whole,
+        weights.dtype,
+        fixed_point(settings, weights.dtype) or "none",
+        layout,
+    )
     kind = str(weights.dtype).removeprefix("torch.")
     kind = f"dummy {kind}" if settings.load_format == "dummy" else kind
     ranks = f" on each of {team.shard.size} ranks" if team.shard.size > 1 else ""
@@ -147,32 +148,6 @@ def _weights(
         return CheckpointWeights(folder, config.architecture, dtype, shard)
     declared = {"float16": torch.float16, "float32": torch.float32}.get(config.dtype or "")
     return DummyWeights(config.architecture, dtype or declared or torch.bfloat16, device, shard)
-
-
-def _share(backend: AnyBackend, weights: Weights) -> "SharedWeights":
-    from kvrelay.kernels.native import NativeBackend
-    from kvrelay.kernels.shared_weights import SharedWeights
-
-    assert isinstance(backend, NativeBackend)
-    shapes = [shape for shape in weights.own_shapes.values() if len(shape) == 2]
-    sizes = [backend.packed_bytes(outputs, inputs, weights.dtype) for outputs, inputs in shapes]
-    backend.shared = SharedWeights(f"{weights.identity} {backend.fixed_point}", sizes)
-    return backend.shared
-
-
-@contextmanager
-def _packing(shared: "SharedWeights | None", weights: Weights) -> Iterator[None]:
-    """This may wait for another worker, so no rank may wait for its team within it."""
-    if shared is None:
-        yield
-        return
-    with shared.opened():
-        if shared.complete:
-            log.info("Using the weights that another worker on this host has packed")
-            weights.skip_matrices(digest=shared.note)
-        yield
-        if not shared.complete:
-            shared.publish(note=weights.digest())
 
 
 def _count_blocks(

@@ -11,6 +11,8 @@ from kvrelay.models.config import Architecture
 from kvrelay.models.rotary import Rotary
 from kvrelay.models.weights import EMBEDDING, HEAD, Weights
 
+# Raise this when matrices come to be packed in another order: a worker may find an older one's.
+PACKING_VERSION = 1
 # Scoring a prompt needs logits for every row, so they are computed this many bytes at a time.
 _LOGITS_BYTES = 32 << 20
 
