@@ -49,11 +49,13 @@ def idle_cpu(front: Endpoint) -> None:
     print(f"idle CPU of all {len(processes)} processes: {share:.1%} of a core")
 
 
-def memory(front: Endpoint, weight_bytes: int) -> None:
+def memory(front: Endpoint) -> None:
     """Call after one prompt. The pool takes memory only for the blocks that have been used."""
     block_bytes = front.workers("decode")[0]["kv_bytes_received"] // (WARM_UP_TOKENS // BLOCK_SIZE)
     for worker in sorted(front.workers(), key=lambda worker: worker["role"]):
-        resident = psutil.Process(worker["pid"]).memory_info().rss
+        process = psutil.Process(worker["pid"])
+        resident = process.memory_info().rss
+        weight_bytes = sum(m.rss for m in process.memory_maps() if "kvrelay-weights" in m.path)
         pool = worker["blocks"]["cached"] * block_bytes
         print(
             f"memory of {worker['role']} beyond weights and KV pool: "
@@ -113,8 +115,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     repeats = range(options.repeats)
-    files = locate(options.model, None, weights=True).glob("*.safetensors")
-    weight_bytes = sum(file.stat().st_size for file in files)
+    locate(options.model, None, weights=True)  # The download is no part of the start-up.
 
     with tempfile.TemporaryDirectory(prefix="kvrelay-") as folder:
         print(f"kvrelay up --model {options.model}")
@@ -124,7 +125,7 @@ def main() -> None:
             print(f"start to ready: {time.monotonic() - started_s:.1f} s")
             front.complete(prompt=prompt(WARM_UP_TOKENS), max_tokens=32, ignore_eos=True)
             idle_cpu(front)
-            memory(front, weight_bytes)
+            memory(front)
 
         print(f"\nwith --decode 2, and a stream with a prompt of {PROMPT_TOKENS} tokens")
         with Cluster(folder, model=options.model) as cluster:

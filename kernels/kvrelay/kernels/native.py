@@ -1,6 +1,6 @@
 """The CPU backend: packed weights, fp32 activations, fp16 KV, and the same bits in any batch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal
 
@@ -69,7 +69,7 @@ class NativeBackend:
         share_cores(self._queue, cores)
 
     def share_weights(
-        self, identity: str, shapes: list[tuple[int, ...]], dtype: torch.dtype
+        self, identity: str, shapes: Sequence[tuple[int, ...]], dtype: torch.dtype
     ) -> SharedWeights:
         """Keep matrices of these shapes in one copy with the backends of the same `identity`."""
         sizes = [self.packed_bytes(outputs, inputs, dtype) for outputs, inputs in shapes]

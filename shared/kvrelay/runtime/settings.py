@@ -105,7 +105,7 @@ class EngineSettings(ServiceSettings):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The type in which weights are kept. auto follows the checkpoint."""
     quantization: Literal["none", "int8"] = "none"
-    """int8 halves the weights' size, on the native CPU backend."""
+    """int8 keeps a byte for each weight, on the native CPU backend."""
     exact_weights: bool = False
     """On the CPU, multiply bfloat16 weights in fp32 and not in 16-bit fixed point. It is slower."""
     private_weights: bool = False
