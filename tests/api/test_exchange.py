@@ -52,6 +52,7 @@ def test_an_unexpected_exception_is_a_500_that_reveals_nothing(server):
     response = server.complete()
     assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
     assert "secret" not in response.text
+    assert response.headers["connection"] == "close"
 
 
 def test_a_fault_while_encoding_a_token_ends_the_stream(server, monkeypatch):

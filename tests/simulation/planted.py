@@ -39,7 +39,8 @@ def an_abort_frees_granted_blocks(patch):
 
 
 def quarantine_outlives_a_dead_sender(patch):
-    patch.delitem(TRANSITIONS, (State.QUARANTINED, Event.GONE))
+    # Deleting the row would put it back in another place, and so reorder the diagram.
+    patch.setitem(TRANSITIONS, (State.QUARANTINED, Event.GONE), None)
 
 
 def decode_starts_at_the_seal(patch):

@@ -120,5 +120,9 @@ async def _no_route(request: Request, error: HTTPException) -> Response:
 
 
 async def _crash(request: Request, error: Exception) -> Response:
-    """The server logs the exception. Its text stays out of the response."""
-    return error_response(ApiError(500, "The server failed unexpectedly.", code="internal_error"))
+    """The server logs the exception and closes the connection. Its text stays out of the reply."""
+    response = error_response(
+        ApiError(500, "The server failed unexpectedly.", code="internal_error")
+    )
+    response.headers["connection"] = "close"
+    return response
