@@ -3,7 +3,8 @@
 python benchmarks/kernels.py [--threads 1] [--model M] [--only linear attention rows sampler steps]
                              [--quantization int8 | --exact-weights]
 
-A shared machine's speed drifts, so the limits are measured again between a kernel's repeats.
+A shared machine's speed drifts, so the limits are measured again between a kernel's repeats. The
+FLOP limits are the best of the whole run so far, and the read limit the best of those repeats.
 """
 
 import argparse
@@ -67,6 +68,7 @@ class Bench:
         self.memory = pages.reserve(STREAM_BYTES)
         self.memory[:] = 1
         self.pool = ThreadPoolExecutor(self.ops.threads)
+        self.best_flops = [0.0, 0.0]
 
     def time_s(self, work: Callable[[], object]) -> float:
         start = self.clock()
@@ -82,11 +84,11 @@ class Bench:
             start = self.clock()
             return sum(self.pool.map(loop, shares)) / (self.clock() - start)
 
-        return (
-            rate(partial(_cpu.burn, isa, False), [BURN_ROUNDS] * threads),
-            rate(partial(_cpu.burn, isa, True), [BURN_ROUNDS] * threads),
-            max(rate(partial(_cpu.drain, isa, way), parts) for way in (False, True)),
-        )
+        fp32, int16 = self.best_flops = [
+            max(best, rate(partial(_cpu.burn, isa, fixed_point), [BURN_ROUNDS] * threads))
+            for best, fixed_point in zip(self.best_flops, (False, True), strict=True)
+        ]
+        return fp32, int16, max(rate(partial(_cpu.drain, isa, way), parts) for way in (False, True))
 
     def report(
         self, name: str, work: Callable[[], object], times: int, flops: float = 0, size: float = 0
@@ -257,7 +259,7 @@ def main() -> None:
     arguments = parser.parse_args()
     bench = Bench(arguments)
     print(f"{arguments.model}: {bench.runner.description}")
-    fp32, int16, read = np.max([bench.limits() for _ in range(bench.repeats)], axis=0) / 1e9
+    fp32, int16, read = np.max([bench.limits() for _ in range(30)], axis=0) / 1e9
     print(f"Limits: {fp32:.0f} GFLOP/s in fp32, {int16:.0f} in int16, {read:.1f} GB/s read")
     print(f"{'':<44}{'ms':>10}{'GFLOP/s':>9}{'of fp32':>9}{'of int16':>9}{'GB/s':>9}{'of read':>9}")
     for section in arguments.only:
