@@ -103,7 +103,7 @@ class EngineSettings(ServiceSettings):
     tensor_parallel_size: int = Field(1, ge=1)
     """How many processes, each with a GPU of its own on CUDA, share one worker's model."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """The type in which weights are kept. auto follows the checkpoint."""
+    """The type to which weights are converted at load. auto follows the checkpoint."""
     quantization: Literal["none", "int8"] = "none"
     """int8 keeps a byte for each weight, on the native CPU backend."""
     exact_weights: bool = False
