@@ -94,15 +94,18 @@ class SharedWeights:
     def _find(self) -> None:
         for link in _own_descriptors():
             with contextlib.suppress(OSError):
-                if os.readlink(link) == f"/memfd:{self._name} (deleted)" and self._adopt(link):
+                if self._is_copy(link) and self._adopt(link):
                     return
+
+    def _is_copy(self, link: str) -> bool:
+        return os.readlink(link) == f"/memfd:{self._name} (deleted)"
 
     def _adopt(self, link: str) -> bool:
         descriptor = os.open(link, os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK)
         try:
             # Since the link was read, its number may have come to mean another file.
             self.complete = (
-                os.readlink(f"/proc/self/fd/{descriptor}") == f"/memfd:{self._name} (deleted)"
+                self._is_copy(f"/proc/self/fd/{descriptor}")
                 and os.fstat(descriptor).st_uid == os.geteuid()
                 and fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & _SEALS == _SEALS
             )

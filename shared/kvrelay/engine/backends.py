@@ -1,7 +1,7 @@
 """Which device and which kernels the settings ask for, and whether this machine has them."""
 
 import os
-from typing import Literal
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -12,12 +12,15 @@ from kvrelay.models.config import Architecture
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import EngineSettings
 
+if TYPE_CHECKING:
+    from kvrelay.kernels.native import FixedPoint
+
 
 def is_native(settings: EngineSettings) -> bool:
     return settings.device == "cpu" and settings.backend in ("auto", "native")
 
 
-def fixed_point(settings: EngineSettings, dtype: torch.dtype) -> Literal["int16", "int8"] | None:
+def fixed_point(settings: EngineSettings, dtype: torch.dtype) -> "FixedPoint | None":
     """The integers in which weights of this type are multiplied, if any."""
     if settings.quantization == "int8":
         return "int8"
