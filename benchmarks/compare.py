@@ -20,6 +20,7 @@ import httpx
 import msgspec
 from pydantic import ValidationError
 
+from kvrelay.bench.interrupts import Interrupts
 from kvrelay.bench.outputs import Outputs
 from kvrelay.bench.results import Results
 from kvrelay.bench.session import Target, run_session
@@ -181,9 +182,8 @@ def main():
     ):
         parser.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
     options = parser.parse_args()
-    for number in ENDING_SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Keep nohup's.
-            signal.signal(number, signal.default_int_handler)
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    interrupts = Interrupts(n for n in ENDING_SIGNALS if n != signal.SIGHUP or not under_nohup)
 
     servers, common = read_plan(options.servers, options.only)
     overrides = [item.partition("=")[::2] for item in options.set]
@@ -191,7 +191,7 @@ def main():
     outputs = Outputs(options.output, options.plot)
     results = Results.of_files(options.load)
     with supervising(servers, Path(options.servers).resolve().parent):
-        return run_session(targets, results, outputs, leave_out=True)
+        return run_session(targets, results, outputs, interrupts, leave_out=True)
 
 
 if __name__ == "__main__":

@@ -37,10 +37,11 @@ def mock():
 
 
 @pytest.fixture(autouse=True)
-def _keep_the_signal_handler():
-    handler = signal.getsignal(signal.SIGTERM)
+def _keep_the_signal_handlers():
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     yield
-    signal.signal(signal.SIGTERM, handler)
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
 
 
 def bench(*words, status=0, **options):

@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import UTC, datetime
-
-import uvloop
+from functools import partial
 
 from kvrelay.bench.client import Client, connect
+from kvrelay.bench.interrupts import Interrupts
 from kvrelay.bench.outputs import Outputs
 from kvrelay.bench.progress import Bar
 from kvrelay.bench.prompts import Prompts
@@ -67,6 +67,7 @@ def run_session(
     targets: Sequence[Target],
     results: Results,
     outputs: Outputs,
+    interrupts: Interrupts,
     *,
     as_json: bool = False,
     leave_out: bool = False,
@@ -76,8 +77,8 @@ def run_session(
     A server that fails its first request ends the session, or with `leave_out` only its own part.
     """
     try:
-        usable = [target for target in targets if _is_usable(target, leave_out)]
-        runs = _measure_all(usable, results, outputs)
+        usable = [target for target in targets if _is_usable(target, interrupts, leave_out)]
+        runs = _measure_all(usable, results, outputs, interrupts)
         status = int(len(usable) < len(targets) or any(run.errors for run in runs))
     except KeyboardInterrupt:
         print("kvrelay: interrupted; keeping what was measured", file=sys.stderr)
@@ -92,10 +93,10 @@ def run_session(
     return status
 
 
-def _is_usable(target: Target, leave_out: bool) -> bool:
+def _is_usable(target: Target, interrupts: Interrupts, leave_out: bool) -> bool:
     try:
         with target.awake():
-            uvloop.run(_check(target))
+            interrupts.run(partial(_check, target))
     except StartupError as error:
         if not leave_out:
             raise
@@ -104,7 +105,9 @@ def _is_usable(target: Target, leave_out: bool) -> bool:
     return True
 
 
-def _measure_all(targets: Sequence[Target], results: Results, outputs: Outputs) -> list[Run]:
+def _measure_all(
+    targets: Sequence[Target], results: Results, outputs: Outputs, interrupts: Interrupts
+) -> list[Run]:
     steps, runs = schedule(targets), []
     for target in targets:
         results.server(target.label, target.url, target.model)
@@ -113,7 +116,7 @@ def _measure_all(targets: Sequence[Target], results: Results, outputs: Outputs) 
             started = datetime.now(UTC).isoformat(timespec="milliseconds")
             run = Run(name, target.workloads[name].shape, started, interrupted=True)
             try:
-                _attempt(target, repeat, run, bar)
+                _attempt(target, repeat, run, bar, interrupts)
             finally:
                 if run.requests or run.trials:
                     results.server(target.label, target.url, target.model).runs.append(run)
@@ -123,13 +126,13 @@ def _measure_all(targets: Sequence[Target], results: Results, outputs: Outputs) 
     return runs
 
 
-def _attempt(target: Target, repeat: int, run: Run, bar: Bar) -> None:
+def _attempt(target: Target, repeat: int, run: Run, bar: Bar, interrupts: Interrupts) -> None:
     """Whatever goes wrong becomes an error of this run, so that the other servers go on."""
     try:
         if target.failures >= _MOST_FAILURES:
             raise StartupError(f"skipped after {_MOST_FAILURES} failed measurements in a row")
         with target.awake():
-            uvloop.run(_measure(target, repeat, run, bar))
+            interrupts.run(partial(_measure, target, repeat, run, bar))
     except Exception as error:
         target.failures += 1
         run.requests += 1
@@ -171,7 +174,8 @@ async def _measure(target: Target, repeat: int, run: Run, bar: Bar) -> None:
         client.model, client.on_end = target.model, bar.end_request
         announce()
         try:
-            cause = await asyncio.wait_for(_warm_up(client, settings), _WARM_UP_S)
+            async with asyncio.timeout(_WARM_UP_S):
+                cause = await _warm_up(client, settings)
         except TimeoutError:
             cause = f"the warm-up request had no answer within {_WARM_UP_S} s"
         if cause:

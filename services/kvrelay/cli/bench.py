@@ -2,6 +2,7 @@
 
 import signal
 
+from kvrelay.bench.interrupts import Interrupts
 from kvrelay.bench.outputs import Outputs
 from kvrelay.bench.results import Results
 from kvrelay.bench.session import Target, run_session
@@ -24,6 +25,5 @@ def run_bench(settings: BenchSettings, default_url: str) -> int:
     targets = [Target(label, url, settings) for label, url in zip(labels, urls, strict=True)]
     outputs = Outputs(settings.output, settings.plot)
     results = Results.of_files(settings.load)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
-    return run_session(targets, results, outputs, as_json=settings.format == "json")
+    interrupts = Interrupts((signal.SIGINT, signal.SIGTERM))
+    return run_session(targets, results, outputs, interrupts, as_json=settings.format == "json")
