@@ -21,46 +21,69 @@ INLINE const Half* block_at(const HeadCache& cache, int position) {
   return cache.base + cache.table[position / cache.block_size] * cache.block_stride;
 }
 
-// Prefetches one segment while the one before it is computed. Blocks are scattered, so the hardware
-// cannot guess them. It visits a segment's blocks in turn, to keep several pages in flight.
-class SegmentFetcher {
+// The parts of the cache that are needed next. Blocks are scattered, so the hardware cannot guess
+// them. The tiles prefetch as many bytes as they read, and so the fetcher stays a segment ahead.
+class Fetcher {
  public:
-  void aim(const AttentionTask& task, int segment) {
-    const HeadCache& cache = task.cache;
-    const int length = lesser(kSegment, context_end(task) - segment);
-    for (int i = 0; i < kPieces; ++i) {
-      const int position = segment + (i * kPiece < length ? i * kPiece : 0);
-      pieces_[i] = block_at(cache, position) + position % cache.block_size * cache.head_dim;
+  static constexpr int kRun = 256 / sizeof(Half);  // four cache lines
+
+  // A tile's prefetcher, for so many runs at each call.
+  template <int Runs> struct Share {
+    const Half* const* runs;
+    Index calls;
+    INLINE void operator()(Index call) const {
+      if (call >= calls) return;
+      UNROLL for (int i = 0; i < 4 * Runs; ++i) prefetch(runs[call * Runs + i / 4] + i % 4 * kRun / 4);
     }
-    lines_ = (kPiece * cache.head_dim + kLine - 1) / kLine;
-    to_values_ = cache.block_size * cache.head_dim - lines_ * kLine;
-    turn_ = 0;
+  };
+
+  template <int Runs> INLINE Share<Runs> take(int calls) {
+    const Share<Runs> share{runs_ + next_, lesser(calls, (end_ - next_) / Runs)};
+    next_ += Runs * share.calls;
+    return share;
   }
 
-  // Prefetches four cache lines.
-  INLINE void advance() {
-    if (turn_ >= 2 * lines_ * kTurns) return;
-    const unsigned line = turn_ / kTurns, first = turn_ % kTurns * 4;
-    const Index at = Index{line} * kLine + (line < lines_ ? 0 : to_values_);
-    UNROLL for (int i = 0; i < 4; ++i) prefetch(pieces_[first + i] + at);
-    ++turn_;
+  // The segment that was added last is about to begin, so its first half cannot wait.
+  void catch_up() {
+    const auto late = take<1>(greater(0, half_ - next_));
+    for (Index call = 0; call < late.calls; ++call) late(call);
   }
 
-  void complete() {
-    while (turn_ < 2 * lines_ * kTurns) advance();
+  // Call `catch_up` between any two. Four blocks take turns, to keep several pages in flight.
+  void add(const AttentionTask& task, int segment) {
+    const HeadCache& cache = task.cache;
+    const int last = lesser(segment + kSegment, context_end(task)) - 1, left = end_ - next_;
+    const int piece = kPiece * cache.head_dim, to_values = cache.block_size * cache.head_dim;
+    __builtin_memmove(runs_, runs_ + next_, left * sizeof *runs_);
+    int end = left;
+    for (int first = segment; first <= last; first += 4 * kPiece) {
+      const int pieces = lesser(4, (last - first) / kPiece + 1);
+      const Half* keys[4];
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const int position = first + (i < pieces ? i * kPiece : 0);
+        keys[i] = block_at(cache, position) + position % cache.block_size * cache.head_dim;
+      }
+      UNROLL for (int side = 0; side < 2; ++side) {
+        for (int at = 0; at < piece; at += kRun, end += pieces) {
+          UNROLL for (int i = 0; i < 4; ++i) runs_[end + i] = keys[i] + side * to_values + at;
+        }
+      }
+    }
+    next_ = 0, half_ = (left + end) / 2, end_ = end;
   }
 
  private:
-  static constexpr int kPiece = 16, kPieces = kSegment / kPiece, kTurns = kPieces / 4;
-  static constexpr int kLine = 64 / sizeof(Half);
-  const Half* pieces_[kPieces];
-  Index to_values_ = 0;
-  unsigned lines_ = 0, turn_ = 0;
+  static constexpr int kPiece = 16;  // positions
+  const Half* runs_[3 * kSegment * kMaxHeadDim / kRun + 4];  // a segment and a half, and some slack
+  int next_ = 0, half_ = 0, end_ = 0;
 };
 
-class Attention {
+// With a few queries, a strip has too few sums to keep the multipliers busy.
+constexpr int kWideVecs = 4;
+
+template <int Vecs> class Attention {
  public:
-  Attention(const AttentionTask& task, Scratch& scratch, SegmentFetcher& fetcher)
+  Attention(const AttentionTask& task, Scratch& scratch, Fetcher& fetcher)
       : task_(task),
         cache_(task.cache),
         s_(scratch),
@@ -69,32 +92,38 @@ class Attention {
         dim_(cache_.head_dim),
         block_(cache_.block_size),
         end_(context_end(task)),
-        direct_(queries_ <= 2 * kTileRows && block_ % kLanes == 0 && dim_ % kStrip == 0) {}
+        direct_(Vecs != kStripVecs || suits(task, 2)) {}
+
+  // Whether the queries fit in so many tiles, and the cache's shape fills their vectors.
+  static bool suits(const AttentionTask& task, int tiles) {
+    return task.tokens * task.heads <= tiles * (kSums / Vecs) && task.cache.block_size % kLanes == 0 &&
+           task.cache.head_dim % kWidth == 0;
+  }
 
   // `next` is the task that this thread will do afterwards, or null.
   void run(const AttentionTask* next) {
     start();
     for (int segment = first_segment(task_); segment < end_; segment += kSegment) {
-      fetcher_.complete();
+      fetcher_.catch_up();
       if (segment + kSegment < end_) {
-        fetcher_.aim(task_, segment + kSegment);
+        fetcher_.add(task_, segment + kSegment);
       } else if (next) {
-        fetcher_.aim(*next, first_segment(*next));
+        fetcher_.add(*next, first_segment(*next));
       }
       const int length = lesser(kSegment, end_ - segment);
-      for (int p = 0; p < length; p += kStrip) score(segment, p);
-      for_each_tile<kStripVecs>(queries_, [&](int first, int rows) {
+      for (int p = 0; p < length; p += kWidth) score(segment, p);
+      for_each_tile<Vecs>(queries_, [&](int first, int rows) {
         const int seen = seen_by(first + rows - 1, segment);
         if (seen > 0) soften(first, first + rows, segment, seen);
       });
       find_values(segment, length);
-      for (int d = 0; d < dim_; d += kStrip) mix(segment, length, d);
+      for (int d = 0; d < dim_; d += kWidth) mix(segment, length, d);
     }
     finish();
   }
 
  private:
-  static constexpr int kTileRows = kSums / kStripVecs;
+  static constexpr int kWidth = Vecs * kLanes;
   static constexpr int kQueryStride = sizeof(Scratch::q[0]) / sizeof(float);
   static constexpr int kScoreStride = sizeof(Scratch::scores[0]) / sizeof(float);
 
@@ -123,19 +152,19 @@ class Attention {
   void score(int segment, int p) {
     const int position = segment + p;
     struct {
-      const Half* keys[kStripVecs];
+      const Half* keys[Vecs];
       Index stride;
       INLINE Vec operator()(Index d, int i) const { return widen(load<Halves>(keys[i] + d * stride)); }
     } cached{{}, block_};
     if (direct_) {
-      for (int i = 0; i < kStripVecs; ++i) {
+      for (int i = 0; i < Vecs; ++i) {
         const int at = position + i * kLanes < end_ ? position + i * kLanes : position;
         cached.keys[i] = block_at(cache_, at) + at % block_;
       }
     } else {
       widen_keys(position);
     }
-    for_each_tile<kStripVecs>(queries_, [&](int first, int rows) {
+    for_each_tile<Vecs>(queries_, [&](int first, int rows) {
       if (seen_by(first + rows - 1, segment) <= p) return;
       const auto keep = [scores = s_.scores[first] + p](int r, int i, Vec sum) {
         store(scores + r * kScoreStride + i * kLanes, sum);
@@ -214,7 +243,7 @@ class Attention {
     const auto cached = [values = +values_, d = Index{d}](Index p, int i) {
       return widen(load<Halves>(values[p] + d + i * kLanes));
     };
-    for_each_tile<kStripVecs>(queries_, [&](int first, int rows) {
+    for_each_tile<Vecs>(queries_, [&](int first, int rows) {
       const int seen = seen_by(first + rows - 1, segment);
       const auto update = [out = s_.out[first] + d, decay = s_.decay + first](int r, int i, Vec sum) {
         float* at = out + r * kQueryStride + i * kLanes;
@@ -227,14 +256,11 @@ class Attention {
   template <int Stride, class Cached, class Finish>
   INLINE void multiply(const float* x, int rows, int depth, Cached cached, Finish finish) {
     if (direct_) {
-      const auto prefetcher = [&fetcher = fetcher_](Index) {
-        fetcher.advance();
-        if (kStrip > 32) fetcher.advance();  // as many bytes as four steps read
-      };
-      tile<Stride, kStripVecs>(x, rows, depth, cached, prefetcher, finish);
-    } else {
-      fetcher_.advance();
-      tile<Stride, kStripVecs>(x, rows, depth, WidenedStrip{s_.strip}, [](Index) {}, finish);
+      constexpr int kRuns = (4 * kWidth + Fetcher::kRun - 1) / Fetcher::kRun;  // what four steps read
+      tile<Stride, Vecs>(x, rows, depth, cached, fetcher_.take<kRuns>(depth / 4), finish);
+    } else if constexpr (Vecs == kStripVecs) {
+      fetcher_.take<1>(1)(0);
+      tile<Stride, Vecs>(x, rows, depth, WidenedStrip{s_.strip}, [](Index) {}, finish);
     }
   }
 
@@ -249,7 +275,7 @@ class Attention {
   const AttentionTask& task_;
   const HeadCache cache_;
   Scratch& s_;
-  SegmentFetcher& fetcher_;
+  Fetcher& fetcher_;
   const int queries_, dim_, block_, end_;
   // A few queries read fp16 straight from the cache. Many share a widened copy, which also serves
   // the shapes that do not fill whole vectors. The sums are the same either way.
@@ -258,10 +284,15 @@ class Attention {
 };
 
 void attend(const AttentionTask* tasks, Index count, Scratch& scratch) {
-  SegmentFetcher fetcher;
-  fetcher.aim(tasks[0], first_segment(tasks[0]));
+  Fetcher fetcher;
+  fetcher.add(tasks[0], first_segment(tasks[0]));
   for (Index i = 0; i < count; ++i) {
-    Attention(tasks[i], scratch, fetcher).run(i + 1 < count ? tasks + i + 1 : nullptr);
+    const AttentionTask* next = i + 1 < count ? tasks + i + 1 : nullptr;
+    if (Attention<kWideVecs>::suits(tasks[i], 1)) {
+      Attention<kWideVecs>(tasks[i], scratch, fetcher).run(next);
+    } else {
+      Attention<kStripVecs>(tasks[i], scratch, fetcher).run(next);
+    }
   }
 }
 

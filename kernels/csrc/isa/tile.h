@@ -25,11 +25,23 @@ __attribute__((noinline)) void tile(const Input* x, int rows, Index depth, Opera
     UNROLL for (int i = 0; i < Vecs; ++i) sums[r][i] = Sum{};
   }
   const auto step = [&](Index k) __attribute__((always_inline)) {
-    decltype(splat(*x)) operands[Vecs];
-    UNROLL for (int i = 0; i < Vecs; ++i) operands[i] = operand(k, i);
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      const auto factor = splat(x[r * Stride + k]);
-      UNROLL for (int i = 0; i < Vecs; ++i) sums[r][i] = fma(factor, operands[i], sums[r][i]);
+    // The tile's shorter side stays in registers, and the longer one passes through a single one.
+    decltype(splat(*x)) factors[Rows], operands[Vecs];
+    if constexpr (Rows < Vecs) {
+      UNROLL for (int r = 0; r < Rows; ++r) factors[r] = splat(x[r * Stride + k]);
+      UNROLL for (int i = 0; i < Vecs; ++i) {
+        operands[i] = operand(k, i);
+        UNROLL for (int r = 0; r < Rows; ++r) {
+          sums[r][i] = fma(factors[r], operands[i], sums[r][i]);
+          keep_in_register(sums[r][i]);
+        }
+      }
+    } else {
+      UNROLL for (int i = 0; i < Vecs; ++i) operands[i] = operand(k, i);
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        factors[r] = splat(x[r * Stride + k]);
+        UNROLL for (int i = 0; i < Vecs; ++i) sums[r][i] = fma(factors[r], operands[i], sums[r][i]);
+      }
     }
   };
   for (Index quad = 0; quad < depth / 4; ++quad) {
