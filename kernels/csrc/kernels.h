@@ -29,9 +29,10 @@ struct Pair {
 };
 constexpr int kPairStride = kSliceDepth / 2 + 16;
 
-// A fixed-point slice is a step for each column, as floats, and then two or three planes, because
-// hardware reads several streams faster than one. A plane is [band][octet][column][2] of 16-bit
-// words, where a band is kBand columns and an octet is eight inputs. Word i of a column holds:
+// A fixed-point slice begins with a step for each column, as floats, and for int8 with as many 32-bit
+// crossings (see isa/crossed.h). Two or three planes follow, because hardware reads several streams
+// faster than one. A plane is [band][octet][column][2] of 16-bit words, where a band is kBand columns
+// and an octet is eight inputs. Word i of a column holds:
 //
 //   plane 0   inputs i and i + 2, a byte each
 //   plane 1   inputs i + 4 and i + 6
@@ -48,6 +49,7 @@ constexpr float kInt16Peak = 255 << 6;
 constexpr float kInt16WeightNorm = 32768, kInt16InputNorm = 65400;
 constexpr float kInt8InputNorm = 700000;  // int8 weights have a norm of at most 127 * 24
 static_assert(kSliceDepth <= 24 * 24);
+constexpr float kInt16InputPeak = 32767, kInt8InputPeak = 32767 - 127;  // leaves room to add a weight
 
 constexpr int kMaxHeadDim = 256;
 constexpr int kMaxQueries = 192;  // (token, head) pairs in one attention task
@@ -60,6 +62,7 @@ struct alignas(64) Inputs {
     Pair pairs[kSliceRows][kPairStride];
   };
   float steps[kSliceRows];  // of the pairs
+  uint32_t crossings[kSliceRows];
 };
 
 struct LinearSlice {
@@ -111,7 +114,7 @@ struct Kernels {
   void (*linear)(const LinearSlice& slice, Index first_panel, Index end_panel, Scratch& scratch);
   void (*attend)(const AttentionTask* tasks, Index count, Scratch& scratch);
   // The rest work on one row, or on one head of one row.
-  float (*quantize)(const float* x, Index n, float most_norm, Pair* out);  // returns the step
+  void (*quantize)(const float* x, Index n, WeightType type, Inputs& inputs, Index row);
   void (*add)(float* x, const float* delta, Index n);
   void (*rms_norm)(const float* x, const float* weight, float eps, float* out, Index n);
   void (*silu_mul)(const float* gate, const float* up, float* out, Index n);

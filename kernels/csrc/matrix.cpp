@@ -49,7 +49,9 @@ struct FixedColumn {
     const Index columns = matrix.panels() * kPanel, band_words = ceil_div(depth, 8) * kOctetWords;
     float* steps = reinterpret_cast<float*>(matrix.storage + slice);
     step = steps + output;
-    first = reinterpret_cast<uint16_t*>(steps + columns) + output / kBand * band_words + output % kBand * 2;
+    crossings = matrix.type == WeightType::int8 ? reinterpret_cast<int32_t*>(step + columns) : nullptr;
+    uint16_t* planes = reinterpret_cast<uint16_t*>(steps + (crossings ? 2 : 1) * columns);
+    first = planes + output / kBand * band_words + output % kBand * 2;
     plane_words = columns / kBand * band_words;
   }
 
@@ -57,6 +59,7 @@ struct FixedColumn {
   uint16_t& word(int plane, Index k) const { return first[plane * plane_words + k / 8 * kOctetWords + k % 2]; }
 
   float* step;
+  int32_t* crossings;
   uint16_t* first;
   Index plane_words;
 };
@@ -102,6 +105,13 @@ void pack_column(WeightType type, const float* row, Index depth, const FixedColu
       bytes[k] = int(bits_as<float>(size - (shift << 23)));
       nibbles[k] = shift | (bits >> 28 & 8);
     }
+  }
+  if (column.crossings) {
+    int32_t sum = 0;
+    for (int k = 0; k < kSliceDepth; k += 4) {
+      sum += int8_t(bytes[k]) * int8_t(bytes[k + 2]) + int8_t(bytes[k + 1]) * int8_t(bytes[k + 3]);
+    }
+    *column.crossings = sum;
   }
   for (Index octet = 0; octet < depth; octet += 8) {
     for (Index k = octet; k < octet + 2; ++k) {

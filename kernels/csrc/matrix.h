@@ -30,7 +30,8 @@ struct Matrix {
 
   Index panel_bytes(Index depth) const {
     if (!is_fixed_point(type)) return kPanel * depth * element_bytes(type);
-    return kPanel * (sizeof(float) + ceil_div(depth, 8) * (type == WeightType::int16 ? 12 : 8));
+    const Index octets = ceil_div(depth, 8);
+    return kPanel * (type == WeightType::int16 ? 4 + 12 * octets : 8 + 8 * octets);
   }
 
   // Calls visit(first input, depth, where the slice starts). The cuts depend on `inputs` alone.

@@ -58,8 +58,7 @@ void Ops::linear(Rows x, const Matrix& matrix, Rows out) {
       for_each_row({nullptr, rows, depth}, [&](Index row) {
         const float* from = x[top + row] + first;
         if (is_fixed_point(matrix.type)) {
-          const float norm = matrix.type == WeightType::int8 ? kInt8InputNorm : kInt16InputNorm;
-          inputs_->steps[row] = kernels.quantize(from, depth, norm, inputs_->pairs[row]);
+          kernels.quantize(from, depth, matrix.type, *inputs_, row);
         } else {
           std::memcpy(inputs_->floats[row], from, depth * sizeof(float));
         }

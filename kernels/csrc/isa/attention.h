@@ -112,7 +112,7 @@ template <int Vecs> class Attention {
       }
       const int length = lesser(kSegment, end_ - segment);
       for (int p = 0; p < length; p += kWidth) score(segment, p);
-      for_each_tile<Vecs>(queries_, [&](int first, int rows) {
+      for_each_tile<kSums / Vecs>(queries_, [&](int first, int rows) {
         const int seen = seen_by(first + rows - 1, segment);
         if (seen > 0) soften(first, first + rows, segment, seen);
       });
@@ -164,7 +164,7 @@ template <int Vecs> class Attention {
     } else {
       widen_keys(position);
     }
-    for_each_tile<Vecs>(queries_, [&](int first, int rows) {
+    for_each_tile<kSums / Vecs>(queries_, [&](int first, int rows) {
       if (seen_by(first + rows - 1, segment) <= p) return;
       const auto keep = [scores = s_.scores[first] + p](int r, int i, Vec sum) {
         store(scores + r * kScoreStride + i * kLanes, sum);
@@ -243,7 +243,7 @@ template <int Vecs> class Attention {
     const auto cached = [values = +values_, d = Index{d}](Index p, int i) {
       return widen(load<Halves>(values[p] + d + i * kLanes));
     };
-    for_each_tile<Vecs>(queries_, [&](int first, int rows) {
+    for_each_tile<kSums / Vecs>(queries_, [&](int first, int rows) {
       const int seen = seen_by(first + rows - 1, segment);
       const auto update = [out = s_.out[first] + d, decay = s_.decay + first](int r, int i, Vec sum) {
         float* at = out + r * kQueryStride + i * kLanes;

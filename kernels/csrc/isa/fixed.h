@@ -4,13 +4,16 @@
 // are the same in any batch and on any instruction set.
 #pragma once
 
+#include "crossed.h"
 #include "slice.h"
 
 namespace kvrelay {
 namespace {
 
-// Writes whole vectors. A row that is not finite gets a NaN step.
-float quantize(const float* x, Index n, float most_norm, Pair* out) {
+// Pads with zeros to a multiple of 16. A row that is not finite gets a NaN step.
+void quantize(const float* x, Index n, WeightType type, Inputs& inputs, Index row) {
+  const bool int8 = type == WeightType::int8;
+  const float most = int8 ? kInt8InputPeak : kInt16InputPeak, most_norm = int8 ? kInt8InputNorm : kInt16InputNorm;
   Vec peaks = splat(1e-30f);
   for (Index i = 0; i < n; i += kLanes) peaks = max((Vec)((Bits)load(x + i, n - i) & 0x7fffffff), peaks);
   const float peak = max_of_lanes(peaks)[0], shrink = 1 / peak;
@@ -21,38 +24,40 @@ float quantize(const float* x, Index n, float most_norm, Pair* out) {
       squares.part[p] += v * v;
     }
   }
-  const float step = peak * greater(1 / 32767.f, __builtin_sqrtf(squares.total()) / most_norm);
+  const float step = peak * greater(1 / most, __builtin_sqrtf(squares.total()) / most_norm);
   constexpr float kRounder = 0x1.8p23f;  // leaves round(v) in a float's low bits
-  for (Index i = 0; i < n; i += kLanes) {
+  Pair* out = inputs.pairs[row];
+  for (Index i = 0; i < (n + 15) / 16 * 16; i += kLanes) {
     const Vec rounded = load(x + i, n - i) * (1 / step) + kRounder;
     store(out + i / 2, __builtin_convertvector((Bits)rounded, Halves));
   }
-  return step;
+  inputs.steps[row] = step;
+  if (kCrossing && int8) inputs.crossings[row] = sum_crossings(out, n);
 }
 
 // A tile covers one band, or two where a vector is as wide as a band.
 constexpr int kFixedColumns = kLanes < kBand ? kBand : kPanel, kFixedVecs = kFixedColumns / kLanes;
+constexpr int kFixedRows = kSums / kFixedVecs;
 
 // The two int16 weights of each word: its bytes, signed and shifted as the low nibbles of `shifts` say.
-INLINE void expand(Words bytes, Words shifts, Pairs& low, Pairs& high) {
+INLINE Quads expand(Words bytes, Words shifts) {
 #if defined(__AVX2__)
   constexpr int64_t kUp = 0x0040201008040201, kDown = 0x00c0e0f0f8fcfeff;  // 1, 2, 4... and -1, -2, -4...
 #endif
 #if defined(__AVX512F__)
   const __m512i table = {kUp, kDown, kUp, kDown, kUp, kDown, kUp, kDown};
   const __m512i factors = _mm512_shuffle_epi8(table, (__m512i)(shifts & 0x0f0f));
-  low = (Pairs)_mm512_maddubs_epi16((__m512i)(bytes & 0x00ff), factors);
-  high = (Pairs)_mm512_maddubs_epi16((__m512i)(bytes & 0xff00), factors);
+  return {(Pairs)_mm512_maddubs_epi16((__m512i)(bytes & 0x00ff), factors),
+          (Pairs)_mm512_maddubs_epi16((__m512i)(bytes & 0xff00), factors)};
 #elif defined(__AVX2__)
   const __m256i factors = _mm256_shuffle_epi8(__m256i{kUp, kDown, kUp, kDown}, (__m256i)(shifts & 0x0f0f));
-  low = (Pairs)_mm256_maddubs_epi16((__m256i)(bytes & 0x00ff), factors);
-  high = (Pairs)_mm256_maddubs_epi16((__m256i)(bytes & 0xff00), factors);
+  return {(Pairs)_mm256_maddubs_epi16((__m256i)(bytes & 0x00ff), factors),
+          (Pairs)_mm256_maddubs_epi16((__m256i)(bytes & 0xff00), factors)};
 #else
   const auto factor = [](Words n) {
     return (1 + (n & 1)) * (1 + 3 * (n >> 1 & 1)) * (1 + 15 * (n >> 2 & 1)) * (1 - (n >> 2 & 2));
   };
-  low = (Pairs)((bytes & 0x00ff) * factor(shifts));
-  high = (Pairs)((bytes >> 8) * factor(shifts >> 8));
+  return {(Pairs)((bytes & 0x00ff) * factor(shifts)), (Pairs)((bytes >> 8) * factor(shifts >> 8))};
 #endif
 }
 
@@ -61,25 +66,40 @@ template <int Planes> struct Bands {
   const uint16_t* words;
   Index plane_words, octets;
 
+  INLINE const uint16_t* find(Index octet, int i) const {
+    const int column = i * kLanes;
+    return words + (column / kBand * octets + octet) * kOctetWords + column % kBand * 2;
+  }
+
+  // A tile's vector i, for the first or the second half of an octet.
+  INLINE Quads at(Index octet, int half, int i) const {
+    const Words bytes = load<Words>(find(octet, i) + half * plane_words);
+    if constexpr (Planes == 3) return expand(bytes, load<Words>(find(octet, i) + 2 * plane_words) >> 4 * half);
+    return {(Pairs)(bytes << 8) >> 8, (Pairs)bytes >> 8};
+  }
+
   // Calls visit(pair, i, weights) for every pair of inputs and each of a tile's vectors.
   template <bool Prefetching, class Visit> INLINE void unpack(Visit visit) const {
     for (Index octet = 0; octet < octets; ++octet) {
       UNROLL for (int i = 0; i < kFixedVecs; ++i) {
-        const int column = i * kLanes;
-        const uint16_t* at = words + (column / kBand * octets + octet) * kOctetWords + column % kBand * 2;
         UNROLL for (int plane = 0; plane < Planes; ++plane) {
-          const uint16_t* soon = at + plane * plane_words + 10 * kOctetWords;
-          if (Prefetching && column % kBand == 0) __builtin_prefetch(soon);  // into L1
+          const uint16_t* soon = find(octet + 10, i) + plane * plane_words;
+          if (Prefetching && i * kLanes % kBand == 0) __builtin_prefetch(soon);  // into L1
         }
-        UNROLL for (int plane = 0; plane < 2; ++plane) {
-          const Words bytes = load<Words>(at + plane * plane_words);
-          Pairs low = (Pairs)(bytes << 8) >> 8, high = (Pairs)bytes >> 8;
-          if constexpr (Planes == 3) expand(bytes, load<Words>(at + 2 * plane_words) >> 4 * plane, low, high);
-          visit(4 * octet + 2 * plane, i, low);
-          visit(4 * octet + 2 * plane + 1, i, high);
+        UNROLL for (int half = 0; half < 2; ++half) {
+          const Quads weights = at(octet, half, i);
+          visit(4 * octet + 2 * half, i, weights.low);
+          visit(4 * octet + 2 * half + 1, i, weights.high);
         }
       }
     }
+  }
+
+  // For the bands after these. So many tiles share it, and each calls it once for an octet.
+  INLINE Lookahead<Planes> lookahead(int tiles) const {
+    constexpr int kWords = kFixedColumns / kBand * kOctetWords;
+    const char* next = reinterpret_cast<const char*>(words + kWords * octets);
+    return {next, 2 * plane_words, (2 * kWords + tiles - 1) / tiles};
   }
 };
 
@@ -100,17 +120,48 @@ void multiply_few(const Pair* x, int rows, Bands<Planes> bands, Finish finish) {
   }
 }
 
+// The first tile unpacks the weights, in the shadow of its products, and leaves them for the others.
+template <class Finisher>
+INLINE void multiply_crossed(const LinearSlice& slice, Bands<2> bands, const uint32_t* crossings, Quads* strip,
+                             Finisher finisher) {
+  const auto place = [=](Index octet, int half, int i) { return strip + (2 * octet + half) * kFixedVecs + i; };
+  const auto unpacked = [=](Index octet, int half, int i) { return *place(octet, half, i); };
+  const auto unpacking = [=](Index octet, int half, int i) __attribute__((always_inline)) {
+    return *place(octet, half, i) = bands.at(octet, half, i);
+  };
+  Lookahead<2> ahead = bands.lookahead(count_tiles<kCrossedRows>(slice.rows));
+  for_each_tile<kCrossedRows>(slice.rows, [&](int first_row, int rows) {
+    const auto finish = [plain = finisher(first_row, rows), crossings,
+                         down = slice.x->crossings + first_row](int r, int i, Ints sum) {
+      plain(r, i, (Ints)((Bits)sum - load<Bits>(crossings + i * kLanes) - down[r]));
+    };
+    const auto multiply = [&](auto operand) {
+      crossed_tile<kFixedVecs>(slice.x->pairs[first_row], rows, bands.octets, operand, ahead, finish);
+    };
+    first_row == 0 ? multiply(unpacking) : multiply(unpacked);
+    ahead.at += bands.octets * ahead.pace;
+  });
+}
+
+template <int Planes, class Finisher>
+INLINE void multiply_many(const LinearSlice& slice, Bands<Planes> bands, Pair* strip, Finisher finisher) {
+  const auto place = [=](Index pair, int i) { return strip + pair * kFixedColumns + i * kLanes; };
+  const auto unpacked = [=](Index pair, int i) { return load<Pairs>(place(pair, i)); };
+  bands.template unpack<false>([=](Index pair, int i, Pairs weights) { store(place(pair, i), weights); });
+  Lookahead<Planes> ahead = bands.lookahead(count_tiles<kFixedRows>(slice.rows));
+  for_each_tile<kFixedRows>(slice.rows, [&](int first_row, int rows) {
+    const Pair* x = slice.x->pairs[first_row];
+    tile<kPairStride, kFixedVecs>(x, rows, 4 * bands.octets, unpacked, ahead, finisher(first_row, rows));
+    ahead.at += bands.octets * ahead.pace;
+  });
+}
+
 template <int Planes> void multiply_fixed(const LinearSlice& slice, Index panel, Index end, float* scratch) {
   const Index octets = (slice.depth + 7) / 8, columns = (slice.columns + kPanel - 1) / kPanel * kPanel;
   const Index band_words = octets * kOctetWords, plane_words = columns / kBand * band_words;
   const float* weight_steps = static_cast<const float*>(slice.weights);
-  const uint16_t* planes = reinterpret_cast<const uint16_t*>(weight_steps + columns);
-  Pair* strip = reinterpret_cast<Pair*>(scratch);  // [pair][kFixedColumns]
-
-  // The tiles share the prefetching of the next bands.
-  constexpr int kBands = kFixedColumns / kBand;
-  const int tiles = count_tiles<kFixedVecs>(slice.rows);
-  const Index pace = (kBands * 2 * kOctetWords + tiles - 1) / tiles;
+  const uint32_t* crossings = reinterpret_cast<const uint32_t*>(weight_steps + columns);
+  const uint16_t* planes = reinterpret_cast<const uint16_t*>(crossings + (Planes == 2 ? columns : 0));
 
   for (Index column = panel * kPanel; column < end * kPanel; column += kFixedColumns) {
     const Bands<Planes> bands{planes + column / kBand * band_words, plane_words, octets};
@@ -122,18 +173,11 @@ template <int Planes> void multiply_fixed(const LinearSlice& slice, Index panel,
     };
     if (slice.rows <= kFewRows) {
       multiply_few(slice.x->pairs[0], slice.rows, bands, finisher(0, slice.rows));
-      continue;
+    } else if constexpr (kCrossing && Planes == 2) {
+      multiply_crossed(slice, bands, crossings + column, reinterpret_cast<Quads*>(scratch), finisher);
+    } else {
+      multiply_many(slice, bands, reinterpret_cast<Pair*>(scratch), finisher);
     }
-    const auto place = [=](Index pair, int i) { return strip + pair * kFixedColumns + i * kLanes; };
-    const auto unpacked = [=](Index pair, int i) { return load<Pairs>(place(pair, i)); };
-    bands.template unpack<false>([=](Index pair, int i, Pairs weights) { store(place(pair, i), weights); });
-    const char* next = reinterpret_cast<const char*>(bands.words + kBands * band_words);
-    Lookahead<Planes> ahead{next, 2 * plane_words, pace};
-    for_each_tile<kFixedVecs>(slice.rows, [&](int first_row, int rows) {
-      const Pair* x = slice.x->pairs[first_row];
-      tile<kPairStride, kFixedVecs>(x, rows, 4 * octets, unpacked, ahead, finisher(first_row, rows));
-      ahead.at += octets * pace;
-    });
   }
 }
 

@@ -40,7 +40,7 @@ void multiply(const LinearSlice& slice, Index panel, float* scratch) {
   // The passes over these panels share the prefetching of the next, so that memory is never idle.
   constexpr int kStreams = Widen ? 2 : sizeof(Row) / 16;
   const Index stream_bytes = Vecs / 2 * depth * sizeof(Row) / kStreams;
-  const Index passes = count_tiles<Vecs>(slice.rows) * (kHalfPanel / kLanes);
+  const Index passes = count_tiles<kSums / Vecs>(slice.rows) * (kHalfPanel / kLanes);
   const Index pace = (4 * Vecs / 2 * sizeof(Row) / kStreams + passes - 1) / passes;
   Lookahead<kStreams> ahead{reinterpret_cast<const char*>(weights + Vecs / 2 * depth), stream_bytes,
                             pace};
@@ -52,7 +52,7 @@ void multiply(const LinearSlice& slice, Index panel, float* scratch) {
         UNROLL for (int i = 0; i < Vecs; ++i) store(scratch + k * kStrip + i * kLanes, packed(k, i));
       }
     }
-    for_each_tile<Vecs>(slice.rows, [&](int first_row, int rows) {
+    for_each_tile<kSums / Vecs>(slice.rows, [&](int first_row, int rows) {
       const float* x = slice.x->floats[first_row];
       const Destination<Vecs, kHalfPanel> finish(slice, first_row, rows, panel * kPanel + c);
       if constexpr (Widen) {

@@ -105,7 +105,7 @@ INLINE Ints fma(Pairs a, Pairs b, Ints sums) {
 #elif defined(__AVX512F__)
   sums += (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 #elif defined(__AVX2__)
-  sums += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  sums = (Ints)((Bits)sums + (Bits)_mm256_madd_epi16((__m256i)a, (__m256i)b));
 #elif defined(__x86_64__)
   sums += (Ints)_mm_madd_epi16((__m128i)a, (__m128i)b);
 #elif defined(__aarch64__)

@@ -54,11 +54,11 @@ __attribute__((noinline)) void tile(const Input* x, int rows, Index depth, Opera
   }
 }
 
-template <int Vecs> INLINE int count_tiles(int rows) { return (rows - 1) / (kSums / Vecs) + 1; }
+template <int MostRows> INLINE int count_tiles(int rows) { return (rows - 1) / MostRows + 1; }
 
 // Calls visit(first row, rows) for tiles of nearly equal height: 16 rows are 8 + 8, not 12 + 4.
-template <int Vecs, class Visit> INLINE void for_each_tile(int rows, Visit visit) {
-  const int tiles = count_tiles<Vecs>(rows), height = rows / tiles, taller = rows % tiles;
+template <int MostRows, class Visit> INLINE void for_each_tile(int rows, Visit visit) {
+  const int tiles = count_tiles<MostRows>(rows), height = rows / tiles, taller = rows % tiles;
   for (int t = 0; t < tiles; ++t) visit(t * height + lesser(t, taller), height + (t < taller));
 }
 
