@@ -25,7 +25,7 @@ run: install
 # For example: make test ARGS="tests/core -k codec"
 test: install
 	@scripts/provide-tools.sh .venv
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

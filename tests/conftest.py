@@ -4,7 +4,9 @@ import os
 
 import pytest
 from hypothesis import settings
-from xdist.scheduler import LoadFileScheduling
+from xdist.scheduler import LoadGroupScheduling
+
+from tests.support.groups import ENDS_ITS_GROUP, group_of
 
 # Triton's kernels run on the CPU in tests. It reads this as it is imported, which torch may do.
 os.environ["TRITON_INTERPRET"] = "1"
@@ -17,8 +19,8 @@ _WAITING_FOLDERS = ("ranks", "cluster", "deploy", "observability")
 _COMPUTING_FOLDERS = ("grammar", "simulation", "models", "kernels")
 
 
-class _FromBothEnds(LoadFileScheduling):
-    """One worker takes its files from the back of the queue, and the others from the front.
+class _FromBothEnds(LoadGroupScheduling):
+    """One worker takes its groups from the back of the queue, and the others from the front.
 
     So the tests that only compute run in the pauses of those that wait for services.
     """
@@ -31,7 +33,7 @@ class _FromBothEnds(LoadFileScheduling):
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_make_scheduler(config, log):
-    return _FromBothEnds(config, log) if config.getvalue("dist") == "loadfile" else None
+    return _FromBothEnds(config, log) if config.getvalue("dist") == "loadgroup" else None
 
 
 def pytest_collection_modifyitems(items):
@@ -39,9 +41,15 @@ def pytest_collection_modifyitems(items):
 
     def place(item):
         folder = item.path.parent.name
-        return order.index(folder if folder in order else None)
+        return order.index(folder if folder in order else None), group_of(item)
 
     items.sort(key=place)
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+
+
+def pytest_runtest_protocol(item, nextitem):
+    item.stash[ENDS_ITS_GROUP] = nextitem is None or group_of(nextitem) != group_of(item)
 
 
 def pytest_collection_finish():

@@ -3,6 +3,7 @@
 The fixtures that hand out a shared cluster check, after each test, that every block has returned.
 """
 
+import contextlib
 import itertools
 
 import pytest
@@ -12,6 +13,7 @@ from kvrelay.runtime.settings import DEFAULT_MODEL
 from tests.cluster.requests import CONTEXT, NAN_TOKEN
 from tests.support.checkpoints import write_tiny_checkpoint
 from tests.support.cluster import Cluster
+from tests.support.groups import ENDS_ITS_GROUP
 from tests.support.redis_server import any_redis
 
 
@@ -43,34 +45,55 @@ def cluster(tmp_path, tiny_model, empty_database):
         yield cluster
 
 
+class _Shared(contextlib.ExitStack):
+    """The clusters that the present group of tests has asked for."""
+
+    def __init__(self, folders):
+        super().__init__()
+        self._folders, self._endpoints = folders, {}
+
+    def get(self, name, start, **options):
+        if name not in self._endpoints:
+            cluster = self.enter_context(Cluster(self._folders.mktemp(name), **options))
+            self._endpoints[name] = start(cluster)
+            self.callback(self._endpoints.pop, name)
+        return self._endpoints[name]
+
+
 @pytest.fixture(scope="session")
-def _smol(tmp_path_factory):
-    with Cluster(tmp_path_factory.mktemp("smol")) as cluster:
-        endpoint = cluster.up()
-        endpoint.model = DEFAULT_MODEL
-        yield endpoint
+def _shared(tmp_path_factory, empty_database):
+    with _Shared(tmp_path_factory) as shared:
+        yield shared
+
+
+@pytest.fixture(autouse=True)
+def _end_shared_clusters(request, _shared):
+    yield
+    if request.node.stash[ENDS_ITS_GROUP]:
+        _shared.close()
 
 
 @pytest.fixture
-def smol(_smol):
+def smol(_shared):
     """`kvrelay up` with no options."""
-    yield _smol
-    _smol.wait_until_idle()
-
-
-@pytest.fixture(scope="session")
-def _pools(tmp_path_factory, tiny_model, empty_database):
-    url, folder = empty_database(shared=True), tmp_path_factory.mktemp("pools")
-    # Between processes of one host UCX copies at once, which hides late writes. TCP does not.
-    with Cluster(folder, model=tiny_model, redis_url=url, env={"UCX_TLS": "tcp"}) as cluster:
-        endpoint = cluster.up(prefill=2, decode=2, served_model_name="tiny")
-        endpoint.model, endpoint.redis_url = "tiny", url
-        yield endpoint
+    endpoint = _shared.get("smol", Cluster.up)
+    endpoint.model = DEFAULT_MODEL
+    yield endpoint
+    endpoint.wait_until_idle()
 
 
 @pytest.fixture
-def pools(_pools):
+def pools(_shared, tiny_model, empty_database):
     """The tiny model on two workers of each kind, over TCP. Dead ones are restarted."""
-    _pools.wait_for_pools(prefill=2, decode=2)
-    yield _pools
-    _pools.wait_until_idle()
+
+    def start(cluster):
+        url = empty_database(shared=True)
+        endpoint = cluster.up(prefill=2, decode=2, served_model_name="tiny", redis_url=url)
+        endpoint.model, endpoint.redis_url = "tiny", url
+        return endpoint
+
+    # Between processes of one host UCX copies at once, which hides late writes. TCP does not.
+    endpoint = _shared.get("pools", start, model=tiny_model, env={"UCX_TLS": "tcp"})
+    endpoint.wait_for_pools(prefill=2, decode=2)
+    yield endpoint
+    endpoint.wait_until_idle()

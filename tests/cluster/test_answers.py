@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from kvrelay.runtime.settings import DEFAULT_MODEL
 from tests.cluster.requests import prompt
 from tests.support.streams import answer_of
 from tests.support.waiting import wait_until
@@ -19,9 +20,9 @@ PROMPTS = [
 
 
 @pytest.fixture(scope="module")
-def reference(_smol):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(_smol.model)
-    model = transformers.AutoModelForCausalLM.from_pretrained(_smol.model, dtype=torch.float32)
+def reference():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    model = transformers.AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
     return tokenizer, model
 
 

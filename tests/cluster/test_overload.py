@@ -18,6 +18,8 @@ from tests.support.waiting import wait_until
 PENDING = "kvrelay_pending_choices"
 SHORT_STREAM = {"prompt": "a", "max_tokens": 5, "stream": True, **ANY}
 
+pytestmark = pytest.mark.xdist_group("pools")
+
 
 @pytest.fixture(scope="module")
 def _small(tmp_path_factory, tiny_model, empty_database):

@@ -5,7 +5,7 @@ from tests.observability.scenes import ADMIN_KEY, API_KEY, DECODE_SEATS, MODEL, 
 from tests.support.cluster import Cluster
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def _live(tmp_path_factory, tiny_model, empty_database):  # noqa: F811
     url, folder = empty_database(), tmp_path_factory.mktemp("observed")
     with Cluster(folder, model=tiny_model, redis_url=url, env={"UCX_TLS": "tcp"}) as cluster:

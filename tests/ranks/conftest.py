@@ -1,4 +1,4 @@
-"""Workers of several sizes, shared by these tests. Each test's frontend knows only some of them."""
+"""Workers of several sizes, shared by a file's tests. Each test's frontend knows only some of them."""
 
 import functools
 
@@ -43,7 +43,7 @@ def model(tmp_path_factory):
     return write_tiny_checkpoint(tmp_path_factory.mktemp("biased"), **options)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def workers(tmp_path_factory, model):
     # So many processes start at once here that a healthy one can be silent for seconds.
     with Cluster(tmp_path_factory.mktemp("ranks"), model=model, heartbeat_timeout_s=4) as cluster:
