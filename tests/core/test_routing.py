@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from benchmarks.routing import Replay, Request, Setup
+from kvrelay.engine.news import News
 from kvrelay.frontend.cache_map import COMMON
 from kvrelay.frontend.order import Home
 from kvrelay.frontend.roster import Roster
@@ -23,7 +24,7 @@ from kvrelay.protocol.actions import Send
 from kvrelay.protocol.messages import Others, Peer, Ping, Submit
 from kvrelay.protocol.sampling import Sampling
 from kvrelay.scheduling.prefix import MOST_MARKS, Prefix
-from tests.core.parts import BLOCK_SIZE, FRONTEND, PREFILL, status, worker_core
+from tests.core.parts import BLOCK_SIZE, FRONTEND, PREFILL, info, status, worker_core
 
 STEM = tuple(range(40))
 
@@ -169,6 +170,15 @@ def test_a_worker_tells_each_frontend_of_the_others_prompts_once():
     assert worker.cache.cached_tokens(Prefix(STEM, "salt")) == worker.queued_tokens == len(STEM)
     assert heard_by(other).others.prefixes == ()
     assert heard_by(FRONTEND).others == Others()
+
+
+def test_a_heartbeat_carries_only_the_latest_prompts_that_a_map_could_hold():
+    news, other = News(info(PREFILL)), Peer("other")
+    news.take(other)
+    prompts = [(first,) * (MOST_MARKS // 2 * BLOCK_SIZE) for first in range(3)]
+    for prompt in prompts:
+        news.add(FRONTEND, Submit(1, prompt, (), (0,), Sampling(1), PREFILL, None))
+    assert [*map(list, news.take(other))] == [Prefix(p, "").marks(BLOCK_SIZE) for p in prompts[1:]]
 
 
 @pytest.mark.parametrize(

@@ -84,3 +84,13 @@ def test_a_step_is_stuck_by_its_own_time_and_not_by_its_wait():
     core.tick(20.0)
     assert core.state == "stuck"
     assert core.load().work.busy_s == 9.0
+
+
+def test_a_preempted_prompt_does_not_report_its_own_work_as_cached():
+    core = streaming(max_tokens=8, num_blocks=8, prompt_tokens=2)
+    core.on_message(FRONTEND, local_order(2, range(10, 34), max_tokens=1), 0.0)
+    while step := core.next_step(0.0):
+        finish(core, step)
+    (opening,) = (report for report in reports(core) if isinstance(report, Opening))
+    assert core.scheduler.preemptions == 1 and core.scheduler.work.cached_tokens > 0
+    assert opening.cached_tokens == 0

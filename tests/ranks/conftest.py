@@ -1,4 +1,4 @@
-"""Workers of several sizes, shared by a file's tests. Each test's frontend knows only some of them."""
+"""Workers of several sizes, shared within a file. Each test's frontend knows only some of them."""
 
 import functools
 

@@ -1,9 +1,10 @@
 """What a worker tells each frontend of the prompts that the others have sent it. Pure."""
 
 from collections import deque
+from itertools import accumulate
 
 from kvrelay.protocol.messages import Peer, Submit, WorkerInfo
-from kvrelay.scheduling.prefix import Prefix, stride_of
+from kvrelay.scheduling.prefix import MOST_MARKS, Prefix, stride_of
 
 _MOST_PROMPTS = 256
 """Between two heartbeats. News is only a hint, so the oldest is dropped and none is repeated."""
@@ -22,10 +23,11 @@ class News:
                     unread.append(marks)
 
     def take(self, frontend: Peer) -> tuple[tuple[int, ...], ...]:
-        """The first call subscribes."""
-        unread = self._unread.get(frontend, ())
+        """The latest prompts, up to as many marks as a map holds. The first call subscribes."""
+        unread = tuple(self._unread.get(frontend, ()))
         self._unread[frontend] = deque(maxlen=_MOST_PROMPTS)
-        return tuple(unread)
+        totals = accumulate(map(len, reversed(unread)))
+        return unread[sum(total > MOST_MARKS for total in totals) :]
 
     def forget(self, frontend: Peer) -> None:
         self._unread.pop(frontend, None)

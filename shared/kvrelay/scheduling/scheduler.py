@@ -127,6 +127,7 @@ class Scheduler:
         sequence.blocks = hits + self.pool.allocate(count - len(hits))
         sequence.published = len(hits)
         sequence.computed = sequence.planned = sequence.cached_tokens = len(hits) * self.block_size
+        sequence.reused_tokens = min(sequence.reused_tokens, sequence.cached_tokens)
         return True
 
     def fork(self, parent: Sequence, first_tokens: dict[int, int]) -> list[Sequence]:

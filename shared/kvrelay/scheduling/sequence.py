@@ -31,7 +31,9 @@ class Sequence:
         self.published = 0
         """Leading blocks that the prefix cache has been told about."""
         self.cached_tokens = 0
-        """While it waits, what the cache had on its arrival."""
+        """What the cache had on its arrival, or at its last admission."""
+        self.reused_tokens = len(self.tokens)
+        """What it never had to compute. After a preemption it also finds its own blocks cached."""
         self.keys: list[bytes] = []
         self.opened = False
         """Whether the prompt has given its first tokens."""
@@ -111,4 +113,4 @@ class Sequence:
         """Report the computed prompt, with the first token of each choice."""
         self.opened = True
         firsts = tuple(map(self.delta, self.choices, drawn))
-        return Opening(self.order.room, self.cached_tokens, tuple(self.scores), firsts)
+        return Opening(self.order.room, self.reused_tokens, tuple(self.scores), firsts)
