@@ -10,6 +10,8 @@ from tests.support.groups import ENDS_ITS_GROUP, group_of
 
 # Triton's kernels run on the CPU in tests. It reads this as it is imported, which torch may do.
 os.environ["TRITON_INTERPRET"] = "1"
+# Else torch's idle threads spin on cores that other tests need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")

@@ -15,6 +15,7 @@ import openai
 import psutil
 
 from kvrelay.runtime.clock import HEARTBEAT_S
+from tests.support.forking import Fork, can_fork
 from tests.support.http import NO_TLS, get
 from tests.support.ports import free_port
 from tests.support.waiting import wait_until
@@ -38,14 +39,14 @@ class Service:
     def __init__(self, command, log_path, *, env=None, program=KVRELAY, cwd=None, **options):
         self.command, self.port, self._log_path = command, options.get("port"), Path(log_path)
         clean = {name: value for name, value in os.environ.items() if "KVRELAY_" not in name}
+        words, env = [command, *flags(**options)], clean | (env or {})
         with self._log_path.open("w") as log:
-            self.process = subprocess.Popen(
-                [*program, command, *flags(**options)],
-                env=clean | (env or {}),
-                cwd=cwd,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-            )
+            if program == KVRELAY and can_fork(command, env):
+                self.process = Fork(words, env, cwd, log.name)
+            else:
+                self.process = subprocess.Popen(
+                    [*program, *words], env=env, cwd=cwd, stdout=log, stderr=subprocess.STDOUT
+                )
         self.pid = self.process.pid
 
     @property
