@@ -24,6 +24,7 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 import httpx
 import orjson
@@ -315,10 +316,16 @@ async def run(options: argparse.Namespace, redis_url: str) -> None:
         for route in options.routes:
             await rig.measure(Case(route, 16, 100, None))  # A warm-up.
         print("route        streams  steps/s  tokens/s  CPU us/token  tokens/write  CPU us/request")
-        for case in cases(options.routes, options.streams, options.tokens):
+        chosen = list(cases(options.routes, options.streams, options.tokens))
+        runs: dict[Case, list[dict[str, float]]] = {case: [] for case in chosen}
+        # A machine's speed drifts, so the cases take turns.
+        for case in chosen * options.repeats:
             async with asyncio.timeout(60 + case.streams * case.steps / 1000):
-                figures = await rig.measure(case)
-            rows.append(dataclasses.asdict(case) | figures)
+                runs[case].append(await rig.measure(case))
+            if len(runs[case]) < options.repeats:
+                continue
+            figures = {name: median(each[name] for each in runs[case]) for name in runs[case][0]}
+            rows.append(dataclasses.asdict(case) | figures | {"runs": runs[case]})
             pace = f"{case.steps_per_s:.0f}" if case.steps_per_s else "flat out"
             line = "{:<12}{:>8}{:>9}{:>10,.0f}{:>14.1f}{:>14.2f}{:>16,.0f}"
             print(line.format(case.route, case.streams, pace, *figures.values()), flush=True)
@@ -336,6 +343,7 @@ def main() -> None:
     parser.add_argument("--streams", type=int, nargs="*", default=[100, 300, 1000])
     parser.add_argument("--routes", choices=ROUTES, nargs="+", default=list(ROUTES))
     parser.add_argument("--tokens", type=int, default=75_000, help="timed in each case")
+    parser.add_argument("--repeats", type=int, default=1, help="report the median of this many")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     options = parser.parse_args()
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
