@@ -55,14 +55,15 @@ class Server(msgspec.Struct, forbid_unknown_fields=True, dict=True):
         # Whatever held the port would be measured in this server's name.
         listen(HOST, self.port).close()
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}"
-        self.process = subprocess.Popen(
-            ["bash", "-c", self.command],
-            env=os.environ | {"PORT": str(self.port), "HERE": str(self.folder), "PATH": path},
-            stdin=subprocess.DEVNULL,
-            stdout=self.log,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
+        with self.interrupts.deferred():  # Or else `stop` might not know of the process.
+            self.process = subprocess.Popen(
+                ["bash", "-c", self.command],
+                env=os.environ | {"PORT": str(self.port), "HERE": str(self.folder), "PATH": path},
+                stdin=subprocess.DEVNULL,
+                stdout=self.log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
 
     def wait_until_ready(self):
         deadline_s = time.monotonic() + START_S
@@ -113,20 +114,20 @@ class Plan(msgspec.Struct, forbid_unknown_fields=True):
 
 
 @contextlib.contextmanager
-def supervising(servers, folder):
+def supervising(servers, folder, interrupts):
     """Each starts at its first use, so that no two compete for the cores while they load."""
     with contextlib.ExitStack() as logs:
         for server in servers:
             server.folder, server.log = folder, logs.enter_context(tempfile.TemporaryFile("a+b"))
+            server.interrupts = interrupts
         try:
             yield
         finally:
-            stop([server for server in servers if server.process])
+            with interrupts.deferred():
+                stop([server for server in servers if server.process])
 
 
 def stop(servers):
-    for number in ENDING_SIGNALS:  # A second Ctrl-C must not leave a paused server behind.
-        signal.signal(number, signal.SIG_IGN)
     for server in servers:
         server.send(signal.SIGTERM)
         server.send(signal.SIGCONT)
@@ -190,7 +191,7 @@ def main():
     targets = [target(server, common, overrides) for server in servers]
     outputs = Outputs(options.output, options.plot)
     results = Results.of_files(options.load)
-    with supervising(servers, Path(options.servers).resolve().parent):
+    with supervising(servers, Path(options.servers).resolve().parent, interrupts):
         return run_session(targets, results, outputs, interrupts, leave_out=True)
 
 

@@ -1,6 +1,7 @@
 """`kvrelay bench` and benchmarks/compare.py against a mock server."""
 
 import asyncio
+import contextlib
 import json
 import signal
 import subprocess
@@ -11,7 +12,7 @@ import psutil
 import pytest
 from typer.testing import CliRunner
 
-from kvrelay.bench import outputs, session, workloads
+from kvrelay.bench import client, outputs, session, workloads
 from kvrelay.bench.arrivals import open_loop
 from kvrelay.bench.client import connect
 from kvrelay.bench.goodput import run_trial
@@ -197,6 +198,20 @@ def test_ctrl_c_keeps_what_was_measured(mock, tmp_path):
     assert json.loads((tmp_path / "out").read_text())["medians"][0]["figures"]["long_ttft_ms"] > 0
 
 
+def test_a_signal_that_a_library_swallows_still_ends_the_session(mock, monkeypatch):
+    decode = client._decode_chunk
+
+    def decode_and_swallow_a_signal(data):
+        with contextlib.suppress(BaseException):
+            signal.raise_signal(signal.SIGTERM)
+        return decode(data)
+
+    monkeypatch.setattr(client, "_decode_chunk", decode_and_swallow_a_signal)
+    result = CliRunner().invoke(app, ["bench", *flags(url=mock.url, workload="long")])
+    assert (result.exit_code, len(mock.bodies)) == (130, 1)
+    assert "keeping what was measured" in result.stderr
+
+
 def test_other_commands_do_not_load_the_benchmark():
     code = "import sys, kvrelay.cli.main; sys.exit('aiohttp' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
@@ -209,10 +224,11 @@ def test_compare_pauses_the_others_and_leaves_no_server_behind(tmp_path):
         plan += f"ready = '/v1/models'\ncommand = 'python {faults.__file__} $PORT'\n"
     (tmp_path / "plan.toml").write_text(plan)
     saved = tmp_path / "out.json"
+    saved.touch()
     command = [sys.executable, ROOT / "benchmarks/compare.py", tmp_path / "plan.toml"]
     with subprocess.Popen([*command, "--output", saved], stderr=subprocess.PIPE) as process:
         try:
-            wait_until(lambda: saved.exists() and saved.read_text().count('"started"') == 2, "long")
+            wait_until(lambda: saved.read_text().count('"started"') == 2, "long")
             servers = sorted(psutil.Process(process.pid).children(), key=psutil.Process.create_time)
             wait_until(
                 lambda: [s.status() == psutil.STATUS_STOPPED for s in servers] == [False, True],

@@ -84,7 +84,8 @@ def run_session(
         print("kvrelay: interrupted; keeping what was measured", file=sys.stderr)
         status = _INTERRUPTED
     if any(server.runs for server in results.servers):
-        outputs.save(results)
+        with interrupts.deferred():
+            outputs.save(results)
         if as_json:
             print(results.to_json(), end="")
         else:
@@ -121,7 +122,8 @@ def _measure_all(
                 if run.requests or run.trials:
                     results.server(target.label, target.url, target.model).runs.append(run)
             runs.append(run)
-            outputs.save(results)
+            with interrupts.deferred():
+                outputs.save(results)
             bar.end_measurement()
     return runs
 
