@@ -50,10 +50,13 @@ class _Shared(contextlib.ExitStack):
 
     def __init__(self, folders):
         super().__init__()
-        self._folders, self._endpoints = folders, {}
+        self._folders, self._endpoints, self._tried = folders, {}, set()
 
     def get(self, name, start, **options):
         if name not in self._endpoints:
+            assert name not in self._tried, f"the cluster {name} did not start for an earlier test"
+            self._tried.add(name)
+            self.callback(self._tried.remove, name)
             cluster = self.enter_context(Cluster(self._folders.mktemp(name), **options))
             self._endpoints[name] = start(cluster)
             self.callback(self._endpoints.pop, name)

@@ -7,6 +7,7 @@ other start would. `kvrelay up`, its children, ranks and the deployment tests st
 import atexit
 import functools
 import importlib
+import itertools
 import json
 import os
 import signal
@@ -20,6 +21,8 @@ from kvrelay.runtime.garbage import uncollected
 # Not NIXL, which reads its environment as it is loaded.
 _WORKER = ("kvrelay.engine.service", "kvrelay.engine.runner")
 _IMPORTS = {"prefill": _WORKER, "decode": _WORKER, "frontend": ("kvrelay.frontend.service",)}
+_READ_LATE = ("KVRELAY_", "UCX_", "OTEL_EXPORTER_", "OTEL_BSP_", "NO_PROXY", "PYTEST_CURRENT_TEST")
+"""Variables that no import reads, and in which a fork may therefore differ from its parent."""
 
 
 def _network():
@@ -29,35 +32,45 @@ def _network():
 _HOME_NETWORK = _network()
 
 
+def _read_early(env):
+    return {name: value for name, value in env.items() if not name.startswith(_READ_LATE)}
+
+
 def can_fork(command, env):
-    """Only in a test, as benchmarks measure starts, and with the parent's modules and network."""
+    """Only in a test, as benchmarks measure starts, and only where a new start would be alike."""
     return (
         command in _IMPORTS
         and "PYTEST_CURRENT_TEST" in env
-        and env.get("PYTHONPATH") == os.environ.get("PYTHONPATH")
+        and _read_early(env) == _read_early(os.environ)
         and _network() == _HOME_NETWORK
     )
 
 
 @functools.cache
 class _Parent:
-    def __init__(self, imports):
-        self._lock = threading.Lock()
+    def __init__(self, imports, env):
+        self._lock, self._numbers = threading.Lock(), itertools.count()
         command, pipe = [sys.executable, "-P", __file__, *imports], subprocess.PIPE
-        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
+        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=dict(env), text=True)
         atexit.register(self._process.kill)
 
     def ask(self, **request):
         with self._lock:
-            print(json.dumps(request), file=self._process.stdin, flush=True)
-            return json.loads(self._process.stdout.readline())
+            number = next(self._numbers)
+            print(json.dumps([number, request]), file=self._process.stdin, flush=True)
+            # A test that timed out may have left its reply unread.
+            replies = map(json.loads, self._process.stdout)
+            return next(reply for answered, reply in replies if answered == number)
 
 
 class Fork:
     """As much of `subprocess.Popen` as the tests use."""
 
     def __init__(self, words, env, cwd, log_path):
-        self._parent, self._words = _Parent(_IMPORTS[words[0]]), words
+        self._parent, self._words = (
+            _Parent(_IMPORTS[words[0]], frozenset(_read_early(env).items())),
+            words,
+        )
         self.pid = self._parent.ask(words=words, env=env, cwd=str(cwd or os.getcwd()), log=log_path)
         self.returncode = None
 
@@ -86,14 +99,14 @@ def _serve():
     """Returns a request in its fork, and None in the parent once the tests have ended."""
     codes = {}
     for line in sys.stdin:
-        request = json.loads(line)
+        number, request = json.loads(line)
         if pid := request.get("poll"):
             if pid not in codes and (ended := os.waitpid(pid, os.WNOHANG))[0]:
                 codes[pid] = os.waitstatus_to_exitcode(ended[1])
-            print(json.dumps(codes.get(pid)), flush=True)
+            print(json.dumps([number, codes.get(pid)]), flush=True)
         elif pid := os.fork():
             codes.pop(pid, None)
-            print(pid, flush=True)
+            print(json.dumps([number, pid]), flush=True)
         else:
             return request
     return None
