@@ -65,6 +65,7 @@ class _Shared(contextlib.ExitStack):
 
 @pytest.fixture(scope="session")
 def _shared(tmp_path_factory, empty_database):
+    """It asks for Redis so that Redis outlasts the clusters."""
     with _Shared(tmp_path_factory) as shared:
         yield shared
 

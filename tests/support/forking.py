@@ -67,10 +67,8 @@ class Fork:
     """As much of `subprocess.Popen` as the tests use."""
 
     def __init__(self, words, env, cwd, log_path):
-        self._parent, self._words = (
-            _Parent(_IMPORTS[words[0]], frozenset(_read_early(env).items())),
-            words,
-        )
+        self._words = words
+        self._parent = _Parent(_IMPORTS[words[0]], frozenset(_read_early(env).items()))
         self.pid = self._parent.ask(words=words, env=env, cwd=str(cwd or os.getcwd()), log=log_path)
         self.returncode = None
 

@@ -96,7 +96,7 @@ template <int Vecs> class Attention {
 
   // Whether the queries fit in so many tiles, and the cache's shape fills their vectors.
   static bool suits(const AttentionTask& task, int tiles) {
-    return task.tokens * task.heads <= tiles * (kSums / Vecs) && task.cache.block_size % kLanes == 0 &&
+    return task.tokens * task.heads <= tiles * kTileRows && task.cache.block_size % kLanes == 0 &&
            task.cache.head_dim % kWidth == 0;
   }
 
@@ -112,7 +112,7 @@ template <int Vecs> class Attention {
       }
       const int length = lesser(kSegment, end_ - segment);
       for (int p = 0; p < length; p += kWidth) score(segment, p);
-      for_each_tile<kSums / Vecs>(queries_, [&](int first, int rows) {
+      for_each_tile<kTileRows>(queries_, [&](int first, int rows) {
         const int seen = seen_by(first + rows - 1, segment);
         if (seen > 0) soften(first, first + rows, segment, seen);
       });
@@ -123,7 +123,7 @@ template <int Vecs> class Attention {
   }
 
  private:
-  static constexpr int kWidth = Vecs * kLanes;
+  static constexpr int kTileRows = kSums / Vecs, kWidth = Vecs * kLanes;
   static constexpr int kQueryStride = sizeof(Scratch::q[0]) / sizeof(float);
   static constexpr int kScoreStride = sizeof(Scratch::scores[0]) / sizeof(float);
 
@@ -164,7 +164,7 @@ template <int Vecs> class Attention {
     } else {
       widen_keys(position);
     }
-    for_each_tile<kSums / Vecs>(queries_, [&](int first, int rows) {
+    for_each_tile<kTileRows>(queries_, [&](int first, int rows) {
       if (seen_by(first + rows - 1, segment) <= p) return;
       const auto keep = [scores = s_.scores[first] + p](int r, int i, Vec sum) {
         store(scores + r * kScoreStride + i * kLanes, sum);
@@ -243,7 +243,7 @@ template <int Vecs> class Attention {
     const auto cached = [values = +values_, d = Index{d}](Index p, int i) {
       return widen(load<Halves>(values[p] + d + i * kLanes));
     };
-    for_each_tile<kSums / Vecs>(queries_, [&](int first, int rows) {
+    for_each_tile<kTileRows>(queries_, [&](int first, int rows) {
       const int seen = seen_by(first + rows - 1, segment);
       const auto update = [out = s_.out[first] + d, decay = s_.decay + first](int r, int i, Vec sum) {
         float* at = out + r * kQueryStride + i * kLanes;

@@ -104,7 +104,7 @@ template <int Planes> struct Bands {
 };
 
 // So few rows use each weight straight from its register, which keeps memory busy all the time.
-constexpr int kFewRows = kSums / kFixedVecs / 2;
+constexpr int kFewRows = kFixedRows / 2;
 
 template <int Rows = kFewRows, int Planes, class Finish>
 void multiply_few(const Pair* x, int rows, Bands<Planes> bands, Finish finish) {
