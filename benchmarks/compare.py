@@ -27,11 +27,11 @@ from kvrelay.bench.session import Target, run_session
 from kvrelay.bench.settings import MeasureSettings
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.http import listen
+from kvrelay.runtime.process import ending_signals
 
 HOST = "127.0.0.1"
 START_S, STOP_S = 900, 15
 MOST_STARTS = 3
-ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Server(msgspec.Struct, forbid_unknown_fields=True, dict=True):
@@ -183,8 +183,7 @@ def main():
     ):
         parser.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
     options = parser.parse_args()
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    interrupts = Interrupts(n for n in ENDING_SIGNALS if n != signal.SIGHUP or not under_nohup)
+    interrupts = Interrupts(ending_signals())
 
     servers, common = read_plan(options.servers, options.only)
     overrides = [item.partition("=")[::2] for item in options.set]

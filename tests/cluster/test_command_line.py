@@ -1,6 +1,7 @@
 """Starting and stopping, and the one line that says why not."""
 
 import contextlib
+import itertools
 import shlex
 import signal
 import socket
@@ -174,3 +175,25 @@ def test_with_no_redis_up_runs_embedded_and_leaves_nothing_behind(tmp_path, tiny
 
         up.service.send(number)
         wait_until(lambda: all_ended(children), "the children to end")
+
+
+@pytest.mark.parametrize("command", ["up", "frontend"])
+def test_signals_that_keep_coming_do_not_cut_the_exit_short(tmp_path, tiny_model, command):
+    folder = tmp_path / "temporary"
+    folder.mkdir()
+    numbers = itertools.cycle([signal.SIGINT, signal.SIGTERM])
+
+    with Cluster(tmp_path, model=tiny_model, env={"TMPDIR": str(folder)}) as cluster:
+        if command == "up":
+            service = cluster.up(prefill=0).service
+        else:
+            service = cluster.frontend(worker_address=f"tcp://{HOST}:{free_port()}").service
+
+        def ended():
+            service.send(next(numbers))
+            return service.process.poll() is not None
+
+        wait_until(ended, f"kvrelay {command} to end")
+
+    assert service.process.returncode == 0
+    assert not list(folder.glob("kvrelay-*"))

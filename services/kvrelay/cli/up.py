@@ -31,7 +31,14 @@ from kvrelay.operator.settings import DEFAULT_MOST
 from kvrelay.protocol.messages import ROLES, RoleName
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.http import free_port, listen
-from kvrelay.runtime.process import configure_logs, is_loopback, join_host_port, resolve
+from kvrelay.runtime.process import (
+    catch_signals,
+    configure_logs,
+    ending_signals,
+    is_loopback,
+    join_host_port,
+    resolve,
+)
 from kvrelay.runtime.settings import FrontendSettings, WorkerSettings
 from kvrelay.state.pools import FOLDER_VARIABLE, Board, FolderBoard, RedisBoard
 from kvrelay.state.store import Store, StoreError
@@ -188,9 +195,7 @@ class _LocalCluster:
         return self._child("frontend", number, variables)
 
     async def run(self) -> None:
-        under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
-        for number in (signal.SIGTERM, signal.SIGINT, *(() if under_nohup else (signal.SIGHUP,))):
-            asyncio.get_running_loop().add_signal_handler(number, self._signals.put_nowait, number)
+        catch_signals(ending_signals(), self._signals.put_nowait)
         grace_s = 0.0
         try:
             async with asyncio.TaskGroup() as tasks:

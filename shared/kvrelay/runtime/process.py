@@ -1,6 +1,7 @@
 """How every service starts and is told to stop."""
 
 import asyncio
+import atexit
 import ipaddress
 import logging
 import os
@@ -8,6 +9,7 @@ import resource
 import secrets
 import signal
 import socket
+from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 from kvrelay.runtime import tracing
@@ -68,6 +70,29 @@ def join_host_port(host: str, port: int) -> str:
 def stop_signal() -> asyncio.Event:
     """An event that SIGTERM and SIGINT set."""
     stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    catch_signals((signal.SIGTERM, signal.SIGINT), lambda _: stop.set())
     return stop
+
+
+def ending_signals() -> tuple[int, ...]:
+    """Those that end a command in a terminal. A hang-up does not, under nohup."""
+    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    return (signal.SIGTERM, signal.SIGINT, *(() if under_nohup else (signal.SIGHUP,)))
+
+
+def catch_signals(numbers: Iterable[int], on_signal: Callable[[int], None]) -> None:
+    """Have the running loop call `on_signal`. Once it has closed, these signals do nothing.
+
+    The loop's own handlers end with it, so a second Ctrl-C would cut the last clean-up short.
+    """
+    loop = asyncio.get_running_loop()
+
+    def handle(number: int, _: object) -> None:
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(on_signal, number)
+
+    for number in numbers:
+        signal.signal(number, handle)
+        signal.siginterrupt(number, False)  # Native libraries may not retry a system call.
+        # As Python exits, it puts the default action in place of any handler.
+        atexit.register(signal.signal, number, signal.SIG_IGN)
