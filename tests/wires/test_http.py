@@ -94,3 +94,11 @@ def test_parts_written_at_once_keep_their_order_and_stop_when_the_client_lags(ve
     chunks = talk(client, app=app).partition(b"\r\n\r\n")[2].split(b"\r\n")[1::2]
     assert chunks == [*parts, b"end", b""]
     assert bool(parts) == (version == "1.1")
+
+
+def test_a_free_port_is_not_handed_out_again_and_can_be_listened_on():
+    ports = [http.free_port() for _ in range(300)]
+
+    assert len(set(ports)) == len(ports)
+    with http.listen("127.0.0.1", ports[0]) as listener:
+        assert listener.getsockname()[1] == ports[0]

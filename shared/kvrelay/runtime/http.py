@@ -39,7 +39,10 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def free_port() -> int:
-    with listen("127.0.0.1", 0) as probe:
+    """A port for a process that is about to start, and that will bind it with SO_REUSEADDR."""
+    with listen("127.0.0.1", 0) as probe, socket.create_connection(probe.getsockname()):
+        # Closing first leaves it in TIME_WAIT, so for a minute the kernel picks it for no one.
+        probe.accept()[0].close()
         port: int = probe.getsockname()[1]
     return port
 
