@@ -82,7 +82,7 @@ class WorkerCore:
         self._repeated_s = 0.0
         self._step_started_s: float | None = None
         self._choked_since_s: float | None = None
-        self._draining = False
+        self._draining = self._handed_back = False
         self._stuck = False
 
     # Events.
@@ -144,10 +144,11 @@ class WorkerCore:
             self._choked_since_s = now_s
 
     def drain(self) -> None:
-        """Take no more rooms. Frontends move the open ones if they have somewhere to."""
+        """Ask for no more rooms. Frontends move the open ones if they have somewhere to."""
         self._draining = True
 
     def hand_back(self) -> None:
+        self._handed_back = True
         for room in list(self._owners):
             self._role.end(room, Failure(room, "declined", "the worker is shutting down"))
 
@@ -239,6 +240,14 @@ class WorkerCore:
         starved = load.blocks.quarantined > 0 and wanting and load.running == 0
         return starved or load.blocks.quarantined > QUARANTINE_SHARE * load.blocks.total
 
+    def _takes(self, order: Submit) -> bool:
+        if self.state != "draining" or self._handed_back:
+            return self.state == "ready"
+        # It was sent before the frontend knew. The other worker's first token may bind the answer
+        # to these weights, and in a rollout there may be no one else left who has them.
+        begun_elsewhere = order.prefill not in (None, self.info.peer)
+        return begun_elsewhere and self._waiting() < self._policy.max_waiting
+
     def _submit(self, frontend: Peer, order: Submit, now_s: float) -> None:
         room = order.room
         if room in self._owners or room in self._parts.tombstones:
@@ -247,7 +256,7 @@ class WorkerCore:
         other = order.decode if order.prefill == self.info.peer else order.prefill
         if problem := _problem_with(order, self.info):
             self._parts.close(room, Failure(room, "error", problem))
-        elif self.state != "ready":
+        elif not self._takes(order):
             self._parts.close(room, Failure(room, "declined", f"the worker is {self.state}"))
         elif other and not self._peers.meet(other, now_s):
             self._parts.close(

@@ -153,8 +153,11 @@ async def _drain(worker: "Worker", timeout_s: float) -> None:
     core = worker.core
     log.info("draining %d rooms", core.open_rooms)
     core.drain()
-    deadline_s = time.monotonic() + timeout_s
-    while core.open_rooms and core.state != "stuck" and time.monotonic() < deadline_s:
+    started_s = time.monotonic()
+    # Rooms can still come until every frontend has learnt of the drain.
+    while core.state != "stuck" and (spent_s := time.monotonic() - started_s) < timeout_s:
+        if not core.open_rooms and spent_s > _LAST_WORDS_S:
+            break
         await asyncio.sleep(HEARTBEAT_S / 4)
     core.hand_back()
     worker.flush()
