@@ -19,8 +19,8 @@ CAUSE_FILE_VARIABLE = "_KVRELAY_CAUSE_FILE"
 """A child that cannot start says why in this file, so that one cause is printed only once."""
 
 _FIRST_DELAY_S, _LONGEST_DELAY_S = 0.1, 30.0
-_NOTICE_S = 0.3
-"""Time for `up` to see that a child was serving just before it died."""
+_NOTICE_S = 2.0
+"""Time for `up` to see that a child was serving just before it died, even on a busy machine."""
 _PR_SET_PDEATHSIG = 1
 
 
@@ -74,12 +74,12 @@ class Child:
                     await self._process.wait()
             self.trouble = None
             code = await self._process.wait()
-            cause = self._cause(code)
             # A cluster can answer before its last worker is up. What has served can start again.
-            if not self.restartable:
+            if not (self.restartable or self._cause_file.exists()):
                 await asyncio.sleep(_NOTICE_S)
-                if not self.restartable:
-                    raise StartupError(cause)
+            cause = self._cause(code)
+            if not self.restartable:
+                raise StartupError(cause)
             failing = code > 0 and time.monotonic() - started_s < _LONGEST_DELAY_S
             delay_s = min(4 * delay_s, _LONGEST_DELAY_S) if failing else _FIRST_DELAY_S
             self.trouble = cause if failing else None
