@@ -6,6 +6,7 @@ import secrets
 import shutil
 import signal
 import socket
+from functools import partial
 
 import psutil
 import pytest
@@ -42,8 +43,8 @@ def ranks_of(worker):
 def test_any_two_sizes_match_size_1_within_rounding(workers, prefill, decode):
     front = workers.pair(prefill, decode)
     expected = uncached(workers.pair(1, 1), GREEDY)
-    front.wait_until_idle()
-    before = front.workers("decode")[0]["kv_bytes_received"]
+    received = partial(workers.shared("decode", decode).metric, "kvrelay_kv_transfer_bytes_total")
+    before = received()
 
     answer = uncached(front, GREEDY)
 
@@ -52,7 +53,7 @@ def test_any_two_sizes_match_size_1_within_rounding(workers, prefill, decode):
         assert choice["logprobs"] == pytest.approx(reference["logprobs"], abs=5e-3)
     front.wait_until_idle()
     # Decode computed neither prompt itself. Copies of a head count once.
-    assert front.workers("decode")[0]["kv_bytes_received"] - before == (38 + 5) * BLOCK_BYTES
+    assert received() - before == (38 + 5) * BLOCK_BYTES
 
 
 def test_four_ranks_give_the_same_bits_in_any_batch(workers):
@@ -158,8 +159,8 @@ def test_rank_0_leaves_no_orphan_and_the_blocks_granted_to_it_come_back(workers)
 
 def cut_connections(process, other):
     """Shut down, from outside, the sockets that join two of our processes."""
-    theirs = {connection.laddr for connection in other.net_connections()}
-    descriptors = [c.fd for c in process.net_connections() if c.raddr in theirs]
+    theirs = {(c.laddr, c.raddr) for c in other.net_connections()}
+    descriptors = [c.fd for c in process.net_connections() if (c.raddr, c.laddr) in theirs]
     assert descriptors
     with open(os.pidfd_open(process.pid)) as handle:
         for descriptor in descriptors:

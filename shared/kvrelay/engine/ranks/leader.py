@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import logging
 import os
 import queue
 import signal
@@ -199,6 +200,7 @@ class Leader:
         outcome = outcomes.get()
         if not isinstance(outcome, Exception):
             return outcome
+        logging.disable()  # That thread may go on, and the cause should be the last line.
         self.close()
         # For the same reason, the interpreter must not try to end in order once it has told why.
         atexit.register(os._exit, 1)
