@@ -1,11 +1,13 @@
-"""Redis URLs as people type them."""
+"""Connecting to Redis, with URLs as people type them."""
 
 import asyncio
 
 import pytest
+from redis.asyncio import Redis
 
 from kvrelay.runtime.errors import StartupError
 from kvrelay.state.store import Store
+from tests.support.cluster import frozen
 from tests.support.redis_server import LocalRedis
 
 
@@ -40,3 +42,15 @@ def test_a_password_with_a_bare_delimiter_is_refused_and_not_shown(redis, mark):
         asyncio.run(connect(url))
 
     assert str(redis.port) not in str(refusal.value)
+
+
+def test_one_stall_of_redis_does_not_end_a_start(redis, monkeypatch):
+    async def stalled_once(client):
+        monkeypatch.undo()
+        with frozen([redis.process.pid]):
+            await client.ping()
+
+    monkeypatch.setattr(Redis, "ping", stalled_once)
+    asyncio.run(connect(f"redis://{redis.host}:{redis.port}?password=s3@cr/et"))
+
+    assert Redis.ping is not stalled_once

@@ -20,6 +20,7 @@ import msgspec
 from msgspec.structs import replace
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.exceptions import RedisError
+from redis.exceptions import TimeoutError as RedisTimeoutError
 
 from kvrelay.runtime.errors import StartupError
 from kvrelay.state.records import FINAL_STATES, RequestRecord
@@ -63,7 +64,10 @@ class Store:
         try:
             store = cls(url)
             with store.errors():
-                await store.redis.ping()
+                try:
+                    await store.redis.ping()
+                except RedisTimeoutError:  # A host that is starting many services can stall.
+                    await store.redis.ping()
         except (ValueError, TypeError) as error:
             raise StartupError(
                 "--redis-url must look like redis://[[user]:password@]host:port/db, "
