@@ -98,6 +98,7 @@ def test_a_client_that_stops_reading_is_cut_off_and_then_let_go(server, monkeypa
     with server.send_and_never_read(**FLOOD):
         wait_until(lambda: server.cluster.released)
         assert [error.code for error in server.cluster.ended.values()] == ["slow_reader"]
+        monkeypatch.undo()
         assert server.complete().status_code == 200
 
 

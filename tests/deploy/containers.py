@@ -75,8 +75,10 @@ class Running:
 
 
 class _Engine(contextlib.AbstractContextManager):
-    def __init__(self, folder):
+    def __init__(self, folder, env=()):
+        """`env` is for every container, unless its own says otherwise."""
         self._folder, self._running, self._exits = folder, [], contextlib.ExitStack()
+        self._env = dict(env)
 
     def start(self, container):
         own = self._folder / f"{container.name}-{len(self._running)}"
@@ -96,7 +98,7 @@ class _Engine(contextlib.AbstractContextManager):
             return text
 
         programs = [Path(sys.executable).parent, Path(find_redis_server()).parent, ROOT / "deploy"]
-        env = {name: moved(value) for name, value in container.env.items()}
+        env = self._env | {name: moved(value) for name, value in container.env.items()}
         env["PATH"] = os.pathsep.join([*map(str, programs), os.environ["PATH"]])
         env["TMPDIR"] = moved("/tmp")
         command = [moved(word) for word in container.command]
@@ -127,8 +129,8 @@ class _Engine(contextlib.AbstractContextManager):
 class Loopback(_Engine):
     """Needs no privilege. Every address becomes 127.0.0.1, and every port a free one."""
 
-    def __init__(self, folder):
-        super().__init__(folder)
+    def __init__(self, folder, env=()):
+        super().__init__(folder, env)
         self._services = {}
 
     def _place(self, container, hostname, command, env):

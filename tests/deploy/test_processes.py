@@ -9,6 +9,9 @@ from tests.deploy.answers import check_cluster
 from tests.deploy.containers import Loopback, Namespaces
 from tests.support.cluster import Endpoint
 
+PATIENT = {"KVRELAY_HEARTBEAT_TIMEOUT_S": "10"}
+"""Every prompt is to be handed over, so a busy machine must not make a worker seem lost."""
+
 
 @pytest.mark.parametrize(
     ("engine_type", "prefill", "decode"), [(Loopback, 1, 1), (Namespaces, 2, 3)]
@@ -21,7 +24,7 @@ def test_the_compose_services_form_a_cluster(tmp_path, model, engine_type, prefi
         assert kind == "CMD"
         return running.exec(command)
 
-    with engine_type(tmp_path) as engine:
+    with engine_type(tmp_path, PATIENT) as engine:
 
         def start(name):
             return engine.start(compose.container(name, services[name]))
@@ -46,7 +49,7 @@ def test_the_compose_services_form_a_cluster(tmp_path, model, engine_type, prefi
 @pytest.mark.parametrize("engine_type", [Loopback, Namespaces])
 def test_the_charts_pods_form_a_cluster_that_passes_helm_test(tmp_path, model, engine_type):
     objects = chart.render("-f", chart.EXAMPLES["cpu"], model={"name": model, "servedName": "tiny"})
-    with engine_type(tmp_path) as engine:
+    with engine_type(tmp_path, PATIENT) as engine:
         engine.start(objects.container("redis"))
         (waiting,) = objects.init_containers("frontend")
         engine.start(waiting).wait_for_success()

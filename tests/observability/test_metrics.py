@@ -184,8 +184,13 @@ def test_failures_aborts_and_unknown_paths_are_counted(live):
 
 def test_a_decode_pool_with_no_seat_left_is_named_as_the_bottleneck(live):
     prompts = [prompt(20) for _ in range(4 * scenes.DECODE_SEATS)]
-    with Stream(live, **ENDLESS, prompt=prompts):
-        wait_until(lambda: live.metric('kvrelay_bottleneck{part="decode"}'), "the verdict")
+    with Stream(live, **ENDLESS, prompt=prompts) as stream:
+
+        def named():
+            stream.read(1000)  # Or else a fast machine would cut it off as a slow reader.
+            return live.metric('kvrelay_bottleneck{part="decode"}')
+
+        wait_until(named, "the verdict")
         assert live.http.get("/page/data").json()["pools"]["decode"]["queue"] > 1
         assert live.metric('kvrelay_bottleneck{part="prefill"}') == 0
         assert live.metric('kvrelay_rooms{state="transferring"}') > 0
