@@ -1,5 +1,6 @@
 """However a request ends, the client is told once and the cluster gets one release."""
 
+import asyncio
 import json
 
 import httpx
@@ -55,9 +56,14 @@ def test_an_unexpected_exception_is_a_500_that_reveals_nothing(server):
     assert response.headers["connection"] == "close"
 
 
-def test_a_fault_while_encoding_a_token_ends_the_stream(server, monkeypatch):
-    monkeypatch.setattr(CompletionShape, "events", lambda *_: 1 / 0)
-    server.cluster.after_step = forever
+@pytest.mark.parametrize("position", [1, 10])
+def test_a_fault_while_encoding_a_token_ends_the_stream(server, monkeypatch, position):
+    def event(shape, piece, answer):
+        return 1 / 0 if piece.generated == position else b": a token\n\n"
+
+    cluster = server.cluster
+    monkeypatch.setattr(CompletionShape, "event", event)
+    cluster.after_step = lambda: forever() if cluster.steps == position else asyncio.sleep(0)
     with pytest.raises(httpx.RemoteProtocolError):
         server.complete(stream=True)
 

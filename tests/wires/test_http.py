@@ -74,26 +74,43 @@ def test_a_slow_answer_is_not_cut_short_by_that_timeout(monkeypatch):
     assert talk(client, answer_after_s=1).endswith(b"answered")
 
 
-@pytest.mark.parametrize("version", ["1.0", "1.1"])
-def test_parts_written_at_once_keep_their_order_and_stop_when_the_client_lags(version):
-    parts = []
-
-    async def app(scope, receive, send):
-        await send({"type": "http.response.start", "status": 200})
-        write_now = scope.get(http.WRITE_NOW)
-        assert (write_now is None) == (version == "1.0")
-        assert write_now is None or write_now(b"")
-        while write_now and write_now(part := b"%099999d" % len(parts)):  # Nothing reads meanwhile.
-            parts.append(part)
-        await send({"type": "http.response.body", "body": b"end"})
-
+def chunks_of(app, version="1.1"):
     async def client(reader, writer):
         writer.write(f"GET / HTTP/{version}\r\nConnection: close\r\n\r\n".encode())
         return await reader.read()
 
-    chunks = talk(client, app=app).partition(b"\r\n\r\n")[2].split(b"\r\n")[1::2]
-    assert chunks == [*parts, b"end", b""]
+    return talk(client, app=app).partition(b"\r\n\r\n")[2].split(b"\r\n")[1::2]
+
+
+@pytest.mark.parametrize("version", ["1.0", "1.1"])
+def test_parts_written_with_no_task_keep_their_order_and_stop_when_the_client_lags(version):
+    parts = []
+
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200})
+        write_soon = scope.get(http.WRITE_SOON)
+        assert (write_soon is None) == (version == "1.0")
+        assert write_soon is None or write_soon(b"")
+        await asyncio.sleep(0)
+        # Far more in a turn than the client can read in one.
+        while write_soon and write_soon(part := b"%09999999d" % len(parts)):
+            parts.append(part)
+            await asyncio.sleep(0)
+        await send({"type": "http.response.body", "body": b"end"})
+
+    assert chunks_of(app, version) == [*parts, b"end", b""]
     assert bool(parts) == (version == "1.1")
+
+
+def test_the_parts_of_one_turn_are_one_chunk_of_bounded_size():
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200})
+        for _ in range(1000):
+            scope[http.WRITE_SOON](b"x" * 1024)
+        await asyncio.sleep(0)
+        await send({"type": "http.response.body", "body": b"end"})
+
+    assert chunks_of(app) == [b"x" * http.MAX_GATHERED_BYTES, b"end", b""]
 
 
 def test_a_free_port_is_not_handed_out_again_and_can_be_listened_on():

@@ -36,8 +36,8 @@ class Piece(Struct, frozen=True, gc=False):
     calls: Sequence[CallDelta] = ()
 
 
-PassOn = Callable[[list[Piece], int], bool]
-"""Gets what `take` would return, and says whether it has dealt with it. Must not block."""
+PassOn = Callable[[Piece], bool]
+"""Says whether it has dealt with the piece. Must not block or raise."""
 
 
 class _Choice:
@@ -73,7 +73,7 @@ class Answer:
         self._has_news = False
         self._taker: asyncio.Future[None] | None = None
         self._pass_on: PassOn | None = None
-        """Both are those of the `take` that waits."""
+        """Both are those of the `take` that waits, until there is news for it."""
         self._unread = 0
         self._max_unread = MAX_UNREAD_ENTRIES + MAX_UNREAD_ENTRIES_PER_CHOICE * len(self._choices)
         self._echo_entries = 0
@@ -89,7 +89,7 @@ class Answer:
         """Wait for news: any piece if streaming, else the end.
 
         Return the pieces not yet taken, and how many tokens and top logprobs are in them. While it
-        waits, news other than the end is offered to `pass_on`, which spares waking the caller.
+        waits, a token that ends nothing is offered to `pass_on`, which spares waking the caller.
         """
         if not self._has_news:
             self._taker, self._pass_on = asyncio.get_running_loop().create_future(), pass_on
@@ -98,7 +98,7 @@ class Answer:
             finally:
                 self._taker = self._pass_on = None
         taken = self._pieces, self._unread + self._echo_entries
-        self._forget_news()
+        self._pieces, self._unread, self._echo_entries, self._has_news = [], 0, 0, False
         return taken
 
     def on_prompt(self, prompt_index: int, cached_tokens: int, scores: tuple[Token, ...]) -> None:
@@ -148,6 +148,8 @@ class Answer:
         if state.reader is not None:
             piece = _read_markup(state.reader, piece)
             stopped = stopped or state.reader.full
+        if piece.finish is None and self._pass_on and self._pass_on(piece):
+            return stopped
         self._pieces.append(piece)
         self._unread += 1 + len(token.top)
         if job.stream:
@@ -160,25 +162,9 @@ class Answer:
         self._when_ended()
 
     def _announce(self) -> None:
-        if self._taker and not self._has_news:
-            # Not at once: all that has arrived by the loop's next turn goes out in one write.
-            self._taker.get_loop().call_soon(self._deliver, self._taker)
-        self._has_news = True
-
-    def _deliver(self, taker: asyncio.Future[None]) -> None:
-        if taker.cancelled():
-            return
-        pass_on = None if self.ended else self._pass_on
-        try:
-            if pass_on and pass_on(self._pieces, self._unread + self._echo_entries):
-                self._forget_news()
-            else:
-                taker.set_result(None)
-        except Exception as error:
-            taker.set_exception(error)
-
-    def _forget_news(self) -> None:
-        self._pieces, self._unread, self._echo_entries, self._has_news = [], 0, 0, False
+        if self._taker and not self._taker.done():
+            self._taker.set_result(None)
+        self._has_news, self._pass_on = True, None
 
 
 def _read_markup(reader: MessageReader, piece: Piece) -> Piece:

@@ -19,7 +19,7 @@ from kvrelay.frontend.api.shapes import Shape
 from kvrelay.frontend.cluster import Cluster
 from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.order import Listener
-from kvrelay.runtime.http import WRITE_NOW
+from kvrelay.runtime.http import WRITE_SOON
 
 _INLINE_ENTRIES = 2048
 """A few milliseconds of encoding. More goes to a thread, so that other streams keep flowing."""
@@ -52,7 +52,7 @@ class Exchange(Response):
                 try:
                     await self._submit(answer, traceparent)
                     if job.stream:
-                        await self._stream(answer, send, scope.get(WRITE_NOW))
+                        await self._stream(answer, send, scope.get(WRITE_SOON))
                     else:
                         await self._send_whole(answer, send)
                 except ApiError as error:
@@ -78,12 +78,15 @@ class Exchange(Response):
         await send_response(response, send)
 
     async def _stream(
-        self, answer: Answer, send: Send, write_now: Callable[[bytes], bool] | None
+        self, answer: Answer, send: Send, write_soon: Callable[[bytes], bool] | None
     ) -> None:
-        def pass_on(pieces: list[Piece], entries: int) -> bool:
-            if write_now is None or entries > _INLINE_ENTRIES:
-                return False
-            return write_now(self._shape.events(pieces, answer))
+        event = self._shape.event
+
+        def pass_on(piece: Piece) -> bool:
+            try:
+                return write_soon is not None and write_soon(event(piece, answer))
+            except Exception:
+                return False  # It is encoded again below, where a fault ends only this stream.
 
         headers = [
             (b"content-type", b"text/event-stream; charset=utf-8"),

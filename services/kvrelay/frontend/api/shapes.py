@@ -58,10 +58,11 @@ class Shape(ABC):
         """The events that precede any token."""
         return b""
 
+    def event(self, piece: Piece, answer: Answer) -> bytes:
+        return self._event(self._delta(piece), piece, answer)
+
     def events(self, pieces: Sequence[Piece], answer: Answer) -> bytes:
-        if len(pieces) == 1:
-            return self._event(self._delta(pieces[0]), pieces[0], answer)
-        return b"".join([self._event(self._delta(piece), piece, answer) for piece in pieces])
+        return b"".join([self.event(piece, answer) for piece in pieces])
 
     def closing(self, answer: Answer) -> bytes:
         """SDKs take a clean close for success, so a failure has to be an event."""
