@@ -7,8 +7,11 @@ import httpx
 import pytest
 
 from kvrelay.frontend.api import limits
+from kvrelay.frontend.api.answer import Answer
+from kvrelay.frontend.api.job import completion_job
 from kvrelay.frontend.api.shapes import CompletionShape
 from kvrelay.frontend.errors import ApiError
+from kvrelay.protocol.sampling import Token
 from tests.api.scripted import events, forever, wait_until
 
 # About 50 MB of events: more than the sockets and the allowance for a slow reader hold together.
@@ -54,6 +57,38 @@ def test_an_unexpected_exception_is_a_500_that_reveals_nothing(server):
     assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
     assert "secret" not in response.text
     assert response.headers["connection"] == "close"
+
+
+def test_tokens_that_come_one_by_one_do_not_wake_the_streams_task(server, monkeypatch):
+    by_task, encode = [], CompletionShape.events
+
+    def noting(shape, pieces, answer):
+        by_task.extend(pieces)
+        return encode(shape, pieces, answer)
+
+    monkeypatch.setattr(CompletionShape, "events", noting)
+
+    assert len(events(server.complete(stream=True, max_tokens=50))) == 50
+    assert 0 < len(by_task) < 5
+
+
+def test_no_token_overtakes_one_that_could_not_be_passed_on(model):
+    job = completion_job(model, {"prompt": "Hello", "stream": True})
+    answer, passed = Answer(job, model.vocabulary, lambda: None), []
+
+    def all_but_the_second(piece):
+        passed.append(piece.generated)
+        return piece.generated != 2
+
+    async def three_tokens():
+        taking = asyncio.create_task(answer.take(all_but_the_second))
+        await asyncio.sleep(0)
+        for _ in range(3):
+            answer.on_token(0, 0, Token(70), None)
+        return await taking
+
+    pieces, _ = asyncio.run(three_tokens())
+    assert (passed, [piece.generated for piece in pieces]) == ([1, 2], [2, 3])
 
 
 @pytest.mark.parametrize("position", [1, 10])

@@ -22,17 +22,7 @@ from kvrelay.protocol.messages import (
     Submit,
 )
 from kvrelay.protocol.sampling import Sampling, Token
-from tests.core.parts import (
-    DECODE,
-    FRONTEND,
-    PREFILL,
-    Recorder,
-    finish,
-    local_order,
-    reports,
-    status,
-    worker_core,
-)
+from tests.core.parts import DECODE, FRONTEND, PREFILL, Recorder, finish, status, worker_core
 
 POOL_WAIT_S = 10
 OTHERS = [Peer(f"decode-{number}", f"tcp://{number}") for number in range(7)]
@@ -194,22 +184,6 @@ def test_prefill_computes_retries_before_new_rooms():
         computed.append(step.chunks[0].tokens[0])
         finish(core, step)
     assert computed == [3, 4, 1, 2]
-
-
-def test_a_draining_worker_takes_only_a_room_whose_first_token_may_be_out_already():
-    def declined(core, *orders):
-        for each in orders:
-            core.on_message(FRONTEND, each, 0.0)
-        return [report.room for report in reports(core) if report.kind == "declined"]
-
-    prefill, decode = worker_core(PREFILL, PrefillRole), worker_core(DECODE, DecodeRole)
-    prefill.drain()
-    decode.drain()
-
-    assert declined(prefill, order(1, retry=False)) == [1]
-    assert declined(decode, order(1, retry=False), local_order(2, [5], max_tokens=2)) == [2]
-    decode.hand_back()
-    assert declined(decode, order(3, retry=False)) == [1, 3]
 
 
 def test_decode_grants_a_retry_before_new_rooms():

@@ -113,6 +113,25 @@ def test_the_parts_of_one_turn_are_one_chunk_of_bounded_size():
     assert chunks_of(app) == [b"x" * http.MAX_GATHERED_BYTES, b"end", b""]
 
 
+def test_no_part_is_taken_for_a_client_that_has_left():
+    """With a request pipelined behind it, nothing else tells a stream so."""
+    refused = asyncio.Event()
+
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200})
+        while scope[http.WRITE_SOON](b"part"):
+            await asyncio.sleep(0.01)
+        refused.set()
+
+    async def client(reader, writer):
+        writer.write(b"GET / HTTP/1.1\r\n\r\n")
+        await reader.readuntil(b"part")
+        writer.close()
+        return await refused.wait()
+
+    assert talk(client, app=app)
+
+
 def test_a_free_port_is_not_handed_out_again_and_can_be_listened_on():
     ports = [http.free_port() for _ in range(300)]
 

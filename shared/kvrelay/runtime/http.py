@@ -132,7 +132,9 @@ class _Streaming(_BoundedHead):
 
         The part goes out at the loop's next turn. A task that is woken from now on runs after that.
         """
-        return not self.flow.write_paused and self._gatherer.add(self.transport, part)
+        if self.flow.write_paused or self.transport.is_closing():
+            return False
+        return self._gatherer.add(self.transport, part)
 
 
 class _Uvicorn(uvicorn.Server):
