@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from kvrelay.decode.role import DecodeRole
 from kvrelay.prefill.role import PrefillRole
 from kvrelay.protocol.actions import Linked, Send
-from kvrelay.protocol.messages import Delta, Failure, Grant, Offer, Opening, Shortcut, Submit
+from kvrelay.protocol.messages import Abort, Delta, Failure, Grant, Offer, Opening, Shortcut, Submit
 from kvrelay.protocol.sampling import Sampling
 from kvrelay.scheduling.scheduler import PATIENCE
 from tests.core.parts import DECODE, FRONTEND, PREFILL, finish, local_order, reports, worker_core
@@ -110,6 +110,23 @@ def test_decode_takes_full_chunks_unless_a_stream_would_wait_for_them(stream_due
     assert not stream_due or offer(core, 1, 5)
     core.on_message(FRONTEND, local_order(2, range(40), max_tokens=5), 0.0)
     assert len(core.next_step(0.0).chunks[0].tokens) == size
+
+
+def test_a_stream_that_resumes_after_a_preemption_does_not_wait_for_a_full_chunk():
+    core = worker_core(DECODE, DecodeRole, num_blocks=12, prompt_tokens=2)
+    core.on_message(FRONTEND, local_order(1, range(1, 37), max_tokens=9), 0.0)
+    core.on_message(FRONTEND, local_order(2, [40], max_tokens=40), 0.0)
+    while not core.scheduler.preemptions:
+        finish(core, core.next_step(0.0))
+    (preempted,) = core.scheduler.waiting
+    (other,) = core.scheduler.running
+    core.on_message(FRONTEND, Abort(other.order.room), 0.0)
+    core.on_message(FRONTEND, local_order(3, [41] * 8, max_tokens=2), 0.0)
+
+    step = core.next_step(0.0)
+
+    assert preempted.opened and preempted in core.scheduler.running
+    assert sum(len(chunk.tokens) for chunk in step.chunks) <= 2
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1, 3])

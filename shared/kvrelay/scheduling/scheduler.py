@@ -222,7 +222,8 @@ class Scheduler:
     ) -> list[Sequence]:
         """Fill a step with prompts, begun or waiting, by turn. Return those that this admits."""
         budget = self._limits.max_step_tokens - len(plan)
-        if plan or self.streams_due:
+        resuming = self.waiting and self.waiting[0].turn[0] == _PREEMPTED
+        if plan or self.streams_due or resuming:
             budget = min(budget, self.max_prompt_tokens)
         begun.sort(key=_turn)
         queue, admitted = deque(begun), []
