@@ -93,7 +93,7 @@ class _BoundedHead(HttpToolsProtocol):
 class _Gatherer:
     """Holds a turn's parts and writes them all at the next, each connection's as one chunk.
 
-    With many streams that costs a fifth less than taking turns between Python and the kernel.
+    With many streams, that is at least a tenth cheaper than going to the kernel after each one.
     """
 
     def __init__(self) -> None:
