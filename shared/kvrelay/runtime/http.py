@@ -93,7 +93,7 @@ class _BoundedHead(HttpToolsProtocol):
 class _Gatherer:
     """Holds a turn's parts and writes them all at the next, each connection's as one chunk.
 
-    With many streams, that is at least a tenth cheaper than going to the kernel after each one.
+    With many streams, that is about a tenth cheaper than going to the kernel after each one.
     """
 
     def __init__(self) -> None:
