@@ -62,7 +62,8 @@ def test_a_message_for_a_frontend_that_never_called_is_counted():
 def test_running_out_of_file_descriptors_costs_only_the_message():
     async def test(worker, frontend, heard):
         limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+        # The standard streams take all three. At 0 even `poll` fails, and ZeroMQ aborts for that.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
         try:
             worker.send(worker.peer, Abort(1))
         finally:
