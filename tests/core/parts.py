@@ -39,6 +39,11 @@ def local_order(room, prompt, **sampling):
     return Submit(room, tuple(prompt), (), (0,), Sampling(**sampling), None, DECODE)
 
 
+def handoff_order(room, *, retry=False):
+    """A prompt that prefill computes and hands to decode."""
+    return Submit(room, (room,) * 8, (), (0,), Sampling(2), PREFILL, DECODE, retry=retry)
+
+
 def finish(core, step, token=DRAWN, now_s=0.0):
     results = [ChunkResult((Token(token),) * len(chunk.draws)) for chunk in step.chunks]
     core.finish_step(results, now_s)

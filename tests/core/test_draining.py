@@ -6,13 +6,16 @@ from types import SimpleNamespace
 from kvrelay.decode.role import DecodeRole
 from kvrelay.engine.service import _drain
 from kvrelay.prefill.role import PrefillRole
-from kvrelay.protocol.messages import Abort, Submit
-from kvrelay.protocol.sampling import Sampling
-from tests.core.parts import DECODE, FRONTEND, PREFILL, local_order, reports, worker_core
-
-
-def handed_over(room):
-    return Submit(room, (5, 6, 7), (), (0,), Sampling(2), PREFILL, DECODE)
+from kvrelay.protocol.messages import Abort
+from tests.core.parts import (
+    DECODE,
+    FRONTEND,
+    PREFILL,
+    handoff_order,
+    local_order,
+    reports,
+    worker_core,
+)
 
 
 def declined(core, *orders):
@@ -26,10 +29,10 @@ def test_only_a_room_whose_first_token_may_be_out_already_is_taken():
     prefill.drain()
     decode.drain()
 
-    assert declined(prefill, handed_over(1)) == [1]
-    assert declined(decode, handed_over(1), local_order(2, [5], max_tokens=2)) == [2]
+    assert declined(prefill, handoff_order(1)) == [1]
+    assert declined(decode, handoff_order(1), local_order(2, [5], max_tokens=2)) == [2]
     decode.hand_back()
-    assert declined(decode, handed_over(3)) == [1, 3]
+    assert declined(decode, handoff_order(3)) == [1, 3]
 
 
 def test_an_idle_worker_stays_for_rooms_that_are_on_their_way():
@@ -38,9 +41,9 @@ def test_an_idle_worker_stays_for_rooms_that_are_on_their_way():
     async def drain():
         draining = asyncio.create_task(_drain(SimpleNamespace(core=core, flush=lambda: None), 60))
         await asyncio.sleep(0)
-        assert core.state == "draining" and not declined(core, handed_over(1))
+        assert core.state == "draining" and not declined(core, handoff_order(1))
         core.on_message(FRONTEND, Abort(1), 0.0)
         await draining
 
     asyncio.run(drain())
-    assert declined(core, handed_over(2)) == [2]
+    assert declined(core, handoff_order(2)) == [2]

@@ -22,7 +22,16 @@ from kvrelay.protocol.messages import (
     Submit,
 )
 from kvrelay.protocol.sampling import Sampling, Token
-from tests.core.parts import DECODE, FRONTEND, PREFILL, Recorder, finish, status, worker_core
+from tests.core.parts import (
+    DECODE,
+    FRONTEND,
+    PREFILL,
+    Recorder,
+    finish,
+    handoff_order,
+    status,
+    worker_core,
+)
 
 POOL_WAIT_S = 10
 OTHERS = [Peer(f"decode-{number}", f"tcp://{number}") for number in range(7)]
@@ -172,14 +181,10 @@ def test_a_fatal_prompt_takes_no_more_workers_of_both_pools_than_it_has_attempts
     assert [error.code for error in client.ends] == ["attempts_exhausted"]
 
 
-def order(room, *, retry):
-    return Submit(room, (room,) * 8, (), (0,), Sampling(2), PREFILL, DECODE, retry=retry)
-
-
 def test_prefill_computes_retries_before_new_rooms():
     core, computed = worker_core(PREFILL, PrefillRole, step_tokens=8), []
     for room in 1, 2, 3, 4:
-        core.on_message(FRONTEND, order(room, retry=room > 2), 0.0)
+        core.on_message(FRONTEND, handoff_order(room, retry=room > 2), 0.0)
     while step := core.next_step(0.0):
         computed.append(step.chunks[0].tokens[0])
         finish(core, step)
@@ -189,7 +194,7 @@ def test_prefill_computes_retries_before_new_rooms():
 def test_decode_grants_a_retry_before_new_rooms():
     core = worker_core(DECODE, DecodeRole)
     for room in 1, 2, 3:
-        core.on_message(FRONTEND, order(room, retry=room == 3), 0.0)
+        core.on_message(FRONTEND, handoff_order(room, retry=room == 3), 0.0)
         core.on_message(PREFILL, Offer(room), 0.0)
     core.on_mover(Linked(PREFILL.id), 0.0)
     core.next_step(0.0)
