@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from kvrelay.engine.loading import load_model
-from kvrelay.kernels.backend import Placement
+from kvrelay.kernels.ops import Placement
+from kvrelay.loading.loader import load_model
 from kvrelay.models.decoder import Batch
 from kvrelay.runtime.settings import DEFAULT_MODEL, EngineSettings
 

@@ -19,7 +19,7 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from benchmarks.simulated_pools import Costs, Outcome, Request, simulate
+from harness.simulated_pools import Costs, Outcome, Request, simulate
 from kvrelay.operator.policy import Bounds, Policy
 
 HOUR_S = 3600

@@ -12,14 +12,14 @@ import time
 from collections import deque
 
 from kvrelay.decode.role import DecodeRole
-from kvrelay.engine.core import Policy, WorkerCore
-from kvrelay.engine.observer import Observer
 from kvrelay.protocol.actions import Send
 from kvrelay.protocol.codec import encode
 from kvrelay.protocol.messages import Peer, Submit, WorkerInfo
 from kvrelay.protocol.sampling import Sampling, Token
 from kvrelay.scheduling.scheduler import Limits
 from kvrelay.scheduling.step import ChunkResult
+from kvrelay.worker.core import Policy, WorkerCore
+from kvrelay.worker.observer import Observer
 
 BLOCK_SIZE = 16
 

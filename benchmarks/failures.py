@@ -16,14 +16,14 @@ from pathlib import Path
 
 import psutil
 
-from kvrelay.models.checkpoint import locate
+from harness.checkpoints import write_tiny_checkpoint
+from harness.cluster import Cluster, Endpoint, Service
+from harness.redis_server import LocalRedis
+from harness.requests import CONTEXT, ENDLESS, NAN_TOKEN, prompt
+from harness.streams import Stream
+from harness.waiting import wait_until
+from kvrelay.loading.checkpoint import locate
 from kvrelay.runtime.settings import DEFAULT_MODEL
-from tests.cluster.requests import CONTEXT, ENDLESS, NAN_TOKEN, prompt
-from tests.support.checkpoints import write_tiny_checkpoint
-from tests.support.cluster import Cluster, Endpoint, Service
-from tests.support.redis_server import LocalRedis
-from tests.support.streams import Stream
-from tests.support.waiting import wait_until
 
 IDLE_S = 5.0
 BLOCK_SIZE = 16

@@ -31,7 +31,8 @@ import orjson
 import uvloop
 from tokenizers import Tokenizer
 
-from kvrelay.models.checkpoint import locate, tokenizer_digest
+from harness.redis_server import LocalRedis
+from kvrelay.loading.checkpoint import locate, tokenizer_digest
 from kvrelay.protocol.messages import (
     ROLES,
     Abort,
@@ -53,7 +54,6 @@ from kvrelay.runtime.http import free_port
 from kvrelay.runtime.settings import DEFAULT_MODEL
 from kvrelay.state.store import LEASE_S, Store
 from kvrelay.transport.channel import Channel
-from tests.support.redis_server import LocalRedis
 
 PACED_TOKENS_PER_S = 30_000
 ROUTES = {

@@ -18,14 +18,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from kvrelay.engine.runner import Runner
-from kvrelay.engine.sampler import Distribution
-from kvrelay.kernels import _cpu, pages
-from kvrelay.kernels.backend import Floats, Placement, block_shape
-from kvrelay.kernels.native import NativeBackend
-from kvrelay.models.checkpoint import locate
+from kvrelay.kernels import pages
+from kvrelay.kernels.cpu import _cpu
+from kvrelay.kernels.cpu.backend import NativeBackend
+from kvrelay.kernels.ops import Floats, Placement, block_shape
+from kvrelay.loading.checkpoint import locate
 from kvrelay.models.config import read_config
 from kvrelay.protocol.sampling import Sampling
+from kvrelay.runner.runner import Runner
+from kvrelay.runner.sampler import Distribution
 from kvrelay.runtime.settings import DEFAULT_MODEL, EngineSettings
 from kvrelay.scheduling.step import Chunk, Draw, Step
 

@@ -19,17 +19,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kvrelay.engine.core import Policy, WorkerCore
-from kvrelay.frontend.roster import Roster, Worker
-from kvrelay.frontend.routing import Need, assign, choose
+from kvrelay.frontend.dispatch.roster import Roster, Worker
+from kvrelay.frontend.dispatch.routing import Need, assign, choose
+from kvrelay.kv.prefix import Prefix
 from kvrelay.prefill.role import PrefillRole
 from kvrelay.protocol.actions import Send
 from kvrelay.protocol.messages import Opening, Output, Peer, Ping, Status, Submit, WorkerInfo
 from kvrelay.protocol.sampling import Sampling
 from kvrelay.runtime.clock import HEARTBEAT_S
-from kvrelay.scheduling.prefix import Prefix
 from kvrelay.scheduling.scheduler import Limits
 from kvrelay.scheduling.step import ChunkResult, Step
+from kvrelay.worker.core import Policy, WorkerCore
 
 TRACE_BLOCK = 512
 """The trace has one id for this many tokens and shows no finer sharing, so it is our block too."""

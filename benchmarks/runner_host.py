@@ -18,12 +18,12 @@ from unittest.mock import patch
 
 os.environ["TRITON_INTERPRET"] = "1"
 
-from benchmarks.gpu_check.rig import TINY, Rig
-from kvrelay.engine import host_steps
-from kvrelay.engine.runner import Runner
+from harness.gpu.rig import TINY, Rig
 from kvrelay.kernels.triton import sampling
 from kvrelay.models.decoder import Decoder
 from kvrelay.protocol.sampling import Sampling, Token
+from kvrelay.runner import host_steps
+from kvrelay.runner.runner import Runner
 from kvrelay.scheduling.step import Chunk, Draw, Step
 
 STEPS = 200

@@ -29,7 +29,7 @@ def main() -> int:
     import torch
     import triton
 
-    from benchmarks.gpu_check.rig import Rig, Skipped
+    from harness.gpu.rig import Rig, Skipped
 
     if not arguments.rehearse and not torch.cuda.is_available():
         cause = "no GPU is visible" if torch.version.cuda else "this build of torch lacks CUDA"

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.gpu_check.rig import (
+from harness.gpu.rig import (
     LLAMA_3_8B,
     TINY,
     Checks,
@@ -24,11 +24,11 @@ from benchmarks.gpu_check.rig import (
     serve,
     spawn,
 )
-from kvrelay.engine.loading import load_model
-from kvrelay.engine.ranks.collective import join_team
-from kvrelay.engine.runner import Runner
+from kvrelay.loading.loader import load_model
 from kvrelay.protocol.sampling import Sampling, Token
+from kvrelay.runner.runner import Runner
 from kvrelay.scheduling.step import Chunk, Step
+from kvrelay.worker.ranks.collective import join_team
 
 SMALL = LLAMA_3_8B | {
     "vocab_size": 4096,

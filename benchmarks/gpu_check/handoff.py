@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.gpu_check.rig import TIMEOUT_S, Checks, Rig, Skipped, hear, spawn
-from kvrelay.kernels.backend import block_shape
+from harness.gpu.rig import TIMEOUT_S, Checks, Rig, Skipped, hear, spawn
+from kvrelay.kernels.ops import block_shape
 from kvrelay.protocol.actions import Connect, Landed, Linked, Write, Written
 
 _ROUNDS = 3

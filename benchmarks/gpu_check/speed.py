@@ -7,11 +7,11 @@ from functools import cached_property, partial
 import numpy as np
 import torch
 
-from benchmarks.gpu_check.rig import LLAMA_3_8B, TINY, Checks, Rig, random_prompt, serve
-from kvrelay.engine.runner import Runner
-from kvrelay.kernels.backend import Placement
+from harness.gpu.rig import LLAMA_3_8B, TINY, Checks, Rig, random_prompt, serve
+from kvrelay.kernels.ops import Placement
 from kvrelay.kernels.triton.link import Link
 from kvrelay.protocol.sampling import Sampling
+from kvrelay.runner.runner import Runner
 from kvrelay.scheduling.step import Chunk, Draw, Step
 
 

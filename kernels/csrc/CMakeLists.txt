@@ -38,4 +38,4 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx512vnni ${avx512} -mavx512vnni)
 endif()
 
-install(TARGETS _cpu LIBRARY DESTINATION kvrelay/kernels)
+install(TARGETS _cpu LIBRARY DESTINATION kvrelay/kernels/cpu)

@@ -15,8 +15,8 @@ import uvloop
 
 from kvrelay.frontend.api.app import create_app
 from kvrelay.frontend.api.model import ServedModel
+from kvrelay.frontend.dispatch.prompt import Listener, Prompt
 from kvrelay.frontend.errors import ApiError
-from kvrelay.frontend.order import Listener, Prompt
 from kvrelay.protocol.sampling import Token, finish_reason
 from kvrelay.runtime.http import HttpServer, listen
 from kvrelay.runtime.settings import FrontendSettings

@@ -7,9 +7,9 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from harness.checkpoints import EOS_TOKEN_ID
 from kvrelay.frontend.api.model import ServedModel
 from tests.api.scripted import CACHED_TOKENS, Server, events
-from tests.support.checkpoints import EOS_TOKEN_ID
 
 
 def spell(model: ServedModel, text: str) -> list[int]:

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
+from harness.checkpoints import EOS_TOKEN_ID
 from kvrelay.frontend.api.answer import Answer
 from kvrelay.frontend.api.job import chat_job, completion_job
 from kvrelay.frontend.api.model import ServedModel
@@ -17,7 +18,6 @@ from kvrelay.frontend.api.shapes import CompletionShape
 from kvrelay.frontend.api.stops import StopMatcher
 from kvrelay.frontend.api.vocabulary import Detokenizer
 from tests.api.scripted import play
-from tests.support.checkpoints import EOS_TOKEN_ID
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 ALPHABET = "ab é日🙂\n\ufffd"

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from kvrelay.engine.grammar import Grammars
+from harness.checkpoints import EOS_TOKEN_ID
 from kvrelay.frontend.api import limits, schema, tokenizing
 from kvrelay.frontend.api.body import parse
 from kvrelay.frontend.api.job import Job, chat_job, completion_job
@@ -18,8 +18,8 @@ from kvrelay.frontend.api.model import ServedModel
 from kvrelay.frontend.api.responses import error_response
 from kvrelay.frontend.errors import ApiError
 from kvrelay.protocol.sampling import Sampling
+from kvrelay.runner.grammar import Grammars
 from kvrelay.scheduling.step import Draw
-from tests.support.checkpoints import EOS_TOKEN_ID
 
 USER = {"role": "user", "content": "Hello"}
 

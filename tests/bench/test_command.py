@@ -12,6 +12,9 @@ import psutil
 import pytest
 from typer.testing import CliRunner
 
+from harness.cluster import KVRELAY, flags, has_ended
+from harness.ports import free_port
+from harness.waiting import wait_until
 from kvrelay.bench import client, outputs, session, workloads
 from kvrelay.bench.arrivals import open_loop
 from kvrelay.bench.client import connect
@@ -23,9 +26,6 @@ from kvrelay.cli.main import app
 from kvrelay.runtime.errors import StartupError
 from tests.bench import mock as faults
 from tests.bench.mock import serving
-from tests.support.cluster import KVRELAY, flags, has_ended
-from tests.support.ports import free_port
-from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).parents[2]
 PATIENT = {"ttft_target_s": 200, "pause_target_ms": 200_000}

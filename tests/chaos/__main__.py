@@ -14,15 +14,15 @@ import threading
 import time
 from pathlib import Path
 
-from kvrelay.models.checkpoint import locate
+from harness.checkpoints import write_tiny_checkpoint
+from harness.cluster import Cluster
+from harness.redis_server import LocalRedis
+from kvrelay.loading.checkpoint import locate
 from kvrelay.models.config import read_config
 from tests.chaos.clients import Call, Clients
 from tests.chaos.faults import Site, plan
 from tests.chaos.verdict import Run, judge
 from tests.chaos.workload import make_requests
-from tests.support.checkpoints import write_tiny_checkpoint
-from tests.support.cluster import Cluster
-from tests.support.redis_server import LocalRedis
 
 KV_BLOCKS = 1024
 """So few that every block is reused many times, which is when a late write would show."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from tests.support.waiting import wait_until
+from harness.waiting import wait_until
 
 ROLES = ("prefill", "decode")
 _DECK = ["kill"] * 6 + ["drain"] * 3 + ["freeze"] * 5 + ["stall"] * 3 + ["redis"] * 3

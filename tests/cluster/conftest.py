@@ -9,12 +9,12 @@ import itertools
 import pytest
 import redis
 
+from harness.checkpoints import write_tiny_checkpoint
+from harness.cluster import Cluster
+from harness.redis_server import any_redis
+from harness.requests import CONTEXT, NAN_TOKEN
 from kvrelay.runtime.settings import DEFAULT_MODEL
-from tests.cluster.requests import CONTEXT, NAN_TOKEN
-from tests.support.checkpoints import write_tiny_checkpoint
-from tests.support.cluster import Cluster
 from tests.support.groups import ENDS_ITS_GROUP
-from tests.support.redis_server import any_redis
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ FATAL_TOKEN, STICKY_TOKEN = 0, 1
 
 def main():
     from kvrelay.cli.main import main
-    from kvrelay.engine.runner import Runner
+    from kvrelay.runner.runner import Runner
 
     launch = Runner.launch
 

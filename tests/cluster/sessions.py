@@ -3,9 +3,9 @@
 import copy
 import functools
 
+from harness.checkpoints import VOCAB_SIZE
+from harness.streams import Stream
 from kvrelay.frontend.api.vocabulary import Vocabulary
-from tests.support.checkpoints import VOCAB_SIZE
-from tests.support.streams import Stream
 
 
 class Session:

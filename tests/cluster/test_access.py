@@ -7,13 +7,13 @@ import pytest
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from harness.cluster import Cluster, Endpoint
+from harness.redis_server import LocalRedis
+from harness.requests import ANY, NAN_TOKEN
+from harness.waiting import wait_until
 from kvrelay.protocol.codec import encode
 from kvrelay.protocol.messages import Offer, Peer, Ping
 from kvrelay.transport.curve import Curve
-from tests.cluster.requests import ANY, NAN_TOKEN
-from tests.support.cluster import Cluster, Endpoint
-from tests.support.redis_server import LocalRedis
-from tests.support.waiting import wait_until
 
 SECRET, PASSWORD = "the cluster's own secret", "p4ss/w0rd"
 PING = encode(Peer("visitor"), "", Ping(0.0))

@@ -7,10 +7,10 @@ import pytest
 import torch
 import transformers
 
+from harness.requests import prompt
+from harness.streams import answer_of
+from harness.waiting import wait_until
 from kvrelay.runtime.settings import DEFAULT_MODEL
-from tests.cluster.requests import prompt
-from tests.support.streams import answer_of
-from tests.support.waiting import wait_until
 
 PROMPTS = [
     "The capital of France is",

@@ -6,12 +6,12 @@ import socket
 import pytest
 import redis
 
+from harness.checkpoints import EOS_TOKEN_ID
+from harness.cluster import frozen
+from harness.requests import ANY, ENDLESS, NAN_TOKEN, SAMPLED, prompt
+from harness.streams import Stream, answer_of
+from harness.waiting import wait_until
 from kvrelay.state.store import PREFIX
-from tests.cluster.requests import ANY, ENDLESS, NAN_TOKEN, SAMPLED, prompt
-from tests.support.checkpoints import EOS_TOKEN_ID
-from tests.support.cluster import frozen
-from tests.support.streams import Stream, answer_of
-from tests.support.waiting import wait_until
 
 
 def states(record):

@@ -3,7 +3,7 @@
 import json
 import subprocess
 
-from tests.support.cluster import KVRELAY, flags
+from harness.cluster import KVRELAY, flags
 
 
 def test_bench_measures_a_cluster_and_sees_its_prefix_cache(smol):

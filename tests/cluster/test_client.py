@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from harness.requests import ANY, ENDLESS, NAN_TOKEN, SAMPLED, prompt
+from harness.waiting import wait_until
 from kvrelay import client as kv
-from tests.cluster.requests import ANY, ENDLESS, NAN_TOKEN, SAMPLED, prompt
-from tests.support.waiting import wait_until
 
 OPTIONS = SAMPLED | {"max_tokens": 6}
 PIECES = [kv.Piece("Once upon", max_tokens=0), " a time", (9, 10), kv.Piece("", seed=3)]

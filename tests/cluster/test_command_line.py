@@ -12,14 +12,14 @@ from pathlib import Path
 import psutil
 import pytest
 
+from harness.cluster import KVRELAY, Cluster, Endpoint, Service, has_ended
+from harness.ports import free_port
+from harness.requests import SAMPLED, prompt
+from harness.streams import Stream, answer_of
+from harness.waiting import wait_until
 from kvrelay.cli.settings import LocalSettings
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.http import listen
-from tests.cluster.requests import SAMPLED, prompt
-from tests.support.cluster import KVRELAY, Cluster, Endpoint, Service, has_ended
-from tests.support.ports import free_port
-from tests.support.streams import Stream, answer_of
-from tests.support.waiting import wait_until
 
 HOST = "127.0.0.1"
 

@@ -6,10 +6,10 @@ import signal
 
 import pytest
 
-from tests.cluster.requests import SAMPLED, prompt
-from tests.support.cluster import frozen
-from tests.support.streams import Stream, answer_of
-from tests.support.waiting import wait_until
+from harness.cluster import frozen
+from harness.requests import SAMPLED, prompt
+from harness.streams import Stream, answer_of
+from harness.waiting import wait_until
 
 # The stop strings never match in full, but their beginnings do, so text is held back.
 REQUEST = SAMPLED | {"n": 2, "max_tokens": 1500, "stop": ["the\0\0\0\0", "e\1\2\3\4"]}

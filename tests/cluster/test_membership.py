@@ -5,14 +5,14 @@ import signal
 import pytest
 from redis import Redis
 
+from harness.checkpoints import write_tiny_checkpoint
+from harness.cluster import Cluster, frozen
+from harness.ports import free_port
+from harness.redis_server import LocalRedis
+from harness.requests import ANY, ENDLESS, SAMPLED, prompt
+from harness.streams import Stream, answer_of
+from harness.waiting import wait_until
 from kvrelay.state.store import PREFIX
-from tests.cluster.requests import ANY, ENDLESS, SAMPLED, prompt
-from tests.support.checkpoints import write_tiny_checkpoint
-from tests.support.cluster import Cluster, frozen
-from tests.support.ports import free_port
-from tests.support.redis_server import LocalRedis
-from tests.support.streams import Stream, answer_of
-from tests.support.waiting import wait_until
 
 REQUEST = SAMPLED | {"prompt": prompt(100, seed=1), "max_tokens": 40, "n": 2}
 

@@ -11,9 +11,9 @@ import openai
 import pytest
 from pydantic import BaseModel, Field
 
-from tests.cluster.requests import ANY, NAN_TOKEN, prompt
-from tests.support.checkpoints import EOS_TOKEN_ID
-from tests.support.streams import Stream, answer_of
+from harness.checkpoints import EOS_TOKEN_ID
+from harness.requests import ANY, NAN_TOKEN, prompt
+from harness.streams import Stream, answer_of
 
 ASK = [{"role": "user", "content": "What is the weather in Paris?"}]
 TINY = {"model": "tiny", "seed": 3, "logit_bias": ANY["logit_bias"]}

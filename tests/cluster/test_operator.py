@@ -6,10 +6,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from harness.http import get
+from harness.ports import free_port
+from harness.waiting import wait_until
 from tests.cluster.test_scaling import kvrelay
-from tests.support.http import get
-from tests.support.ports import free_port
-from tests.support.waiting import wait_until
 
 
 class ScaleApi(BaseHTTPRequestHandler):

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import aiohttp
 import pytest
 
-from tests.cluster.requests import ANY, ENDLESS, SAMPLED, prompt
-from tests.support.cluster import Cluster, frozen
-from tests.support.streams import Stream, answer_of
-from tests.support.waiting import wait_until
+from harness.cluster import Cluster, frozen
+from harness.requests import ANY, ENDLESS, SAMPLED, prompt
+from harness.streams import Stream, answer_of
+from harness.waiting import wait_until
 
 PENDING = "kvrelay_pending_choices"
 SHORT_STREAM = {"prompt": "a", "max_tokens": 5, "stream": True, **ANY}

@@ -5,20 +5,20 @@ import time
 
 import pytest
 
-from kvrelay.engine.service import EXIT_FOR_RESTART
-from tests.cluster.requests import SAMPLED, prompt
-from tests.support.cluster import Cluster
+from harness.cluster import Cluster
+from harness.redis_server import LocalRedis
+from harness.requests import SAMPLED, prompt
+from harness.streams import Stream, answer_of
+from harness.waiting import wait_until
+from kvrelay.worker.service import EXIT_FOR_RESTART
 from tests.support.namespaces import Network
-from tests.support.redis_server import LocalRedis
-from tests.support.streams import Stream, answer_of
-from tests.support.waiting import wait_until
 
 SENT, STUCK = "kvrelay_kv_transfer_bytes_total", 'kvrelay_kv_blocks{state="quarantined"}'
 BLOCKS, UNDER_HALF_TOKENS, OVER_HALF_TOKENS = 2600, 20000, 22000
 PATIENCE_S = 4
 IMPATIENT = [
     *(sys.executable, "-c"),
-    "from kvrelay.cli.main import main; from kvrelay.engine import core; "
+    "from kvrelay.cli.main import main; from kvrelay.worker import core; "
     f"assert core.QUARANTINE_PATIENCE_S; core.QUARANTINE_PATIENCE_S = {PATIENCE_S}; main()",
 ]
 """The kvrelay command, with the one timer shortened that these tests have to outlast."""

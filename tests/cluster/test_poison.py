@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from kvrelay.engine.service import EXIT_FOR_RESTART
+from harness.cluster import Cluster
+from harness.requests import SAMPLED, prompt
+from harness.streams import Stream, answer_of
+from harness.waiting import wait_until
+from kvrelay.worker.service import EXIT_FOR_RESTART
 from tests.cluster import sabotaged
-from tests.cluster.requests import SAMPLED, prompt
-from tests.support.cluster import Cluster
-from tests.support.streams import Stream, answer_of
-from tests.support.waiting import wait_until
 
 
 @pytest.fixture(scope="module")

@@ -1,9 +1,9 @@
 """Prompts go where they are cached, and past the prefill pool when that is quicker or empty."""
 
-from tests.cluster.requests import ANY, SAMPLED, prompt
-from tests.support.cluster import Cluster, frozen
-from tests.support.streams import answer_of
-from tests.support.waiting import wait_until
+from harness.cluster import Cluster, frozen
+from harness.requests import ANY, SAMPLED, prompt
+from harness.streams import answer_of
+from harness.waiting import wait_until
 
 
 def served(front, **request):

@@ -12,11 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.cluster.requests import CONTEXT, NAN_TOKEN, SAMPLED, prompt
-from tests.support.checkpoints import write_tiny_checkpoint
-from tests.support.cluster import KVRELAY, Cluster, flags
-from tests.support.streams import Stream, answer_of
-from tests.support.waiting import wait_until
+from harness.checkpoints import write_tiny_checkpoint
+from harness.cluster import KVRELAY, Cluster, flags
+from harness.requests import CONTEXT, NAN_TOKEN, SAMPLED, prompt
+from harness.streams import Stream, answer_of
+from harness.waiting import wait_until
 
 REQUESTS = [
     SAMPLED | {"prompt": prompt(length, seed=length), "max_tokens": tokens, "n": n}

@@ -10,12 +10,12 @@ from urllib.parse import urlsplit
 import pytest
 import redis
 
+from harness.redis_server import LocalRedis
+from harness.requests import ANY, ENDLESS, SAMPLED, prompt
+from harness.streams import answer_of
+from harness.waiting import wait_until
 from kvrelay.state.sessions import MAX_QUEUED_PIECES
-from tests.cluster.requests import ANY, ENDLESS, SAMPLED, prompt
 from tests.cluster.sessions import Session, error_of, generated_ids
-from tests.support.redis_server import LocalRedis
-from tests.support.streams import answer_of
-from tests.support.waiting import wait_until
 
 LONG = SAMPLED | {"max_tokens": 2500}
 

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from tests.cluster.requests import ANY, CONTEXT, NAN_TOKEN, SAMPLED, prompt
+from harness.checkpoints import EOS_TOKEN_ID
+from harness.requests import ANY, CONTEXT, NAN_TOKEN, SAMPLED, prompt
+from harness.streams import answer_of
 from tests.cluster.sessions import Session, error_of, generated_ids
-from tests.support.checkpoints import EOS_TOKEN_ID
-from tests.support.streams import answer_of
 
 BLOCK = 16
 ENDS_WITH_EOS = {"min_tokens": 5, "max_tokens": 9, "ignore_eos": False}

@@ -1,11 +1,11 @@
 """Small values from which the pure core's tests are built."""
 
-from kvrelay.engine.core import Policy, WorkerCore
 from kvrelay.protocol.actions import Send
 from kvrelay.protocol.messages import Blocks, Load, Output, Peer, Status, Submit, WorkerInfo
 from kvrelay.protocol.sampling import Sampling, Token
 from kvrelay.scheduling.scheduler import Limits
 from kvrelay.scheduling.step import ChunkResult
+from kvrelay.worker.core import Policy, WorkerCore
 
 FRONTEND = Peer("frontend")
 PREFILL = Peer("prefill", "tcp://prefill")

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvrelay.decode.role import DecodeRole
-from kvrelay.frontend.dispatcher import Dispatcher, Policy
-from kvrelay.frontend.order import Prompt
+from kvrelay.frontend.dispatch.dispatcher import Dispatcher, Policy
+from kvrelay.frontend.dispatch.prompt import Prompt
 from kvrelay.prefill.role import PrefillRole
 from kvrelay.protocol import messages as m
 from kvrelay.protocol.actions import Linked

@@ -4,9 +4,9 @@ import asyncio
 from types import SimpleNamespace
 
 from kvrelay.decode.role import DecodeRole
-from kvrelay.engine.service import _drain
 from kvrelay.prefill.role import PrefillRole
 from kvrelay.protocol.messages import Abort
+from kvrelay.worker.service import _drain
 from tests.core.parts import (
     DECODE,
     FRONTEND,

@@ -3,10 +3,10 @@
 import pytest
 
 from kvrelay.decode.role import DecodeRole
-from kvrelay.engine.core import QUARANTINE_PATIENCE_S
 from kvrelay.protocol.actions import Linked
 from kvrelay.protocol.messages import Greeting, Offer, Peer, Ping, Submit
 from kvrelay.protocol.sampling import Sampling
+from kvrelay.worker.core import QUARANTINE_PATIENCE_S
 from tests.core.parts import BLOCK_SIZE, DECODE, FRONTEND, PREFILL, worker_core
 
 HEALTHY = Peer("prefill-2", "tcp://healthy")

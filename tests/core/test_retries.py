@@ -5,9 +5,9 @@ import itertools
 import pytest
 
 from kvrelay.decode.role import DecodeRole
-from kvrelay.frontend.dispatcher import DRAIN_GRACE_S, UNREAD_FACTOR, Dispatcher, Policy
+from kvrelay.frontend.dispatch.dispatcher import DRAIN_GRACE_S, UNREAD_FACTOR, Dispatcher, Policy
+from kvrelay.frontend.dispatch.prompt import Prompt
 from kvrelay.frontend.errors import ApiError
-from kvrelay.frontend.order import Prompt
 from kvrelay.prefill.role import PrefillRole
 from kvrelay.protocol.actions import Linked, Send
 from kvrelay.protocol.messages import (

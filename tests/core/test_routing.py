@@ -7,11 +7,10 @@ import pytest
 from msgspec.structs import replace
 
 from benchmarks.routing import Replay, Request, Setup
-from kvrelay.engine.news import News
-from kvrelay.frontend.cache_map import COMMON
-from kvrelay.frontend.order import Home
-from kvrelay.frontend.roster import Roster
-from kvrelay.frontend.routing import (
+from kvrelay.frontend.dispatch.cache_map import COMMON
+from kvrelay.frontend.dispatch.prompt import Home
+from kvrelay.frontend.dispatch.roster import Roster
+from kvrelay.frontend.dispatch.routing import (
     DECODE_SLACK,
     MISS_WEIGHT,
     NEARBY_TOKENS,
@@ -19,11 +18,12 @@ from kvrelay.frontend.routing import (
     Need,
     choose,
 )
+from kvrelay.kv.prefix import MOST_MARKS, Prefix
 from kvrelay.prefill.role import PrefillRole
 from kvrelay.protocol.actions import Send
 from kvrelay.protocol.messages import Others, Peer, Ping, Submit
 from kvrelay.protocol.sampling import Sampling
-from kvrelay.scheduling.prefix import MOST_MARKS, Prefix
+from kvrelay.worker.news import News
 from tests.core.parts import BLOCK_SIZE, FRONTEND, PREFILL, info, status, worker_core
 
 STEM = tuple(range(40))

@@ -2,8 +2,8 @@
 
 import secrets
 
-from tests.support.streams import answer_of
-from tests.support.waiting import wait_until
+from harness.streams import answer_of
+from harness.waiting import wait_until
 
 
 def check_cluster(endpoint, prefill, decode):

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.checkpoints import write_tiny_checkpoint
+from harness.checkpoints import write_tiny_checkpoint
 
 
 @pytest.fixture(scope="session")

@@ -10,12 +10,12 @@ from pathlib import Path
 import httpx
 import psutil
 
+from harness.http import get
+from harness.ports import free_port
+from harness.waiting import wait_until
 from kvrelay.cli.private_redis import find_redis_server
 from tests.deploy.tools import ROOT, attempt, tool, unavailable
-from tests.support.http import get
 from tests.support.namespaces import Network
-from tests.support.ports import free_port
-from tests.support.waiting import wait_until
 
 OWN_ADDRESS = "<the container's address>"
 

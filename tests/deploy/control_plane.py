@@ -5,9 +5,9 @@ import json
 import secrets
 import subprocess
 
+from harness.ports import free_port
+from harness.waiting import wait_until
 from tests.deploy.tools import attempt, run, tool
-from tests.support.ports import free_port
-from tests.support.waiting import wait_until
 
 _CONTROLLERS = "deployment,replicaset,statefulset,serviceaccount,resourcequota"
 

@@ -6,11 +6,11 @@ import subprocess
 import pytest
 from testcontainers.compose import DockerCompose
 
+from harness.cluster import Endpoint
+from harness.ports import free_port
+from harness.redis_server import docker_answers
 from tests.deploy.answers import check_cluster
 from tests.deploy.tools import ROOT
-from tests.support.cluster import Endpoint
-from tests.support.ports import free_port
-from tests.support.redis_server import docker_answers
 
 
 @pytest.mark.timeout(2400)

@@ -9,13 +9,13 @@ import subprocess
 import pytest
 from kubernetes.config import incluster_config
 
+from harness.cluster import KVRELAY
+from harness.waiting import wait_until
 from kvrelay.operator import kubernetes
 from tests.deploy.chart import CHART, EXAMPLES, Objects, render
 from tests.deploy.containers import Loopback
 from tests.deploy.control_plane import ControlPlane
 from tests.deploy.tools import ROOT, attempt, run
-from tests.support.cluster import KVRELAY
-from tests.support.waiting import wait_until
 
 POOLS = ("prefill", "decode")
 

@@ -4,10 +4,10 @@ import dataclasses
 
 import pytest
 
+from harness.cluster import Endpoint
 from tests.deploy import chart, compose
 from tests.deploy.answers import check_cluster
 from tests.deploy.containers import Loopback, Namespaces
-from tests.support.cluster import Endpoint
 
 PATIENT = {"KVRELAY_HEARTBEAT_TIMEOUT_S": "10"}
 """Every prompt is to be handed over, so a busy machine must not make a worker seem lost."""

@@ -1,7 +1,7 @@
 import pytest
 
+from harness.checkpoints import VOCAB_SIZE, write_tiny_checkpoint
 from tests.grammar.models import FLAVOURS, Model
-from tests.support.checkpoints import VOCAB_SIZE, write_tiny_checkpoint
 
 
 @pytest.fixture(scope="package")

@@ -10,16 +10,16 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from tokenizers import Tokenizer
 
-from kvrelay.engine.grammar import Grammars
+from harness.checkpoints import EOS_TOKEN_ID
 from kvrelay.frontend.api.answer import Answer
 from kvrelay.frontend.api.body import parse
 from kvrelay.frontend.api.job import chat_job
 from kvrelay.frontend.api.model import ServedModel
 from kvrelay.frontend.api.shapes import ChatShape
+from kvrelay.runner.grammar import Grammars
 from kvrelay.runtime.settings import FrontendSettings
 from kvrelay.scheduling.step import Draw
 from tests.api.scripted import play
-from tests.support.checkpoints import EOS_TOKEN_ID
 
 HERMES_TEMPLATE = """\
 {% for tool in tools or [] %}[tool {{ tool | tojson }}]{% endfor %}

@@ -10,12 +10,12 @@ import pytest
 from llguidance import LLParserLimits
 from tokenizers import Tokenizer
 
-from kvrelay.engine import grammar as grammar_module
-from kvrelay.engine.grammar import Grammars
-from kvrelay.engine.sampler import Distribution, SamplingError
+from harness.checkpoints import EOS_TOKEN_ID, VOCAB_SIZE, write_tiny_checkpoint
 from kvrelay.protocol.sampling import Sampling
+from kvrelay.runner import grammar as grammar_module
+from kvrelay.runner.grammar import Grammars
+from kvrelay.runner.sampler import Distribution, SamplingError
 from kvrelay.scheduling.step import Draw
-from tests.support.checkpoints import EOS_TOKEN_ID, VOCAB_SIZE, write_tiny_checkpoint
 
 MODEL_VOCAB = VOCAB_SIZE + 13
 EOS = [0, EOS_TOKEN_ID]

@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from benchmarks.gpu_check.kernels import Heads, Sequences
+from harness.gpu.kernels import Heads, Sequences
 from kvrelay.kernels.triton import TritonBackend, sampling
 
 CPU = torch.device("cpu")

@@ -6,9 +6,9 @@ import time
 import numpy as np
 import pytest
 
-from kvrelay.kernels import _cpu
-from kvrelay.kernels.cores import SLOTS, share_cores
-from tests.support.waiting import wait_until
+from harness.waiting import wait_until
+from kvrelay.kernels.cpu import _cpu
+from kvrelay.kernels.cpu.cores import SLOTS, share_cores
 
 FOREVER_US = 2**62
 GATE_UP = np.random.default_rng(0).standard_normal((64, 4096), np.float32)

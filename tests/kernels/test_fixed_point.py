@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvrelay.kernels.native import NativeBackend, instruction_sets
+from kvrelay.kernels.cpu.backend import NativeBackend, instruction_sets
 from tests.kernels.test_ops import DTYPES, indices, noise, run
 
 # The greatest error of one product, as a share of |x| |w| / sqrt(inputs), its typical size.

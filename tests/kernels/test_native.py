@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import torch
 
-from kvrelay.kernels.backend import Placement, block_shape
-from kvrelay.kernels.native import NativeBackend
+from kvrelay.kernels.cpu.backend import NativeBackend
+from kvrelay.kernels.ops import Placement, block_shape
 
 
 def zeros(*shape: int) -> Any:

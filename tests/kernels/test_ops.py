@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from kvrelay.kernels.backend import AnyBackend, Floats, Placement, block_shape
-from kvrelay.kernels.native import NativeBackend, instruction_sets
+from kvrelay.kernels.cpu.backend import NativeBackend, instruction_sets
+from kvrelay.kernels.ops import AnyBackend, Floats, Placement, block_shape
 from kvrelay.kernels.reference import TorchBackend
 
 REFERENCE = TorchBackend(torch.device("cpu"), torch.float32, torch.float16)

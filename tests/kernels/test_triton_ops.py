@@ -10,9 +10,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.gpu_check import kernels as checks
-from benchmarks.gpu_check.kernels import Heads, Sequences
-from kvrelay.kernels.backend import Placement
+from harness.gpu import kernels as checks
+from harness.gpu.kernels import Heads, Sequences
+from kvrelay.kernels.ops import Placement
 from kvrelay.kernels.triton import TritonBackend, paging
 from kvrelay.kernels.triton.link import Link
 

@@ -49,7 +49,7 @@ def test_triton_gpu_check_rehearses_every_part_without_the_servers_packages():
     # Only the handoff's own processes may import NIXL.
     program = (
         "import sys; from benchmarks.gpu_check.__main__ import main; code = main();"
-        "heavy = {'nixl', 'zmq', 'redis', 'transformers', 'kvrelay.kernels._cpu'};"
+        "heavy = {'nixl', 'zmq', 'redis', 'transformers', 'kvrelay.kernels.cpu._cpu'};"
         "assert not heavy & set(sys.modules), heavy & set(sys.modules);"
         "sys.exit(code)"
     )

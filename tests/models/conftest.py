@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.checkpoints import write_tiny_checkpoint
+from harness.checkpoints import write_tiny_checkpoint
 
 
 @pytest.fixture(scope="package")

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from kvrelay.engine.runner import Runner
+from harness.checkpoints import VOCAB_SIZE
 from kvrelay.protocol.sampling import Sampling, Token
+from kvrelay.runner.runner import Runner
 from kvrelay.runtime.settings import EngineSettings
 from kvrelay.scheduling.step import Chunk, Draw, Step
-from tests.support.checkpoints import VOCAB_SIZE
 
 SAMPLING = Sampling(max_tokens=99, seed=5, logprobs=3)
 

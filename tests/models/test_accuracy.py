@@ -11,14 +11,14 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
-from kvrelay.engine import loading
-from kvrelay.kernels.native import instruction_sets
+from harness.checkpoints import write_tiny_checkpoint
+from kvrelay.kernels.cpu.backend import instruction_sets
 from kvrelay.kernels.reference import TorchBackend
-from kvrelay.models.checkpoint import locate
+from kvrelay.loading import loader as loading
+from kvrelay.loading.checkpoint import locate
 from kvrelay.protocol.sampling import Sampling, Token
 from kvrelay.runtime.settings import DEFAULT_MODEL
 from tests.models.driving import generate, random_tokens, score, start
-from tests.support.checkpoints import write_tiny_checkpoint
 
 TOKENS = random_tokens(200)
 # Transformers shares neither the fp16 KV cache's rounding nor that of 16-bit fixed point.

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from kvrelay.engine.capacity import free_host_bytes, size_gpu_pool, size_pool, usable_cores
+from kvrelay.loading.memory import free_host_bytes, size_gpu_pool, size_pool, usable_cores
 from kvrelay.runtime.errors import StartupError
 
 

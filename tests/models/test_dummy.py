@@ -8,9 +8,9 @@ import sys
 import pytest
 import torch
 
-from benchmarks.gpu_check.rig import LLAMA_3_8B
+from harness.gpu.rig import LLAMA_3_8B
+from kvrelay.loading.weights import DummyWeights
 from kvrelay.models.config import read_config
-from kvrelay.models.weights import DummyWeights
 from tests.models.driving import generate, random_tokens, start
 
 NARROW = {"vocab_size": 320, "hidden_size": 128, "intermediate_size": 448, "head_dim": 16}
@@ -53,9 +53,9 @@ def test_no_two_rows_of_a_dummy_matrix_are_equal(tmp_path):
 def test_loading_needs_no_large_or_compiled_package_but_torch(tmp_path):
     script = f"""
 import os, sys
-for name in ("transformers", "nixl", "zmq", "redis", "fastapi", "triton", "kvrelay.kernels._cpu"):
+for name in "transformers nixl zmq redis fastapi triton kvrelay.kernels.cpu._cpu".split():
     sys.modules[name] = None
-from kvrelay.engine.loading import EngineSettings, load_model
+from kvrelay.loading.loader import EngineSettings, load_model
 model = dict(model={str(config_only(tmp_path, **NARROW))!r}, load_format="dummy", kv_blocks=2)
 print(load_model(EngineSettings(**model, backend="torch")).description)
 os.environ["TRITON_INTERPRET"] = "1"

@@ -9,8 +9,8 @@ from typing import Any
 import pytest
 from huggingface_hub import errors
 
-from kvrelay.models import checkpoint
-from kvrelay.models.checkpoint import locate
+from kvrelay.loading import checkpoint
+from kvrelay.loading.checkpoint import locate
 from kvrelay.runtime.errors import StartupError
 
 SMALL = {"config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json"}

@@ -12,8 +12,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kvrelay.engine import loading
-from kvrelay.models.checkpoint import locate, tokenizer_digest
+from kvrelay.loading import loader as loading
+from kvrelay.loading.checkpoint import locate, tokenizer_digest
 from kvrelay.models.config import SamplingDefaults, read_config
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import DEFAULT_MODEL
@@ -185,10 +185,11 @@ def test_a_worker_is_lean_and_starts_offline_once_cached() -> None:
     script = """
 import os, sys
 os.environ["HF_HUB_OFFLINE"] = "1"
-from kvrelay.models import checkpoint, config
+from kvrelay.loading import checkpoint
+from kvrelay.models import config
 assert "torch" not in sys.modules
 import psutil
-from kvrelay.engine.runner import EngineSettings, Runner, load_model
+from kvrelay.runner.runner import EngineSettings, Runner, load_model
 before = psutil.Process().memory_info().rss
 loaded = load_model(EngineSettings())
 print(psutil.Process().memory_info().rss - before)

@@ -8,10 +8,11 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from kvrelay.engine.loading import Team, load_model
-from kvrelay.engine.runner import Runner
-from kvrelay.kernels.native import instruction_sets
+from harness.checkpoints import write_tiny_checkpoint
+from kvrelay.kernels.cpu.backend import instruction_sets
+from kvrelay.loading.loader import Team, load_model
 from kvrelay.protocol.sampling import Sampling
+from kvrelay.runner.runner import Runner
 from kvrelay.runtime.settings import EngineSettings
 from kvrelay.scheduling.step import Chunk, ChunkResult, Draw, Step
 from tests.models.driving import (
@@ -23,7 +24,6 @@ from tests.models.driving import (
     start,
     whole_prompt,
 )
-from tests.support.checkpoints import write_tiny_checkpoint
 
 TOKENS = random_tokens(290)
 BACKENDS = pytest.mark.parametrize("backend", ["native", "torch"])

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import pytest
 
-from kvrelay.engine.sampler import Distribution, SamplingError
 from kvrelay.protocol.sampling import MIN_LOGPROB, Sampling, Token
+from kvrelay.runner.sampler import Distribution, SamplingError
 from kvrelay.scheduling.step import Draw
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from kvrelay.loading.weights import CheckpointWeights, DummyWeights
 from kvrelay.models.config import read_config
 from kvrelay.models.shard import Shard
-from kvrelay.models.weights import CheckpointWeights, DummyWeights
 from tests.models.test_dummy import config_only
 from tests.models.test_loading import refusal
 

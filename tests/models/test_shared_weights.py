@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from kvrelay.kernels import shared_weights
-from kvrelay.kernels.shared_weights import SharedWeights
-from kvrelay.models.weights import CheckpointWeights
+from kvrelay.kernels.cpu import shared_weights
+from kvrelay.kernels.cpu.shared_weights import SharedWeights
+from kvrelay.loading.weights import CheckpointWeights
 from tests.models.driving import generate, random_tokens, start
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -65,7 +65,7 @@ def test_other_weights_are_never_mistaken_for_the_copy(folder):
 
 def test_another_process_finds_only_a_complete_copy_and_none_is_left_behind(tmp_path, monkeypatch):
     script = f"""
-from kvrelay.kernels.shared_weights import SharedWeights
+from kvrelay.kernels.cpu.shared_weights import SharedWeights
 shared = SharedWeights({str(tmp_path)!r}, [100])
 with shared.opened():
     shared.take(100)[:] = 7

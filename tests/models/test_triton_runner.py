@@ -6,21 +6,21 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from benchmarks.gpu_check.rig import serve
-from benchmarks.gpu_check.sampling import agree
-from kvrelay.engine.device import forward
-from kvrelay.engine.device.steps import OUT_OF_MEMORY
-from kvrelay.engine.loading import Team, load_model
-from kvrelay.engine.runner import Runner
-from kvrelay.engine.sampler import NOT_FINITE
+from harness.checkpoints import write_tiny_checkpoint
+from harness.gpu.rig import serve
+from harness.gpu.sampling import agree
 from kvrelay.kernels.triton import attention
 from kvrelay.kernels.triton.link import Link
+from kvrelay.loading.loader import Team, load_model
 from kvrelay.protocol.sampling import Sampling
+from kvrelay.runner.device import forward
+from kvrelay.runner.device.steps import OUT_OF_MEMORY
+from kvrelay.runner.runner import Runner
+from kvrelay.runner.sampler import NOT_FINITE
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import EngineSettings
 from kvrelay.scheduling.step import Chunk, ChunkResult, Draw, Step
 from tests.models.driving import follower, random_tokens, whole_prompt
-from tests.support.checkpoints import write_tiny_checkpoint
 
 NAN_TOKEN = 7
 PLAIN = Sampling(max_tokens=9, seed=1)

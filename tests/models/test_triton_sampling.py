@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from benchmarks.gpu_check.rig import Rig
-from benchmarks.gpu_check.sampling import Scripted, agree, check_options, tied_logits
-from kvrelay.engine.sampler import ALL_FORBIDDEN, Distribution
+from harness.gpu.rig import Rig
+from harness.gpu.sampling import Scripted, agree, check_options, tied_logits
 from kvrelay.protocol.sampling import MIN_LOGPROB, Sampling
+from kvrelay.runner.sampler import ALL_FORBIDDEN, Distribution
 from kvrelay.scheduling.step import Chunk, Draw
 
 VOCAB = 60

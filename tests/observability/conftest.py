@@ -1,8 +1,8 @@
 import pytest
 
+from harness.cluster import Cluster
 from tests.cluster.conftest import empty_database, tiny_model  # noqa: F401
 from tests.observability.scenes import ADMIN_KEY, API_KEY, DECODE_SEATS, MODEL, start_services
-from tests.support.cluster import Cluster
 
 
 @pytest.fixture(scope="module")

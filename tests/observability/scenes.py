@@ -1,9 +1,9 @@
 """Things that happen to a cluster, for tests to look at afterwards."""
 
-from tests.cluster.requests import ENDLESS, NAN_TOKEN, prompt
-from tests.support.cluster import frozen
-from tests.support.streams import Stream
-from tests.support.waiting import wait_until
+from harness.cluster import frozen
+from harness.requests import ENDLESS, NAN_TOKEN, prompt
+from harness.streams import Stream
+from harness.waiting import wait_until
 
 ADMIN_KEY, API_KEY = "root-key", "client-kéy"
 MODEL = "<img src=x onerror=alert(1)>"

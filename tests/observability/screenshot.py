@@ -14,10 +14,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from playwright.sync_api import expect
 
+from harness.cluster import Cluster
+from harness.waiting import wait_until
 from tests.observability.browser import chromium
 from tests.observability.files import ROOT
-from tests.support.cluster import Cluster
-from tests.support.waiting import wait_until
 
 CLIENTS = 5
 LOAD_S = 50

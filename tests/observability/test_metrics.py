@@ -7,17 +7,17 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from harness.http import get
+from harness.requests import ANY, ENDLESS, prompt
+from harness.streams import Stream
+from harness.waiting import wait_until
 from kvrelay.operator.controller import Controller
 from kvrelay.operator.probes import probe_app
 from kvrelay.operator.settings import ScalingSettings
 from kvrelay.state.pools import RedisBoard
 from kvrelay.state.store import Store
-from tests.cluster.requests import ANY, ENDLESS, prompt
 from tests.observability import scenes
 from tests.observability.files import ALERTS, PANEL_QUERIES, ROOT
-from tests.support.http import get
-from tests.support.streams import Stream
-from tests.support.waiting import wait_until
 
 
 def scrape(live):

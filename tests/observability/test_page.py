@@ -6,12 +6,12 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from tests.cluster.requests import ANY, ENDLESS, prompt
+from harness.requests import ANY, ENDLESS, prompt
+from harness.streams import Stream
+from harness.waiting import wait_until
 from tests.observability import scenes
 from tests.observability.browser import chromium
 from tests.observability.scenes import ADMIN_KEY, API_KEY, MODEL
-from tests.support.streams import Stream
-from tests.support.waiting import wait_until
 
 PATIENCE_MS = 90_000
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>&amp;"

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvrelay.frontend.pressure import WINDOW_S, Pressure
+from kvrelay.frontend.telemetry.pressure import WINDOW_S, Pressure
 from kvrelay.protocol.messages import Blocks, Load, Work
 from kvrelay.runtime.clock import HEARTBEAT_S
 

@@ -10,9 +10,9 @@ import sys
 import pytest
 from prometheus_client import Histogram
 
-from kvrelay.frontend import timeline
-from kvrelay.frontend.job import Job, Move, Room, Subrequest
-from kvrelay.frontend.order import Prompt
+from kvrelay.frontend.dispatch.prompt import Prompt
+from kvrelay.frontend.dispatch.request import Job, Move, Room, Subrequest
+from kvrelay.frontend.telemetry import timeline
 from kvrelay.runtime import tracing
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.logs import JsonFormatter, TextFormatter, fields

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from tests.cluster.requests import ANY, prompt
+from harness.cluster import Cluster
+from harness.requests import ANY, prompt
 from tests.observability import scenes
-from tests.support.cluster import Cluster
 
 TRACE, UNSAMPLED_TRACE, CLIENT_SPAN = "ab" * 16, "cd" * 16, "12" * 8
 SECRET_PROMPT = "the quick brown fox"

@@ -4,9 +4,9 @@ import functools
 
 import pytest
 
-from tests.support.checkpoints import write_tiny_checkpoint
-from tests.support.cluster import Cluster
-from tests.support.ports import free_port
+from harness.checkpoints import write_tiny_checkpoint
+from harness.cluster import Cluster
+from harness.ports import free_port
 
 
 class Workers:

@@ -5,8 +5,8 @@ import queue
 import pytest
 import torch
 
-from kvrelay.engine.ranks.rank import start_thread
-from kvrelay.engine.ranks.wire import RankError
+from kvrelay.worker.ranks.rank import start_thread
+from kvrelay.worker.ranks.wire import RankError
 
 
 def failure_of(error):

@@ -6,9 +6,9 @@ import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvrelay.engine.ranks.fanout import Fanout, rank_name, routes
 from kvrelay.models.shard import Shard
 from kvrelay.protocol.actions import Connect, Gone, Landed, Linked, Watch, Write, Written
+from kvrelay.worker.ranks.fanout import Fanout, rank_name, routes
 
 
 @st.composite

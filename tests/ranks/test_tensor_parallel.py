@@ -12,11 +12,11 @@ import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from kvrelay.engine.service import EXIT_FOR_RESTART
-from tests.cluster.requests import ANY, SAMPLED, prompt
-from tests.support.cluster import has_ended
-from tests.support.streams import Stream, answer_of
-from tests.support.waiting import wait_until
+from harness.cluster import has_ended
+from harness.requests import ANY, SAMPLED, prompt
+from harness.streams import Stream, answer_of
+from harness.waiting import wait_until
+from kvrelay.worker.service import EXIT_FOR_RESTART
 
 # The long prompt takes several chunks, and so several writes.
 GREEDY = ANY | {
@@ -113,8 +113,8 @@ def test_a_lost_rank_ends_its_whole_worker_and_requests_fail_over(workers, fault
 OTHER_LUCK = """
 import sys
 
-if "kvrelay.engine.ranks" in sys.orig_argv:
-    from kvrelay.engine import sampler
+if "kvrelay.worker.ranks" in sys.orig_argv:
+    from kvrelay.runner import sampler
 
     uniform_at = sampler.uniform_at
     sampler.uniform_at = lambda *key: (uniform_at(*key) + 0.5) % 1

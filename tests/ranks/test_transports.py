@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster.requests import ANY, prompt
+from harness.requests import ANY, prompt
 
 TCP_ONLY = {"UCX_TLS": "tcp"}
 YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")

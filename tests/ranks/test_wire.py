@@ -5,9 +5,9 @@ import socket
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvrelay.engine.ranks.wire import StepPacker, Wire, encode
 from kvrelay.protocol.sampling import Sampling
 from kvrelay.scheduling.step import Chunk, Draw, Step
+from kvrelay.worker.ranks.wire import StepPacker, Wire, encode
 
 SAMPLINGS = [Sampling(max_tokens=9), Sampling(max_tokens=5, temperature=0.3, grammar="g")]
 PROMPTS = [(1, 2, 3), (4,)]

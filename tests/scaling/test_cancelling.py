@@ -2,8 +2,8 @@
 
 import asyncio
 
+from harness.redis_server import LocalRedis
 from kvrelay.state.store import Store
-from tests.support.redis_server import LocalRedis
 
 
 def test_a_task_that_uses_redis_can_be_cancelled_at_any_point():

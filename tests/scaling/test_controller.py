@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from harness.redis_server import LocalRedis
 from kvrelay.operator.controller import Controller
 from kvrelay.operator.driver import DriverError
 from kvrelay.operator.policy import Bounds
@@ -13,7 +14,6 @@ from kvrelay.operator.watcher import FRESH_S, Watcher
 from kvrelay.state.pools import Order, RedisBoard
 from kvrelay.state.store import Store
 from tests.scaling.test_planner import POLICY, heartbeats
-from tests.support.redis_server import LocalRedis
 
 
 class Numbers:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from msgspec.structs import replace as changed
 
-from benchmarks.simulated_pools import Costs, Request, simulate
+from harness.simulated_pools import Costs, Request, simulate
 from kvrelay.operator.planner import STALE_S, Planner
 from kvrelay.operator.policy import Bounds, Policy
 from kvrelay.protocol.messages import Blocks, Load, Peer, Status, Work, WorkerInfo

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.autoscaling import cheapest_split, score
-from benchmarks.simulated_pools import Costs, Request, simulate
+from harness.simulated_pools import Costs, Request, simulate
 from tests.scaling.test_planner import COSTS, ONE_EACH, POLICY, arrivals
 
 

@@ -1,8 +1,8 @@
 """Bugs that the simulator must catch. Each takes pytest's monkeypatch and plants itself."""
 
 from kvrelay.decode.intake import Intake
-from kvrelay.frontend.dispatcher import Dispatcher
-from kvrelay.frontend.job import Room
+from kvrelay.frontend.dispatch.dispatcher import Dispatcher
+from kvrelay.frontend.dispatch.request import Room
 from kvrelay.prefill.role import PrefillRole
 from kvrelay.protocol.handoff import TRANSITIONS, Event, State
 from kvrelay.protocol.messages import Abort
@@ -110,7 +110,9 @@ def a_lost_message_is_never_noticed(patch):
 
 
 def a_cancelled_choice_ends_its_whole_room(patch):
-    patch.setattr("kvrelay.frontend.dispatcher.Abort", lambda room, choice=None: Abort(room))
+    patch.setattr(
+        "kvrelay.frontend.dispatch.dispatcher.Abort", lambda room, choice=None: Abort(room)
+    )
 
 
 BUGS = {

@@ -4,13 +4,13 @@ from collections import deque
 from dataclasses import replace
 
 from kvrelay.decode.role import DecodeRole
-from kvrelay.engine import core
-from kvrelay.frontend import dispatcher
+from kvrelay.frontend.dispatch import dispatcher
+from kvrelay.frontend.dispatch.prompt import Home
 from kvrelay.frontend.errors import ApiError
-from kvrelay.frontend.order import Home
 from kvrelay.prefill.role import PrefillRole
 from kvrelay.protocol.actions import Send
 from kvrelay.protocol.messages import Peer, Severed, WorkerInfo
+from kvrelay.worker import core
 from tests.simulation import invariants
 from tests.simulation.model import VOCAB_SIZE, Model
 from tests.simulation.mover import Mover

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvrelay.frontend.order import Prompt
+from kvrelay.frontend.dispatch.prompt import Prompt
 from kvrelay.protocol.sampling import Sampling
 from kvrelay.scheduling.scheduler import Limits
 from kvrelay.scheduling.sizing import blocks_needed

@@ -9,7 +9,7 @@ from typing import get_args
 
 import pytest
 
-from kvrelay.frontend.routing import Path
+from kvrelay.frontend.dispatch.routing import Path
 from kvrelay.protocol.handoff import TRANSITIONS
 from tests.simulation.planted import BUGS
 from tests.simulation.violation import Violation

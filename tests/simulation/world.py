@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 
-from kvrelay.frontend.order import Prompt
+from kvrelay.frontend.dispatch.prompt import Prompt
 from kvrelay.protocol.sampling import Sampling
 from tests.simulation.client import Client
 from tests.simulation.network import Network

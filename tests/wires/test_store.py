@@ -5,10 +5,10 @@ import asyncio
 import pytest
 from redis.asyncio import Redis
 
+from harness.cluster import frozen
+from harness.redis_server import LocalRedis
 from kvrelay.runtime.errors import StartupError
 from kvrelay.state.store import Store
-from tests.support.cluster import frozen
-from tests.support.redis_server import LocalRedis
 
 
 @pytest.fixture(scope="module")

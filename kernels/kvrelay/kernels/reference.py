@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.kernels.backend import Floats, Indices, Placement, Reduce
+from kvrelay.kernels.ops import Floats, Indices, Placement, Reduce
 
 # Attention is batched up to this many (row, position) pairs, which bounds the scores' memory,
 # and up to this many positions, which bounds that of the gathered keys and values.

@@ -20,7 +20,7 @@ from kvrelay.cli.gpus import usable_gpus
 from kvrelay.cli.options import environment
 from kvrelay.cli.private_redis import find_redis_server, private_redis
 from kvrelay.cli.settings import LocalSettings
-from kvrelay.models.checkpoint import locate
+from kvrelay.loading.checkpoint import locate
 from kvrelay.models.config import read_config
 from kvrelay.models.shard import check_divisible
 from kvrelay.operator.controller import Controller

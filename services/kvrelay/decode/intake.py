@@ -5,8 +5,6 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from kvrelay.engine.recent import Recent
-from kvrelay.engine.role import Parts
 from kvrelay.protocol.actions import Landed, Watch
 from kvrelay.protocol.handoff import OVERTAKING_SHARE, PEER_SHARE, TRANSITIONS, Event, State
 from kvrelay.protocol.messages import (
@@ -20,8 +18,10 @@ from kvrelay.protocol.messages import (
     Settle,
     Submit,
 )
+from kvrelay.runtime.recent import Recent
 from kvrelay.scheduling.sequence import Sequence
 from kvrelay.scheduling.sizing import blocks_for, blocks_to_fork
+from kvrelay.worker.role import Parts
 
 EARLY_OFFER_S = 5.0
 """How long an offer waits for its request. Prefill repeats it, so forgetting one is safe."""

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from kvrelay.decode.intake import Intake
-from kvrelay.engine.role import Parts
 from kvrelay.protocol.actions import Landed, Written
 from kvrelay.protocol.messages import (
     Close,
@@ -18,6 +17,7 @@ from kvrelay.protocol.messages import (
 )
 from kvrelay.scheduling.sequence import Sequence
 from kvrelay.scheduling.step import ChunkResult
+from kvrelay.worker.role import Parts
 
 
 @dataclass(slots=True)

@@ -1,8 +1,8 @@
 """The decode process."""
 
 from kvrelay.decode.role import DecodeRole
-from kvrelay.engine.service import serve_worker
 from kvrelay.runtime.settings import WorkerSettings
+from kvrelay.worker.service import serve_worker
 
 
 def serve(settings: WorkerSettings) -> None:

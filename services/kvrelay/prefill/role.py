@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from kvrelay.engine.role import Parts
 from kvrelay.protocol.actions import Landed, Write, Written
 from kvrelay.protocol.handoff import PEER_SHARE, TRANSITIONS, Event, State
 from kvrelay.protocol.messages import (
@@ -22,6 +21,7 @@ from kvrelay.protocol.messages import (
 from kvrelay.scheduling.sequence import Sequence
 from kvrelay.scheduling.sizing import blocks_for
 from kvrelay.scheduling.step import ChunkResult
+from kvrelay.worker.role import Parts
 
 _REPEATED_OFFERS = 16
 """For each decode worker. It grants in order, so a lost offer matters only near the front."""

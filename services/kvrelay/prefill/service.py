@@ -1,8 +1,8 @@
 """The prefill process."""
 
-from kvrelay.engine.service import serve_worker
 from kvrelay.prefill.role import PrefillRole
 from kvrelay.runtime.settings import WorkerSettings
+from kvrelay.worker.service import serve_worker
 
 
 def serve(settings: WorkerSettings) -> None:

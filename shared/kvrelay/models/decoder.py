@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kvrelay.kernels.backend import AnyBackend, Floats, Indices, Placement, Reduce
+from kvrelay.kernels.ops import AnyBackend, Floats, Indices, Placement, Reduce
+from kvrelay.loading.weights import EMBEDDING, HEAD, Weights
 from kvrelay.models.config import Architecture
 from kvrelay.models.rotary import Rotary
-from kvrelay.models.weights import EMBEDDING, HEAD, Weights
 
 # Raise this when matrices come to be packed in another order: a worker may find an older one's.
 PACKING_VERSION = 1

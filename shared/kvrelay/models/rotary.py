@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from kvrelay.kernels.backend import Floats, Indices
+from kvrelay.kernels.ops import Floats, Indices
 from kvrelay.models.config import Architecture
 
 

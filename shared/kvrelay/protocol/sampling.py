@@ -10,6 +10,9 @@ Finish = Literal["stop", "length"]
 MIN_LOGPROB = -9999.0
 """Stands in for minus infinity, which JSON cannot carry."""
 
+# Below these only the likeliest token can be drawn, and fp32 arithmetic would overflow or vanish.
+_MIN_TEMPERATURE, _MIN_TOP_P = 1e-5, 1e-7
+
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
     """With the tokens so far and the choice's index, this decides the next token."""
@@ -38,6 +41,11 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     """Report logprobs for the prompt's tokens as well."""
     grammar: str = ""
     """In llguidance's form. Each draw is limited to the tokens that it allows next."""
+
+    @property
+    def greedy(self) -> bool:
+        """Whether every draw is the likeliest token."""
+        return self.temperature < _MIN_TEMPERATURE or self.top_p < _MIN_TOP_P or self.top_k == 1
 
     @property
     def reads_history(self) -> bool:

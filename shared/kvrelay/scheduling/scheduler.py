@@ -21,8 +21,8 @@ from dataclasses import dataclass
 from itertools import accumulate, chain, islice
 from operator import attrgetter
 
+from kvrelay.kv.pool import BlockPool
 from kvrelay.protocol.messages import Work
-from kvrelay.scheduling.pool import BlockPool
 from kvrelay.scheduling.sequence import Sequence
 from kvrelay.scheduling.sizing import blocks_for, blocks_to_fork
 from kvrelay.scheduling.step import Chunk, ChunkResult, Step

@@ -1,8 +1,8 @@
 """One run of tokens and the blocks that hold its KV."""
 
+from kvrelay.kv.pool import block_key, root_key
 from kvrelay.protocol.messages import Delta, Opening, Submit
 from kvrelay.protocol.sampling import Token, finish_reason
-from kvrelay.scheduling.pool import block_key, root_key
 from kvrelay.scheduling.step import Chunk, Draw
 
 _STAND_IN = (0,)

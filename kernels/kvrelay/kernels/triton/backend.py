@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
-from kvrelay.kernels.backend import Floats, Indices, Placement, Reduce
+from kvrelay.kernels.ops import Floats, Indices, Placement, Reduce
 from kvrelay.kernels.reference import TorchMatrix
 from kvrelay.kernels.triton import attention, matmul, paging, rowwise
 from kvrelay.kernels.triton.link import Link

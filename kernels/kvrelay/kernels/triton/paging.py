@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from kvrelay.kernels.backend import Indices, Placement
+from kvrelay.kernels.ops import Indices, Placement
 
 PIECE_ROWS = 128
 SPAN_STEP = 128

@@ -17,7 +17,7 @@ from kvrelay.frontend.api.model import ServedModel
 from kvrelay.frontend.api.responses import bytes_response, error_response, json_response
 from kvrelay.frontend.api.sessions import routes as sessions
 from kvrelay.frontend.api.shapes import ChatShape, CompletionShape
-from kvrelay.frontend.cluster import Cluster
+from kvrelay.frontend.dispatch.cluster import Cluster
 from kvrelay.frontend.errors import ApiError
 from kvrelay.runtime.settings import FrontendSettings
 from kvrelay.state.records import RequestRecord

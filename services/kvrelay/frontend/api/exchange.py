@@ -16,9 +16,9 @@ from kvrelay.frontend.api import limits
 from kvrelay.frontend.api.answer import Answer, Piece
 from kvrelay.frontend.api.responses import bytes_response, error_response
 from kvrelay.frontend.api.shapes import Shape
-from kvrelay.frontend.cluster import Cluster
+from kvrelay.frontend.dispatch.cluster import Cluster
+from kvrelay.frontend.dispatch.prompt import Listener
 from kvrelay.frontend.errors import ApiError
-from kvrelay.frontend.order import Listener
 from kvrelay.runtime.http import WRITE_SOON
 
 _INLINE_ENTRIES = 2048

@@ -32,8 +32,8 @@ from kvrelay.frontend.api.structure.grammar import grammar_for
 from kvrelay.frontend.api.structure.markup import Calls, Markup
 from kvrelay.frontend.api.structure.tools import tool_use
 from kvrelay.frontend.api.vocabulary import Detokenizer
+from kvrelay.frontend.dispatch.prompt import Prompt
 from kvrelay.frontend.errors import ApiError
-from kvrelay.frontend.order import Prompt
 from kvrelay.protocol.sampling import Sampling
 
 _DEFAULT_COMPLETION_TOKENS = 16

@@ -12,7 +12,7 @@ from kvrelay.frontend.api.structure.trial import Trials
 from kvrelay.frontend.api.template import ChatTemplate
 from kvrelay.frontend.api.vocabulary import BareVocabulary, Vocabulary
 from kvrelay.frontend.errors import ApiError
-from kvrelay.models.checkpoint import locate, tokenizer_digest, tokenizer_file
+from kvrelay.loading.checkpoint import locate, tokenizer_digest, tokenizer_file
 from kvrelay.models.config import SamplingDefaults, read_config
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import FrontendSettings

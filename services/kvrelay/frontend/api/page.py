@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 
 from kvrelay.frontend.api.model import ServedModel
 from kvrelay.frontend.api.responses import bytes_response, json_response
-from kvrelay.frontend.cluster import Cluster
+from kvrelay.frontend.dispatch.cluster import Cluster
 
 _MEDIA_TYPES = {
     ".html": "text/html",

@@ -9,7 +9,7 @@ from fastapi import FastAPI, Request, Response
 
 from kvrelay.frontend.api.body import BodyReader
 from kvrelay.frontend.api.responses import invalid, json_response
-from kvrelay.frontend.cluster import Cluster
+from kvrelay.frontend.dispatch.cluster import Cluster
 from kvrelay.frontend.errors import ApiError
 from kvrelay.protocol.messages import ROLES, takes_work
 from kvrelay.state.pools import ORDER_TTL_S, Board, FolderBoard, Order, RedisBoard, Report, Sizes

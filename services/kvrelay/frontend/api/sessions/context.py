@@ -19,7 +19,7 @@ from kvrelay.frontend.api.responses import invalid, unsupported
 from kvrelay.frontend.api.schema import Body, CompletionBody
 from kvrelay.frontend.api.structure.formats import text_rule
 from kvrelay.frontend.api.structure.grammar import grammar_for
-from kvrelay.frontend.order import Home, Prompt
+from kvrelay.frontend.dispatch.prompt import Home, Prompt
 from kvrelay.state.records import SubrequestRecord
 from kvrelay.state.sessions import KeepOutput, OpenText, Session
 

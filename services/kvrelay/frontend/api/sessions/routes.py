@@ -15,9 +15,9 @@ from kvrelay.frontend.api.responses import error_response, json_response, new_id
 from kvrelay.frontend.api.sessions import context
 from kvrelay.frontend.api.sessions.turns import Turn, Turns, read_session, refused, storage_errors
 from kvrelay.frontend.api.shapes import CompletionShape
-from kvrelay.frontend.cluster import Cluster
+from kvrelay.frontend.dispatch.cluster import Cluster
+from kvrelay.frontend.dispatch.prompt import Listener
 from kvrelay.frontend.errors import ApiError
-from kvrelay.frontend.order import Listener
 from kvrelay.protocol.sampling import Finish, Token
 from kvrelay.runtime.settings import FrontendSettings
 from kvrelay.state.sessions import (

@@ -1,0 +1,1 @@
+"""What tests and benchmarks both use. It imports neither."""

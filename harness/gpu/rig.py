@@ -1,0 +1,162 @@
+"""What the parts share: the device, models with random weights, and clients to serve."""
+
+import json
+import multiprocessing
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from kvrelay.kv.pool import BlockPool
+from kvrelay.protocol.messages import Submit
+from kvrelay.protocol.sampling import Sampling, Token
+from kvrelay.runner.runner import Runner
+from kvrelay.runtime.settings import EngineSettings
+from kvrelay.scheduling.scheduler import Limits, Scheduler
+from kvrelay.scheduling.sequence import Sequence
+from kvrelay.scheduling.step import Step
+
+_T = TypeVar("_T")
+Checks = Iterator[tuple[str, Callable[[], str | None]]]
+"""A label, and a function that raises if the check fails. It may return figures to print."""
+Request = tuple[tuple[int, ...], Sampling]
+
+TIMEOUT_S = 180
+
+LLAMA_3_8B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "rope_theta": 500000.0,
+}
+TINY = LLAMA_3_8B | {
+    "vocab_size": 96,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 256,
+}
+
+
+class Skipped(Exception):
+    """This machine cannot run a check."""
+
+
+@dataclass(frozen=True)
+class Rig:
+    rehearsal: bool
+    folder: Path
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.pick("cuda:0", "cpu"))
+
+    def pick(self, real: _T, rehearsed: _T) -> _T:
+        return rehearsed if self.rehearsal else real
+
+    def settings(self, config: dict[str, Any], **changes: Any) -> EngineSettings:
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        (folder / "config.json").write_text(json.dumps(config))
+        fields = {"device": str(self.device), "backend": "triton", "load_format": "dummy"}
+        return EngineSettings(model=str(folder), **(fields | changes))
+
+    def synchronize(self) -> None:
+        if not self.rehearsal:
+            torch.cuda.synchronize()
+
+
+@contextmanager
+def spawn(body: Callable[..., None], *arguments: tuple[Any, ...]) -> Iterator[list[Connection]]:
+    """A process for each tuple of arguments, which are followed by its end of a pipe."""
+    context = multiprocessing.get_context("spawn")
+    pipes, processes = [], []
+    try:
+        for each in arguments:
+            ours, theirs = context.Pipe()
+            process = context.Process(target=body, args=(*each, theirs))
+            process.start()
+            theirs.close()
+            processes.append(process)
+            pipes.append(ours)
+        yield pipes
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def hear(pipe: Connection) -> Any:
+    assert pipe.poll(TIMEOUT_S), "a process is stuck"
+    return pipe.recv()
+
+
+def random_prompt(length: int, vocab_size: int, seed: int) -> tuple[int, ...]:
+    return tuple(np.random.default_rng(seed).integers(0, vocab_size, length).tolist())
+
+
+@dataclass
+class Served:
+    answers: list[list[Token]] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    """Kept only if asked for."""
+    loads: list[tuple[int, int, int]] = field(default_factory=list)
+    """For each step: its rows, the positions that they read, and its drawn tokens."""
+    gaps_s: list[float] = field(default_factory=list)
+
+
+def serve(
+    runner: Runner,
+    settings: EngineSettings,
+    requests: Iterable[Request],
+    clients: int,
+    keep_steps: bool = False,
+) -> Served:
+    """Both roles on one runner: the real scheduler, two steps in flight, and no network."""
+    budget = settings.max_num_batched_tokens
+    limits = Limits(settings.max_num_seqs, budget, budget)
+    scheduler = Scheduler(BlockPool(runner.num_blocks), settings.block_size, limits)
+    served, waiting, flights = Served(), deque(requests), deque()
+    last_s: dict[int, float] = {}
+    while waiting or scheduler.waiting or scheduler.running or flights:
+        while waiting and len(scheduler.waiting) + len(scheduler.running) < clients:
+            prompt, sampling = waiting.popleft()
+            order = Submit(len(served.answers), prompt, (), (0,), sampling, None, None)
+            scheduler.add(Sequence(order, (0,)))
+            served.answers.append([])
+        while step := scheduler.schedule()[0]:
+            flights.append(runner.launch(step))
+            served.steps += [step] * keep_steps
+        work = scheduler.work
+        before = (work.computed_tokens, work.context_tokens)
+        finished, now_s = scheduler.complete(flights.popleft()()), time.perf_counter()
+        drawn = 0
+        for sequence, result in finished:
+            assert result.error is None, result.error
+            for token in result.drawn:
+                room = sequence.order.room
+                served.answers[room].append(token)
+                if sequence.opened:
+                    served.gaps_s.append(now_s - last_s[room])
+                last_s[room], sequence.opened, drawn = now_s, True, drawn + 1
+                if sequence.delta(0, token).finish:
+                    scheduler.remove(sequence)
+                else:
+                    sequence.append(token.id)
+        rows, context = work.computed_tokens - before[0], work.context_tokens - before[1]
+        served.loads.append((rows, context, drawn))
+    return served

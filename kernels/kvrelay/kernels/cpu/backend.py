@@ -1,0 +1,123 @@
+"""The CPU backend: packed weights, fp32 activations, fp16 KV, and the same bits in any batch."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Literal
+
+import numpy as np
+import torch
+
+from kvrelay.kernels.cpu import _cpu
+from kvrelay.kernels.cpu.cores import share_cores
+from kvrelay.kernels.cpu.shared_weights import SharedWeights
+from kvrelay.kernels.ops import Floats, Placement, Reduce
+from kvrelay.kernels.pages import Arena
+
+MAX_HEAD_DIM = _cpu.MAX_HEAD_DIM
+
+FixedPoint = Literal["int16", "int8"]
+
+_WEIGHT_TYPES = {
+    torch.bfloat16: _cpu.WeightType.bfloat16,
+    torch.float16: _cpu.WeightType.float16,
+    torch.float32: _cpu.WeightType.float32,
+}
+
+
+def instruction_sets() -> list[str]:
+    """Those that this machine runs, fastest first."""
+    return _cpu.instruction_sets()
+
+
+class NativeBackend:
+    """Implements `Backend`. Arrays are numpy's, which cross into C++ far faster than tensors."""
+
+    def __init__(
+        self,
+        threads: int = 1,
+        instruction_set: str | None = None,
+        fixed_point: FixedPoint | None = None,
+    ) -> None:
+        """With `fixed_point`, weights and products are integers. int16 takes only bf16 weights."""
+        self.device = torch.device("cpu")
+        self.kv_dtype = torch.float16
+        self.threads = threads
+        self.asynchronous = False
+        self.instruction_set = instruction_set or instruction_sets()[0]
+        self.fixed_point = fixed_point
+        self.shared: SharedWeights | None = None
+        """Where `pack` puts the weights, or finds them, if not in this process's own memory."""
+        self._weights = Arena()
+        self._activations = Arena()
+        self._queue = queue = _cpu.Queue(self.instruction_set)
+        self.embed = queue.embed
+        self.linear = queue.linear
+        self.add_rms_norm = queue.add_rms_norm
+        self.silu_mul = queue.silu_mul
+        self.rotate_and_store = queue.rotate_and_store
+        self.attend = queue.attend
+        self.keep_rows = queue.keep_rows
+
+    @property
+    def description(self) -> str:
+        plural = "s" if self.threads > 1 else ""
+        kernels = f"native {self.fixed_point} kernels" if self.fixed_point else "native kernels"
+        return f"{kernels}, {self.instruction_set}, {self.threads} thread{plural}"
+
+    def share_cores(self, cores: int) -> None:
+        """Use fewer than `threads` while other workers on this host need their part of `cores`."""
+        share_cores(self._queue, cores)
+
+    def share_weights(
+        self, identity: str, shapes: Sequence[tuple[int, ...]], dtype: torch.dtype
+    ) -> SharedWeights:
+        """Keep matrices of these shapes in one copy with the backends of the same `identity`."""
+        sizes = [self.packed_bytes(outputs, inputs, dtype) for outputs, inputs in shapes]
+        self.shared = SharedWeights(f"{identity} {self.fixed_point}", sizes)
+        return self.shared
+
+    def weight_bytes(self, dtype: torch.dtype) -> float:
+        return {"int16": 1.5, "int8": 1, None: dtype.itemsize}[self.fixed_point]
+
+    def packed_bytes(self, outputs: int, inputs: int, dtype: torch.dtype) -> int:
+        return _cpu.packed_bytes(outputs, inputs, self._packed_type(dtype))
+
+    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None) -> _cpu.Matrix:
+        (outputs, inputs), packed_type = weight.shape, self._packed_type(weight.dtype)
+        memory = (self.shared or self._weights).take(
+            self.packed_bytes(outputs, inputs, weight.dtype)
+        )
+        if not (self.shared and self.shared.complete):
+            raw = weight.contiguous().view(torch.uint8).numpy()
+            _cpu.pack(raw, _WEIGHT_TYPES[weight.dtype], packed_type, memory)
+        biases = None if bias is None else bias.float().contiguous().numpy()
+        return _cpu.Matrix(outputs, inputs, packed_type, biases, memory)
+
+    def upload(self, values: Floats) -> Floats:
+        return values.copy()
+
+    def empty(self, rows: int, width: int) -> Floats:
+        return self._activations.take(4 * rows * width).view(np.float32).reshape(rows, width)
+
+    def download(self, x: Floats) -> Floats:
+        return x
+
+    def page(self, cache: torch.Tensor, placement: Placement) -> _cpu.Paging:
+        halves = cache.numpy().view(np.uint16)
+        return _cpu.Paging(halves, placement.tables, placement.sequences, placement.positions)
+
+    @contextmanager
+    def queue(self) -> Iterator[None]:
+        try:
+            yield
+            self._queue.run(self.threads)
+        finally:
+            self._queue.clear()
+
+    def reduce(self, x: Floats, across_ranks: Reduce) -> None:
+        self._queue.run(self.threads)
+        self._queue.clear()
+        across_ranks(torch.from_numpy(x))
+
+    def _packed_type(self, dtype: torch.dtype) -> _cpu.WeightType:
+        return _cpu.WeightType[self.fixed_point] if self.fixed_point else _WEIGHT_TYPES[dtype]

@@ -1,0 +1,41 @@
+"""Where the CPU workers of one host find each other, so that the busy ones use every core."""
+
+import hashlib
+import logging
+import mmap
+import os
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from kvrelay.kernels.cpu import _cpu
+from kvrelay.kernels.cpu.rendezvous import FOLDER, open_private, try_lock
+
+log = logging.getLogger(__name__)
+
+SLOTS = 64
+_SLOT_BYTES = 8
+
+
+def share_cores(queue: _cpu.Queue, cores: int, folder: Path = FOLDER) -> None:
+    """From now on, divide `cores` with the queues that have our user, affinity and cgroup."""
+    try:
+        group = f"{sorted(os.sched_getaffinity(0))} {Path('/proc/self/cgroup').read_text()}"
+        name = f"kvrelay-cores-{os.geteuid()}-{hashlib.sha256(group.encode()).hexdigest()[:16]}"
+        with open_private(folder / name) as file:
+            file.truncate(SLOTS * _SLOT_BYTES)
+            slot = _take_slot(file)
+            # The mapping keeps the file open, and so the slot ours, for as long as the queue lives.
+            slots = np.frombuffer(mmap.mmap(file.fileno(), 0), np.int64)
+    except OSError as error:
+        log.warning("workers on this host cannot share its cores (%s): set --threads", error)
+    else:
+        queue.share_cores(slots, slot, cores)
+
+
+def _take_slot(file: BinaryIO) -> int:
+    for slot in range(SLOTS):
+        if try_lock(file, slot):
+            return slot
+    raise OSError(f"there are more than {SLOTS}")

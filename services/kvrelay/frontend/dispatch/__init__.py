@@ -1,0 +1,1 @@
+"""Sends prompts to workers and hears their tokens, whatever fails on the way."""

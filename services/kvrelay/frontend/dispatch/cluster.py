@@ -1,0 +1,195 @@
+"""The frontend's view of the cluster: the dispatcher, wired to ZeroMQ, Redis and the clock."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from prometheus_client import generate_latest
+
+from kvrelay.frontend.dispatch.dispatcher import Dispatcher, Policy
+from kvrelay.frontend.dispatch.prompt import Listener, Prompt
+from kvrelay.frontend.dispatch.records import Ledger
+from kvrelay.frontend.dispatch.request import Job
+from kvrelay.frontend.errors import ApiError
+from kvrelay.frontend.telemetry.metrics import FrontendMetrics
+from kvrelay.frontend.telemetry.observer import Observer
+from kvrelay.frontend.telemetry.pressure import WINDOW_S, Pressure
+from kvrelay.frontend.telemetry.trends import Trends
+from kvrelay.protocol.messages import ROLES, Message, Peer
+from kvrelay.runtime.clock import HEARTBEAT_S, AwakeClock
+from kvrelay.runtime.metrics import new_registry
+from kvrelay.runtime.settings import FrontendSettings
+from kvrelay.state.pools import Board, FolderBoard, RedisBoard
+from kvrelay.state.records import RequestRecord
+from kvrelay.state.store import Store, StoreError
+from kvrelay.transport.channel import Channel
+
+
+class Cluster:
+    def __init__(
+        self, own_id: str, settings: FrontendSettings, tokenizer: str, store: Store | None
+    ) -> None:
+        policy = Policy(
+            max_attempts=settings.max_attempts,
+            max_pending=settings.max_pending,
+            heartbeat_timeout_s=settings.heartbeat_timeout_s,
+            pool_wait_s=settings.pool_wait_s,
+            request_timeout_s=settings.request_timeout_s,
+            disaggregate=settings.disaggregate,
+        )
+        self._clock = AwakeClock()
+        self._dispatcher = Dispatcher(tokenizer, policy, lambda: secrets.randbits(63))
+        self._channel = Channel(own_id, settings.cluster_secret, self._on_message)
+        self._ledger = Ledger(own_id, store, self._dispatcher.jobs, self._abort_own, self.not_ready)
+        self._static_addresses = settings.worker_address
+        self._embedded = FolderBoard.inherited()
+        self._board: Board | None = RedisBoard(store) if store else self._embedded
+        self._unplaced: dict[Job, asyncio.Event] = {}
+        self._observer, self._pressure, self._trends = Observer(), Pressure(), Trends()
+        self.tallies = self._observer.tallies
+        self._registry = new_registry(own_id)
+        self._registry.register(self._channel.dropped_metric())
+        redis_up = (lambda: self._ledger.reachable) if store else None
+        self._registry.register(
+            FrontendMetrics(self.tallies, self._dispatcher, self._pressure, redis_up)
+        )
+
+    async def run(self) -> None:
+        """Keep in touch with workers and with Redis until cancelled."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._channel.run())
+                tasks.create_task(self._ledger.run())
+                if self._board:
+                    tasks.create_task(self._learn_if_prefill_is_off(self._board))
+                while True:
+                    addresses = [*self._static_addresses, *self._ledger.worker_addresses]
+                    addresses += await self._embedded.worker_addresses() if self._embedded else []
+                    self._dispatcher.tick(addresses, self._clock.now_s())
+                    self._flush()
+                    self._sample()
+                    await asyncio.sleep(HEARTBEAT_S)
+        finally:
+            await self._ledger.close()
+
+    async def submit(
+        self, request_id: str, prompts: Sequence[Prompt], listener: Listener, traceparent: str = ""
+    ) -> None:
+        """Return once the request is on workers. Whatever happens, `release` must follow."""
+        watch = self._observer.watch(request_id, prompts, listener, traceparent)
+        try:
+            job = self._dispatcher.submit(
+                request_id, prompts, watch, self._clock.now_s(), trace=watch.span.traceparent
+            )
+        except ApiError as error:
+            self._observer.refused(request_id, watch, error)
+            raise
+        self._observer.accepted(job, watch)
+        placed = self._unplaced[job] = asyncio.Event()
+        self._flush()
+        try:
+            await placed.wait()
+        finally:
+            del self._unplaced[job]
+        if job.error:
+            raise job.error
+
+    def release(self, request_id: str) -> None:
+        self._dispatcher.release(request_id)
+        self._flush()
+
+    def max_tokens_that_fit(self, prompt_len: int) -> int | None:
+        """The longest answer that some decode worker has blocks for. None if none is known."""
+        infos = [worker.info for worker in self._dispatcher.roster.pool("decode")]
+        longest = [min(info.context_len, info.num_blocks * info.block_size) for info in infos]
+        return max(1, max(longest) - prompt_len) if longest else None
+
+    async def describe(self, request_id: str) -> RequestRecord | None:
+        return await self._ledger.read(request_id)
+
+    async def abort(self, request_id: str) -> RequestRecord | None:
+        return await self._ledger.abort(request_id)
+
+    def workers(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "id": worker.id,
+                "role": worker.info.role,
+                "pid": worker.info.pid,
+                "state": worker.state,
+                "node": worker.info.node,
+                "fingerprint": worker.info.fingerprint,
+                **msgspec.to_builtins(worker.status.load),
+            }
+            for worker in self._dispatcher.roster.workers.values()
+        ]
+
+    def overview(self) -> dict[str, Any]:
+        """All that the page shows."""
+        now_s, pressure = time.monotonic(), self._pressure
+        return {
+            "frontend": self._channel.peer.id,
+            "not_ready": self.not_ready(),
+            "bottlenecks": pressure.bottlenecks(),
+            "window_s": WINDOW_S,
+            "pools": {role: pressure.pool(role) for role in ROLES},
+            "workers": [each | {"pace": pressure.pace(each["id"])} for each in self.workers()],
+            "requests": self.tallies.requests,
+            "retries": self._dispatcher.retries.total(),
+            "trends": self._trends.view(now_s),
+            "subrequests": self._observer.timeline.rows(now_s),
+        }
+
+    def not_ready(self) -> str | None:
+        return self._dispatcher.roster.shortage()
+
+    def metrics(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def abort_all(self, reason: str) -> None:
+        for request_id in list(self._dispatcher.jobs):
+            self._dispatcher.abort(request_id, reason)
+        self._flush()
+
+    async def _learn_if_prefill_is_off(self, board: Board) -> None:
+        """With no word from a controller, the last one stands."""
+        roster = self._dispatcher.roster
+        while True:
+            with contextlib.suppress(StoreError):
+                # While the pool has workers and is meant to, the answer changes nothing.
+                moot = roster.fingerprints("prefill") and not roster.prefill_is_off
+                report = None if moot else await board.read()
+                if report and (desired := report.pools["prefill"].desired) is not None:
+                    roster.prefill_is_off = desired == 0
+            await asyncio.sleep(2 * HEARTBEAT_S)
+
+    def _abort_own(self, request_id: str) -> None:
+        self._dispatcher.abort(request_id, "it was deleted")
+        self._flush()
+
+    def _on_message(self, sender: Peer, message: Message) -> bool:
+        understood = self._dispatcher.on_message(sender, message, self._clock.now_s())
+        self._flush()
+        return understood
+
+    def _sample(self) -> None:
+        now_s = time.monotonic()
+        workers = self._dispatcher.roster.workers.values()
+        self._pressure.sample((worker for worker in workers if worker.compatible), now_s)
+        self._trends.sample(self.tallies, now_s)
+
+    def _flush(self) -> None:
+        for send in self._dispatcher.take_sends():
+            self._channel.send(send.to, send.message)
+        for move in self._dispatcher.take_moves():
+            self._observer.moved(move)
+        for job in self._dispatcher.take_changed():
+            self._ledger.note(job)
+            if job.outcome:
+                self._observer.ended(job)
+            if job in self._unplaced and (job.placed or job.outcome):
+                self._unplaced[job].set()

@@ -1,0 +1,210 @@
+"""A request inside the frontend: its sub-requests, their rooms, and the tokens accepted. Pure."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from msgspec.structs import replace
+
+from kvrelay.frontend.dispatch.prompt import Listener, Prompt
+from kvrelay.frontend.dispatch.roster import Worker
+from kvrelay.frontend.dispatch.routing import Need, Route
+from kvrelay.frontend.errors import ApiError
+from kvrelay.kv.prefix import Prefix
+from kvrelay.protocol.messages import Delta, Opening, Submit
+from kvrelay.state.records import RequestRecord, State, SubrequestRecord
+
+_STAGES: tuple[State, ...] = ("queued", "prefilling", "transferring", "decoding")
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    id: str
+    listener: Listener
+    deadline_s: float
+    size: int
+    """Prompts times n."""
+    subrequests: list["Subrequest"] = field(default_factory=list)
+    rooms: dict[int, "Room"] = field(default_factory=dict)
+    """The open ones."""
+    placed: int = 0
+    """How many of them are on workers."""
+    fingerprint: str | None = None
+    """Of the first workers used. One answer never mixes two sets of weights."""
+    retried_on: frozenset[str] = frozenset()
+    """The workers that last took one of its rooms after a loss."""
+    answered: bool = False
+    trace: str = ""
+    outcome: State | None = None
+    error: ApiError | None = None
+
+    def record(self) -> RequestRecord:
+        records = tuple(subrequest.record() for subrequest in self.subrequests)
+        stages = [record.state for record in records if record.state in _STAGES]
+        return RequestRecord(self.id, self.outcome or max(stages, key=_STAGES.index), records)
+
+
+@dataclass(slots=True, eq=False)
+class Subrequest:
+    job: Job
+    index: int
+    prompt: Prompt
+    accepted: list[list[int]]
+    """Each choice's tokens so far."""
+    unfinished: set[int]
+    latest: "Room | None" = None
+    """The room that the record shows."""
+    opened: bool = False
+    outcome: State | None = None
+    reason: str | None = None
+
+    def record(self) -> SubrequestRecord:
+        room = self.latest
+        assert room
+        return SubrequestRecord(
+            prompt_index=self.index,
+            room=str(room.id),
+            attempt=room.attempt,
+            state=self.outcome or room.stage,
+            reason=self.reason,
+            prefill=room.prefill.id if room.prefill else None,
+            decode=room.decode.id if room.decode else None,
+        )
+
+
+@dataclass(slots=True, eq=False)
+class Room:
+    """One attempt at some choices of a sub-request, all of which have the same tokens so far."""
+
+    id: int
+    subrequest: Subrequest
+    choices: set[int]
+    """Those that have not ended."""
+    generated: tuple[int, ...]
+    waiting_since_s: float
+    attempt: int = 1
+    losses: int = 0
+    """Attempts lost since these choices last made progress."""
+    avoid: frozenset[str] = frozenset()
+    may_cut_short: bool = False
+    route: Route = field(default_factory=Route)
+    prefix: Prefix = field(init=False)
+    stage: State = "queued"
+    gap_since_s: float | None = None
+    _ahead: dict[tuple[int, int], Delta] = field(default_factory=dict)
+    """Deltas that overtook an earlier one, by (choice, position)."""
+
+    def __post_init__(self) -> None:
+        prompt = self.subrequest.prompt
+        self.prefix = Prefix(prompt.tokens + self.generated, prompt.cache_salt)
+
+    @property
+    def job(self) -> Job:
+        return self.subrequest.job
+
+    @property
+    def prefill(self) -> Worker | None:
+        return self.route.prefill
+
+    @property
+    def decode(self) -> Worker | None:
+        return self.route.decode
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [worker for worker in (self.prefill, self.decode) if worker]
+
+    def need(self) -> Need:
+        job, prompt = self.job, self.subrequest.prompt
+        return Need(
+            known=len(prompt.tokens) + len(self.generated),
+            to_come=prompt.sampling.max_tokens - len(self.generated),
+            choices=len(self.choices),
+            resumed=bool(self.generated),
+            fingerprint=job.fingerprint if job.answered or job.placed else None,
+            avoid=self.avoid,
+            home=prompt.home,
+            beside=job.retried_on if self.losses else frozenset(),
+            prefix=self.prefix,
+            scoring=prompt.sampling.score_prompt and not self.subrequest.opened,
+            may_cut_short=self.may_cut_short,
+        )
+
+    def order(self) -> Submit:
+        prompt, sampling = self.subrequest.prompt, self.subrequest.prompt.sampling
+        return Submit(
+            room=self.id,
+            prompt=prompt.tokens,
+            generated=self.generated,
+            choices=tuple(sorted(self.choices)),
+            sampling=replace(sampling, score_prompt=False) if self.subrequest.opened else sampling,
+            prefill=self.prefill.info.peer if self.prefill else None,
+            decode=self.decode.info.peer if self.decode else None,
+            cache_salt=prompt.cache_salt,
+            request=f"{self.job.id}-p{self.subrequest.index}",
+            trace=self.job.trace,
+            retry=self.attempt > 1 or bool(self.generated),
+            shortcut=self.route.shortcut,
+        )
+
+    def note_answer(self) -> None:
+        """Decode has cached the answer too, and a chat's next prompt will repeat it."""
+        if self.decode and len(self.subrequest.accepted) == 1:
+            self.prefix.extend(tuple(self.subrequest.accepted[0][len(self.generated) : -1]))
+            self.decode.cache.add(self.prefix)
+
+    def reach(self, stage: State) -> bool:
+        """Move forward to a stage. False if the room is there already, or past it."""
+        if _STAGES.index(stage) <= _STAGES.index(self.stage):
+            return False
+        self.stage = stage
+        return True
+
+    def accept(self, report: Opening | Delta, now_s: float) -> list[int]:
+        """Pass on each position once, in order. Return the choices that the listener has ended."""
+        if isinstance(report, Delta):
+            # Position 0 counts only in an opening, so that no token precedes its prompt.
+            return self._accept_delta(report, now_s) if report.position else []
+        subrequest = self.subrequest
+        if not subrequest.opened:
+            subrequest.opened = self.job.answered = True
+            self.job.listener.on_prompt(subrequest.index, report.cached_tokens, report.scores)
+        if subrequest.prompt.sampling.max_tokens == 0:
+            subrequest.unfinished.clear()
+            self.choices.clear()
+        return [choice for first in report.firsts for choice in self._accept_delta(first, now_s)]
+
+    def _accept_delta(self, delta: Delta, now_s: float) -> list[int]:
+        subrequest, choice = self.subrequest, delta.choice
+        if choice not in self.choices:
+            return []
+        accepted = subrequest.accepted[choice]
+        if delta.position > len(accepted):
+            self._ahead[choice, delta.position] = delta
+            if self.gap_since_s is None:
+                self.gap_since_s = now_s
+        stopped = []
+        due = delta if delta.position == len(accepted) else None
+        while due:
+            accepted.append(due.token.id)
+            # The first token comes from prefill, so only a later one shows that both workers cope.
+            if due.position > len(self.generated):
+                self.losses = 0
+            stop = subrequest.job.listener.on_token(subrequest.index, choice, due.token, due.finish)
+            if stop or due.finish:
+                self.choices.remove(choice)
+                subrequest.unfinished.remove(choice)
+                self._ahead = {key: late for key, late in self._ahead.items() if key[0] != choice}
+                stopped = [] if due.finish else [choice]
+            due = self._ahead.pop((choice, len(accepted)), None) if self._ahead else None
+        if not self._ahead:
+            self.gap_since_s = None
+        return stopped
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    """A room has been made (`queued`), has reached a stage, or has closed."""
+
+    room: Room
+    state: State | Literal["retried", "rerouted"]
+    reason: str | None = None

@@ -1,0 +1,132 @@
+"""A frontend's Prometheus metrics."""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass, field
+from typing import get_args
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from kvrelay.frontend.dispatch.dispatcher import Dispatcher
+from kvrelay.frontend.dispatch.routing import Path
+from kvrelay.frontend.telemetry.pressure import Part, Pressure
+from kvrelay.protocol.messages import ROLES, WorkerState
+from kvrelay.runtime.metrics import Durations, counters, gauges, histogram, histograms
+from kvrelay.state.records import FINAL_STATES, State
+
+OPEN_STATES = tuple(state for state in get_args(State) if state not in FINAL_STATES)
+_OUTCOMES = sorted(FINAL_STATES)
+_USUAL_ERRORS = ("overloaded", "no_workers", "attempts_exhausted", "generation_failed")
+
+
+@dataclass(slots=True)
+class Tallies:
+    requests: Counter[str] = field(default_factory=Counter)
+    subrequests: Counter[str] = field(default_factory=Counter)
+    errors: Counter[str] = field(default_factory=Counter)
+    responses: Counter[tuple[str, int]] = field(default_factory=Counter)
+    """By route and status."""
+    rooms: Counter[str] = field(default_factory=Counter)
+    """The open ones, by state."""
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    first_tokens: int = 0
+    """Every other token ends a gap."""
+    first_token: Durations = field(default_factory=Durations)
+    subrequest_first_token: Durations = field(default_factory=Durations)
+    token_gap: Durations = field(default_factory=Durations)
+    whole_request: Durations = field(default_factory=Durations)
+    in_state: dict[str, Durations] = field(
+        default_factory=lambda: {state: Durations() for state in OPEN_STATES}
+    )
+
+    @property
+    def generated_tokens(self) -> int:
+        return self.first_tokens + sum(self.token_gap.counts)
+
+
+@dataclass(eq=False)
+class FrontendMetrics(Collector):
+    tallies: Tallies
+    dispatcher: Dispatcher
+    pressure: Pressure
+    redis_up: Callable[[], bool] | None
+    """None where there is no Redis."""
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._counts(self.tallies)
+        yield from self._times(self.tallies)
+        yield from self._cluster()
+
+    def _counts(self, seen: Tallies) -> Iterator[Metric]:
+        yield counters(
+            "kvrelay_requests", "Ended requests. A batch is one.", "state", seen.requests, _OUTCOMES
+        )
+        yield counters(
+            "kvrelay_subrequests", "Ended sub-requests.", "state", seen.subrequests, _OUTCOMES
+        )
+        yield counters(
+            "kvrelay_errors", "Requests refused or failed.", "code", seen.errors, _USUAL_ERRORS
+        )
+        retries = self.dispatcher.retries
+        yield counters("kvrelay_retries", "Rooms retried.", "cause", retries, ("lost", "moved"))
+        paths = (*get_args(Path), "rerouted")
+        yield counters("kvrelay_paths", "Rooms placed.", "path", self.dispatcher.paths, paths)
+        responses = CounterMetricFamily(
+            "kvrelay_http_responses", "Responses begun.", labels=["route", "status"]
+        )
+        for (route, status), count in seen.responses.items():
+            responses.add_metric([route, str(status)], count)
+        yield responses
+        yield CounterMetricFamily("kvrelay_prompt_tokens", "Prompt tokens.", seen.prompt_tokens)
+        yield CounterMetricFamily(
+            "kvrelay_cached_tokens", "Those not computed.", seen.cached_tokens
+        )
+        yield CounterMetricFamily("kvrelay_generated_tokens", "New tokens.", seen.generated_tokens)
+
+    def _times(self, seen: Tallies) -> Iterator[Metric]:
+        yield histogram(
+            "kvrelay_request_first_token_seconds",
+            "Time to a request's first token. A batch is one.",
+            seen.first_token,
+        )
+        yield histogram(
+            "kvrelay_subrequest_first_token_seconds",
+            "Time to each prompt's first token.",
+            seen.subrequest_first_token,
+        )
+        yield histogram("kvrelay_token_gap_seconds", "Between a choice's tokens.", seen.token_gap)
+        yield histogram("kvrelay_request_seconds", "A whole answer.", seen.whole_request)
+        yield histograms("kvrelay_state_seconds", "A room's time in one.", "state", seen.in_state)
+
+    def _cluster(self) -> Iterator[Metric]:
+        roster, pending = self.dispatcher.roster, self.dispatcher.pending
+        yield GaugeMetricFamily("kvrelay_pending_choices", "Choices being answered.", pending)
+        rooms = [([state], self.tallies.rooms[state]) for state in OPEN_STATES]
+        yield gauges("kvrelay_rooms", "Open rooms.", ["state"], rooms)
+        states = (*get_args(WorkerState), "incompatible")
+        workers = Counter({(role, state): 0 for role in ROLES for state in states})
+        workers.update((worker.info.role, worker.state) for worker in roster.workers.values())
+        yield gauges("kvrelay_workers", "Workers that answer.", ["role", "state"], workers.items())
+        yield GaugeMetricFamily("kvrelay_ready", "1 if /ready is 200.", roster.shortage() is None)
+        slowest = self.pressure.bottlenecks()
+        parts = [([part], part in slowest) for part in get_args(Part)]
+        yield gauges("kvrelay_bottleneck", "1 for a part that holds requests up.", ["part"], parts)
+        if self.redis_up:
+            yield GaugeMetricFamily("kvrelay_redis_up", "1 if Redis answers.", self.redis_up())
+
+
+def count_responses(app: ASGIApp, tallies: Tallies) -> ASGIApp:
+    async def counting(scope: Scope, receive: Receive, send: Send) -> None:
+        def count_and_send(message: Message) -> Awaitable[None]:
+            if message["type"] == "http.response.start":
+                # The route's pattern: paths are the client's to choose, and so without bound.
+                route = getattr(scope.get("route"), "path", "other")
+                tallies.responses[route, message["status"]] += 1
+            return send(message)
+
+        await app(scope, receive, count_and_send)
+
+    return counting

@@ -1,0 +1,88 @@
+"""The recent sub-requests and the states that each went through, for the page. Pure."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvrelay.frontend.dispatch.request import Move, Subrequest
+
+RECENT = 100
+TROUBLED = 50
+"""So many retried or failed ones are kept besides, since under load the recent ones soon pass."""
+MARKS = 64
+"""The most states, and the most retries, kept of one sub-request. The oldest go first."""
+
+
+@dataclass(slots=True, eq=False)
+class _Row:
+    started_s: float
+    subrequest: Subrequest | None
+    """None once it has ended, so that no prompt is kept."""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """As they were at the end."""
+    states: deque[tuple[str, float]] = field(default_factory=lambda: deque(maxlen=MARKS))
+    retries: deque[tuple[str, float]] = field(default_factory=lambda: deque(maxlen=MARKS))
+    """Both with the time since the start. A retry has its reason."""
+    duration_s: float | None = None
+    troubled: bool = False
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self._open: dict[Subrequest, _Row] = {}
+        self._recent: deque[_Row] = deque(maxlen=RECENT)
+        self._troubled: deque[_Row] = deque(maxlen=TROUBLED)
+
+    def begin(self, subrequest: Subrequest, now_s: float) -> None:
+        row = self._open[subrequest] = _Row(now_s, subrequest)
+        self._recent.append(row)
+
+    def note(self, move: Move, now_s: float) -> bool:
+        """True if this ends the sub-request. One with several rooms shows that of its record."""
+        subrequest = move.room.subrequest
+        row = self._open.get(subrequest)
+        if row is None:
+            return False
+        at_s = now_s - row.started_s
+        if move.state == "retried":
+            row.retries.append((move.reason or "", at_s))
+        if (move.state == "retried" or subrequest.outcome == "failed") and not row.troubled:
+            row.troubled = True
+            self._troubled.append(row)
+        if subrequest.outcome:
+            row.facts, row.subrequest, row.duration_s = _facts(subrequest), None, at_s
+            del self._open[subrequest]
+            return True
+        assert subrequest.latest
+        if not row.states or row.states[-1][0] != subrequest.latest.stage:
+            row.states.append((subrequest.latest.stage, at_s))
+        return False
+
+    def rows(self, now_s: float) -> list[dict[str, Any]]:
+        """Newest first."""
+        rows = dict.fromkeys([*reversed(self._recent), *reversed(self._troubled)])
+        return [
+            {
+                **(_facts(row.subrequest) if row.subrequest else row.facts),
+                "age_s": now_s - row.started_s,
+                "duration_s": now_s - row.started_s if row.duration_s is None else row.duration_s,
+                "states": list(row.states),
+                "retries": list(row.retries),
+            }
+            for row in sorted(rows, key=lambda row: -row.started_s)
+        ]
+
+
+def _facts(subrequest: Subrequest) -> dict[str, Any]:
+    record = subrequest.record()
+    return {
+        "request": subrequest.job.id,
+        "prompt_index": subrequest.index,
+        "room": record.room,
+        "state": record.state,
+        "reason": record.reason,
+        "prefill": record.prefill,
+        "decode": record.decode,
+        "prompt_tokens": len(subrequest.prompt.tokens),
+        "generated_tokens": sum(map(len, subrequest.accepted)),
+    }

@@ -1,0 +1,1 @@
+"""KV blocks: what one holds, who holds it, and which prefixes are cached. Internal."""

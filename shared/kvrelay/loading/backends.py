@@ -1,0 +1,110 @@
+"""Which device and which kernels the settings ask for, and whether this machine has them."""
+
+import os
+from typing import TYPE_CHECKING
+
+import torch
+
+from kvrelay.kernels.ops import AnyBackend
+from kvrelay.kernels.reference import TorchBackend
+from kvrelay.loading.memory import usable_cores
+from kvrelay.models.config import Architecture
+from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.settings import EngineSettings
+
+if TYPE_CHECKING:
+    from kvrelay.kernels.cpu.backend import FixedPoint
+
+
+def is_native(settings: EngineSettings) -> bool:
+    return settings.device == "cpu" and settings.backend in ("auto", "native")
+
+
+def fixed_point(settings: EngineSettings, dtype: torch.dtype) -> "FixedPoint | None":
+    """The integers in which weights of this type are multiplied, if any."""
+    if settings.quantization == "int8":
+        return "int8"
+    suits = is_native(settings) and dtype == torch.bfloat16
+    return "int16" if suits and not settings.exact_weights else None
+
+
+def find_device(settings: EngineSettings, rank: int = 0) -> torch.device:
+    if settings.quantization != "none" and not is_native(settings):
+        raise StartupError(
+            f"--quantization {settings.quantization} needs the native kernels: "
+            "use --device cpu and --backend auto"
+        )
+    if settings.quantization != "none" and settings.exact_weights:
+        raise StartupError(f"--exact-weights rules out --quantization {settings.quantization}")
+    if settings.device == "cpu":
+        return torch.device("cpu")
+    if settings.backend == "native":
+        raise StartupError("--backend native runs only on the CPU: with CUDA, use --backend triton")
+    if not torch.cuda.is_available():
+        cause = "no GPU is visible" if torch.version.cuda else "this build of torch lacks it"
+        raise StartupError(f"--device {settings.device} needs CUDA, but {cause}")
+    first, gpus = int(settings.device.partition(":")[2] or 0), torch.cuda.device_count()
+    if first >= gpus:
+        raise StartupError(f"--device {settings.device} does not exist: CUDA sees {gpus} GPUs")
+    if (last := first + settings.tensor_parallel_size - 1) >= gpus:
+        raise StartupError(
+            f"--device {settings.device} with a tensor-parallel size of "
+            f"{settings.tensor_parallel_size} needs GPUs {first} to {last}, but CUDA sees {gpus}"
+        )
+    return torch.device("cuda", first + rank)
+
+
+def make_backend(
+    settings: EngineSettings,
+    device: torch.device,
+    model: Architecture,
+    dtype: torch.dtype,
+    ranks: int,
+) -> AnyBackend:
+    threads = settings.threads or usable_cores()
+    if is_native(settings):
+        return _native_backend(settings, model, dtype, threads)
+    if settings.backend != "torch":
+        return _triton_backend(device, dtype, settings.deterministic)
+    if device.type == "cuda":
+        if settings.deterministic:
+            raise StartupError("--deterministic on a GPU needs --backend triton")
+        return TorchBackend(device, dtype, kv_dtype=dtype)
+    return TorchBackend(device, torch.float32, torch.float16, max(1, threads // ranks))
+
+
+def _triton_backend(device: torch.device, dtype: torch.dtype, deterministic: bool) -> AnyBackend:
+    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise StartupError("--backend triton needs --device cuda, or TRITON_INTERPRET=1")
+    try:
+        from kvrelay.kernels.triton import TritonBackend
+    except ModuleNotFoundError as error:
+        if str(error.name).partition(".")[0] != "triton":
+            raise
+        raise StartupError(
+            "Triton is not installed: install the gpu extra, or use --backend torch"
+        ) from error
+    try:
+        backend: AnyBackend = TritonBackend(device, dtype, deterministic)
+    except ValueError as error:
+        raise StartupError(str(error)) from error
+    return backend
+
+
+def _native_backend(
+    settings: EngineSettings, model: Architecture, dtype: torch.dtype, threads: int
+) -> AnyBackend:
+    # Imported here, so that the other backends run from a checkout that was never compiled.
+    from kvrelay.kernels.cpu import backend as native
+
+    if model.head_dim > native.MAX_HEAD_DIM:
+        raise StartupError(
+            f"the model's head_dim {model.head_dim} is above the native kernels' "
+            f"{native.MAX_HEAD_DIM}: use --backend torch"
+        )
+    asked, supported = os.environ.get("KVRELAY_CPU_ISA"), native.instruction_sets()
+    if asked and asked not in supported:
+        raise StartupError(f"KVRELAY_CPU_ISA is {asked}, but this CPU runs {', '.join(supported)}")
+    backend = native.NativeBackend(threads, asked, fixed_point(settings, dtype))
+    backend.share_cores(usable_cores())
+    return backend

@@ -1,0 +1,301 @@
+"""A worker's logic, with no I/O and no clock: events go in, steps and actions come out."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec.structs import astuple, replace
+
+from kvrelay.kv.pool import BlockPool
+from kvrelay.protocol.actions import Action, Gone, Linked, MoverEvent, Refused
+from kvrelay.protocol.handoff import REPEAT_S
+from kvrelay.protocol.messages import (
+    Abort,
+    Blocks,
+    Failure,
+    Greeting,
+    Load,
+    Message,
+    Others,
+    Output,
+    Peer,
+    Ping,
+    Severed,
+    Started,
+    Status,
+    Submit,
+    WorkerInfo,
+    WorkerState,
+)
+from kvrelay.runtime.recent import Recent
+from kvrelay.scheduling.scheduler import Limits, Scheduler
+from kvrelay.scheduling.sizing import fits
+from kvrelay.scheduling.step import ChunkResult, Step
+from kvrelay.worker.news import News
+from kvrelay.worker.outbox import Outbox
+from kvrelay.worker.peers import Peers
+from kvrelay.worker.role import Parts, Role, Traffic
+
+TOMBSTONES = 16384
+FRONTEND_PATIENCE = 2
+"""In heartbeat timeouts. Nobody waits for this verdict, and a wrong one costs a recompute."""
+QUARANTINE_SHARE = 0.5
+QUARANTINE_PATIENCE_S = 30.0
+"""A worker asks to be restarted once more than that share has been quarantined for this long."""
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    limits: Limits
+    max_waiting: int
+    heartbeat_timeout_s: float
+    step_timeout_s: float
+
+
+class WorkerCore:
+    def __init__(
+        self, info: WorkerInfo, agent: bytes, policy: Policy, role: Callable[[Parts], Role]
+    ) -> None:
+        self.info = info
+        self._policy = policy
+        self._outbox = Outbox()
+        # With no streams, none waits for a step that was planned early, or moves at a restart.
+        streamless = info.role == "prefill"
+        self.scheduler = Scheduler(
+            BlockPool(info.num_blocks), info.block_size, policy.limits, prompts_ahead=streamless
+        )
+        greeting = Greeting(info.fingerprint, agent)
+        self._peers = Peers(greeting, policy.heartbeat_timeout_s, self._outbox, restarts=streamless)
+        self._news = News(info)
+        self._owners: dict[int, Peer] = {}
+        self._parts = Parts(
+            info,
+            self.scheduler,
+            self._outbox,
+            self._peers,
+            Traffic(),
+            self._owners,
+            Recent(TOMBSTONES),
+        )
+        self._role = role(self._parts)
+        self._frontends_heard_s: dict[Peer, float] = {}
+        self._repeated_s = 0.0
+        self._step_started_s: float | None = None
+        self._choked_since_s: float | None = None
+        self._draining = self._handed_back = False
+        self._stuck = False
+
+    # Events.
+
+    def on_message(self, sender: Peer, message: Message, now_s: float) -> bool:
+        """False if the message makes no sense here."""
+        match message:
+            case Ping():
+                self._frontends_heard_s[sender] = now_s
+                rooms = tuple(room for room, owner in self._owners.items() if owner == sender)
+                others = self._others(sender, len(rooms)) if message.routes else Others()
+                status = Status(message.sent_s, self.info, self.state, self.load(), rooms, others)
+                self._outbox.send(sender, status)
+            case Submit():
+                self._frontends_heard_s[sender] = now_s
+                self._submit(sender, message, now_s)
+            case Abort():
+                self._abort(message)
+            case Greeting():
+                return self._peers.on_greeting(sender, message, now_s)
+            case Severed():
+                return self._peers.on_severed(sender)
+            case Output() | Status():
+                return False
+            case _:
+                return self._role.on_handoff(sender, message, now_s)
+        return True
+
+    def on_mover(self, event: MoverEvent, now_s: float) -> None:
+        match event:
+            case Linked():
+                self._peers.on_linked(event, now_s)
+            case Refused():
+                self._role.on_peer_lost(event.peer_id, event.reason, gone=False)
+            case Gone():
+                self._peers.on_gone(event.peer_id)
+                reason = f"NIXL lost its connection to worker {event.peer_id}"
+                self._role.on_peer_lost(event.peer_id, reason, gone=True)
+            case _:
+                self._role.on_transfer(event)
+
+    def tick(self, now_s: float) -> None:
+        for peer_id, reason in self._peers.tick(now_s).items():
+            self._role.on_peer_lost(peer_id, reason, gone=False)
+        for frontend, heard_s in list(self._frontends_heard_s.items()):
+            if now_s - heard_s > FRONTEND_PATIENCE * self._policy.heartbeat_timeout_s:
+                del self._frontends_heard_s[frontend]
+                self._news.forget(frontend)
+                for room in [room for room, owner in self._owners.items() if owner == frontend]:
+                    self._role.end(room, Failure(room, "lost", "the frontend fell silent"))
+        if now_s - self._repeated_s >= REPEAT_S:
+            self._repeated_s = now_s
+            self._role.repeat(now_s)
+        started_s = self._step_started_s
+        self._stuck = started_s is not None and now_s - started_s > self._policy.step_timeout_s
+        if not self._choked():
+            self._choked_since_s = None
+        elif self._choked_since_s is None:
+            self._choked_since_s = now_s
+
+    def drain(self) -> None:
+        """Ask for no more rooms. Frontends move the open ones if they have somewhere to."""
+        self._draining = True
+
+    def hand_back(self) -> None:
+        self._handed_back = True
+        for room in list(self._owners):
+            self._role.end(room, Failure(room, "declined", "the worker is shutting down"))
+
+    # Steps and actions.
+
+    def next_step(self, now_s: float) -> Step | None:
+        """After every event, call until there is none. Steps must run and finish in order."""
+        step, admitted = self.scheduler.schedule()
+        for sequence in admitted:
+            if not sequence.opened:
+                room = sequence.order.room
+                self._outbox.report(self._owners[room], Started(room))
+            self._role.on_admitted(sequence)
+        if step and self._step_started_s is None:
+            self._step_started_s = now_s
+        self._role.advance()
+        return step
+
+    def finish_step(self, results: list[ChunkResult], now_s: float) -> None:
+        assert self._step_started_s is not None
+        self.scheduler.work.busy_s += now_s - self._step_started_s
+        wanted = self.scheduler.complete(results)
+        self._step_started_s, self._stuck = now_s if self.scheduler.busy else None, False
+        for sequence, result in wanted:
+            room = sequence.order.room
+            if room not in self._owners:
+                continue  # Another of its choices has just failed.
+            if result.error is None:
+                self._role.on_result(sequence, result)
+            else:
+                self._role.end(room, Failure(room, "error", result.error))
+
+    def take_actions(self) -> list[Action]:
+        return self._outbox.take()
+
+    # Questions.
+
+    @property
+    def state(self) -> WorkerState:
+        if self._stuck:
+            return "stuck"
+        if self._draining:
+            return "draining"
+        return "full" if self._waiting() >= self._policy.max_waiting else "ready"
+
+    @property
+    def open_rooms(self) -> int:
+        return len(self._owners)
+
+    def load(self) -> Load:
+        pool, traffic, size = self.scheduler.pool, self._parts.traffic, self.info.block_bytes
+        quarantined = len(set(self._role.quarantined()))
+        return Load(
+            running=len(self.scheduler.running) + self._role.transferring(),
+            waiting=self._waiting(),
+            kv_bytes_sent=traffic.blocks_sent * size,
+            kv_bytes_received=traffic.blocks_received * size,
+            blocks=Blocks(
+                pool.total, pool.total - pool.free - quarantined, pool.cached, quarantined
+            ),
+            queued_tokens=self.scheduler.queued_tokens(),
+            work=replace(self.scheduler.work),
+            links=self._peers.paths(),
+            max_running=self.scheduler.max_seqs,
+            step_prompt_tokens=self.scheduler.max_prompt_tokens,
+        )
+
+    def restart_reason(self, now_s: float) -> str | None:
+        """Why only a restart can mend this worker, if that is so."""
+        if self._peers.severed:
+            return "NIXL's connection to a live worker broke"
+        since_s = self._choked_since_s
+        if since_s is not None and now_s - since_s > QUARANTINE_PATIENCE_S:
+            return "too many blocks are quarantined for workers that have vanished"
+        return None
+
+    def _others(self, frontend: Peer, own_rooms: int) -> Others:
+        rooms = len(self._owners) - own_rooms
+        prompts = self.scheduler.prompts() if rooms else ()
+        tokens = sum(each.backlog for each in prompts if self._owners[each.order.room] != frontend)
+        return Others(rooms, tokens, self._news.take(frontend))
+
+    def _waiting(self) -> int:
+        return len(self.scheduler.waiting) + self._role.waiting()
+
+    def _choked(self) -> bool:
+        load = self.load()
+        wanting = bool(self.scheduler.waiting) or self._role.wants_blocks()
+        starved = load.blocks.quarantined > 0 and wanting and load.running == 0
+        return starved or load.blocks.quarantined > QUARANTINE_SHARE * load.blocks.total
+
+    def _takes(self, order: Submit) -> bool:
+        if self.state != "draining" or self._handed_back:
+            return self.state == "ready"
+        # It was sent before the frontend knew. The other worker's first token may bind the answer
+        # to these weights, and in a rollout there may be no one else left who has them.
+        begun_elsewhere = order.prefill not in (None, self.info.peer)
+        return begun_elsewhere and self._waiting() < self._policy.max_waiting
+
+    def _submit(self, frontend: Peer, order: Submit, now_s: float) -> None:
+        room = order.room
+        if room in self._owners or room in self._parts.tombstones:
+            return
+        self._owners[room] = frontend
+        other = order.decode if order.prefill == self.info.peer else order.prefill
+        if problem := _problem_with(order, self.info):
+            self._parts.close(room, Failure(room, "error", problem))
+        elif not self._takes(order):
+            self._parts.close(room, Failure(room, "declined", f"the worker is {self.state}"))
+        elif other and not self._peers.meet(other, now_s):
+            self._parts.close(
+                room, Failure(room, "declined", f"worker {other.id} is gone", other.id)
+            )
+        else:
+            self._role.submit(order, now_s)
+            if room in self._owners:
+                self.scheduler.work.rooms += 1
+                self._news.add(frontend, order)
+
+    def _abort(self, abort: Abort) -> None:
+        if abort.room not in self._owners:
+            if abort.choice is None and abort.room not in self._parts.tombstones:
+                self._parts.close(abort.room)
+        elif abort.choice is None:
+            self._role.end(abort.room)
+        else:
+            self._role.cancel_choice(abort.room, abort.choice)
+
+
+def _problem_with(order: Submit, info: WorkerInfo) -> str | None:
+    """Frontends check all this. A worker checks again what could otherwise bring it down."""
+    sampling = order.sampling
+    known = len(order.prompt) + len(order.generated)
+    to_come = sampling.max_tokens - len(order.generated)
+    biased = [token_id for token_id, _ in sampling.logit_bias]
+    masked = sampling.stop_token_ids if sampling.min_tokens else ()
+    numbers = [*astuple(sampling), *(bias for _, bias in sampling.logit_bias)]
+    if getattr(order, info.role) != info.peer:
+        return "the request names another worker"
+    if max([*order.prompt, *order.generated, *biased, *masked]) >= info.vocab_size:
+        return "a token id is outside the vocabulary"
+    if any(isinstance(number, float) and not math.isfinite(number) for number in numbers):
+        return "a sampling parameter is not finite"
+    if len(set(order.choices)) != len(order.choices):
+        return "a choice is named twice"
+    if order.prefill and order.decode and to_come <= 1:
+        return "nothing would be left to do after the handoff"
+    if not fits(info, known, to_come, len(order.choices)):
+        return "the request does not fit this worker's context length or KV pool"
+    return None

@@ -1,0 +1,155 @@
+"""The loop that both roles run in: the pure core, wired to ZeroMQ, NIXL, the model and the clock.
+
+The core lives on the event loop. Steps run on one thread and transfers on another, so neither can
+hold up a message or a heartbeat.
+"""
+
+import asyncio
+import logging
+import os
+import queue
+from collections.abc import Callable
+
+from kvrelay.protocol.actions import Closed, Refused, Send
+from kvrelay.protocol.messages import (
+    PROTOCOL_VERSION,
+    Greeting,
+    Message,
+    Peer,
+    RoleName,
+    Severed,
+    Submit,
+    WorkerInfo,
+)
+from kvrelay.runtime.clock import HEARTBEAT_S, AwakeClock
+from kvrelay.runtime.recent import Recent
+from kvrelay.runtime.settings import WorkerSettings
+from kvrelay.scheduling.scheduler import Limits
+from kvrelay.scheduling.step import ChunkResult, Step
+from kvrelay.transport.channel import Channel
+from kvrelay.worker.core import Policy, WorkerCore
+from kvrelay.worker.observer import Observer
+from kvrelay.worker.ranks.fanout import Fanout
+from kvrelay.worker.ranks.leader import Leader, Moved
+from kvrelay.worker.ranks.rank import start_thread
+from kvrelay.worker.role import Parts, Role
+
+log = logging.getLogger(__name__)
+
+
+class Worker:
+    def __init__(
+        self,
+        own_id: str,
+        role_name: RoleName,
+        role: Callable[[Parts], Role],
+        settings: WorkerSettings,
+        advertise_host: str,
+        max_prompt_tokens: int,
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._inbox: asyncio.Queue[Moved | list[ChunkResult] | Exception] = asyncio.Queue()
+        self._steps: queue.SimpleQueue[Step] = queue.SimpleQueue()
+        self._launched: queue.SimpleQueue[Callable[[], list[ChunkResult]]] = queue.SimpleQueue()
+        self.channel = Channel(own_id, settings.cluster_secret, self._on_message)
+        self.channel.listen(settings.host, settings.control_port, advertise_host)
+        sends = role_name == "prefill"
+        self.ranks = Leader(own_id, settings, self._post, sends=sends)
+        self.runner = runner = self.ranks.runner
+        self._fanout = Fanout(self.ranks.agents, self.ranks.kv_heads, sends=sends)
+        self._refused: Recent[str, None] = Recent(4096)
+        info = WorkerInfo(
+            peer=self.channel.peer,
+            role=role_name,
+            pid=os.getpid(),
+            fingerprint=f"{PROTOCOL_VERSION}:{runner.fingerprint}",
+            tokenizer=runner.tokenizer,
+            vocab_size=runner.vocab_size,
+            context_len=runner.context_len,
+            block_size=settings.block_size,
+            block_bytes=self.ranks.block_bytes,
+            num_blocks=runner.num_blocks,
+            node=settings.node,
+        )
+        policy = Policy(
+            Limits(settings.max_num_seqs, settings.max_num_batched_tokens, max_prompt_tokens),
+            max_waiting=settings.max_waiting,
+            heartbeat_timeout_s=settings.heartbeat_timeout_s,
+            step_timeout_s=settings.step_timeout_s,
+        )
+        self.core = WorkerCore(info, self._fanout.agent, policy, role)
+        self.observer = Observer(info, settings.device)
+        self.clock = AwakeClock()
+
+    async def run(self) -> None:
+        """Work until cancelled. A fault on any thread is raised here."""
+        for body in (self._launch, self._collect, self.ranks.mover.run):
+            start_thread(body, self._post)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.channel.run())
+            tasks.create_task(self._read_inbox())
+            while True:
+                await asyncio.sleep(HEARTBEAT_S)
+                self.ranks.check(self.clock.now_s())
+                self.core.tick(self.clock.now_s())
+                self.flush()
+
+    def flush(self) -> None:
+        """Start the steps that can start, and carry out the core's actions."""
+        while step := self.core.next_step(self.clock.now_s()):
+            self._steps.put(step)
+        for action in self.core.take_actions():
+            self.observer.see(action)
+            if isinstance(action, Send):
+                self.channel.send(action.to, action.message)
+            elif not isinstance(action, Closed):
+                for rank, part in self._fanout.split(action):
+                    self.ranks.do(rank, part)
+
+    def _on_message(self, sender: Peer, message: Message) -> bool:
+        if isinstance(message, Greeting) and self._fanout.is_broken(sender.id):
+            # The peer lives on. As for a whole path, this makes the prefill side restart, which
+            # ends the pairs that are left.
+            self.channel.send(sender, Severed())
+        grammar = message.sampling.grammar if isinstance(message, Submit) else ""
+        if grammar and not self.runner.grammars.is_prepared(grammar):
+            # Compiling on the compute thread would pause every stream. To the core, the message
+            # is merely late.
+            compiled = self._loop.run_in_executor(None, self.ranks.prepare_grammar, grammar)
+            compiled.add_done_callback(lambda _: self._deliver(sender, message))
+            return True
+        return self._deliver(sender, message)
+
+    def _deliver(self, sender: Peer, message: Message) -> bool:
+        self.observer.see(message)
+        understood = self.core.on_message(sender, message, self.clock.now_s())
+        self.flush()
+        return understood
+
+    async def _read_inbox(self) -> None:
+        while True:
+            item = await self._inbox.get()
+            if isinstance(item, Exception):
+                raise item
+            if isinstance(item, list):
+                self.core.finish_step(item, self.clock.now_s())
+            elif event := self._fanout.join(item.rank, item.event):
+                if isinstance(event, Refused) and event.peer_id not in self._refused:
+                    self._refused[event.peer_id] = None
+                    log.error("not pairing with %s: %s", event.peer_id, event.reason)
+                self.observer.see(event)
+                self.core.on_mover(event, self.clock.now_s())
+            self.flush()
+
+    # On the other threads.
+
+    def _post(self, item: Moved | list[ChunkResult] | Exception) -> None:
+        self._loop.call_soon_threadsafe(self._inbox.put_nowait, item)
+
+    def _launch(self) -> None:
+        while True:
+            self._launched.put(self.ranks.launch(self._steps.get()))
+
+    def _collect(self) -> None:
+        while True:
+            self._post(self._launched.get()())

@@ -1,0 +1,152 @@
+"""A worker's logs, spans and histograms, made from what goes into and out of its core.
+
+A room passes through these stages. Each message that marks one may repeat or come late, so a room
+only ever moves forward.
+
+    prefill                  queue -> compute -> send
+    decode                   expect -> admit -> receive -> generate
+    decode, with no handoff  queue -> compute -> generate
+"""
+
+import logging
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+from kvrelay.protocol.actions import Action, Closed, Linked, MoverEvent, Send, Write, Written
+from kvrelay.protocol.messages import (
+    Grant,
+    Message,
+    Offer,
+    Opening,
+    Output,
+    Started,
+    Submit,
+    WorkerInfo,
+)
+from kvrelay.runtime import tracing
+from kvrelay.runtime.logs import Field, fields
+from kvrelay.runtime.metrics import Durations
+from kvrelay.runtime.recent import Recent
+from kvrelay.runtime.span import NO_SPAN, Span
+
+log = logging.getLogger(__name__)
+
+_STAGES = {
+    "prefill": ("queue", "compute", "send"),
+    "decode": ("expect", "admit", "receive", "queue", "compute", "generate"),
+}
+_KEPT = 16384
+"""The core ignores a submit for a room that has ended, so such a room is never closed here."""
+
+
+@dataclass(slots=True)
+class _Room:
+    names: dict[str, Field]
+    span: Span
+    stage: str
+    stage_span: Span
+    since_s: float
+
+
+class Observer:
+    def __init__(self, info: WorkerInfo, device: str = "cpu") -> None:
+        self._info = info
+        self._order = _STAGES[info.role]
+        self.device = device.partition(":")[0]
+        self.stages = {stage: Durations() for stage in self._order}
+        self.writes = Durations()
+        self.closed: Counter[str] = Counter()
+        self.reused_bytes = 0
+        self._rooms: Recent[int, _Room] = Recent(_KEPT)
+        self._early_offers: Recent[int, None] = Recent(_KEPT)
+        self._writes: dict[tuple[int, int], tuple[float, Span]] = {}
+        self._transports: Recent[str, str] = Recent(_KEPT)
+
+    def see(self, item: Message | MoverEvent | Action) -> None:
+        """A message received, an event from the mover, or an action of the core, as it happens."""
+        match item:
+            case Send(message=Output(reports=reports)):
+                for report in reports:
+                    if isinstance(report, Started):
+                        self._reach(report.room, "compute")
+                    elif isinstance(report, Opening):
+                        self._reach(report.room, self._order[-1])
+            case Send(message=Grant() as grant):
+                if self._reach(grant.room, "receive"):
+                    self.reused_bytes += grant.skip * self._info.block_bytes
+            case Submit() if item.room not in self._rooms:
+                self._open(item)
+            case Offer() if item.room in self._rooms:
+                self._reach(item.room, "admit")
+            case Offer():
+                self._early_offers[item.room] = None
+            case Write():
+                self._start_write(item)
+            case Written():
+                self._end_write(item)
+            case Closed():
+                self._close(item)
+            case Linked() if item.transport != self._transports.get(item.peer_id, ""):
+                self._transports[item.peer_id] = item.transport
+                rate = f", at {item.bytes_per_s / 1e9:.3g} GB/s" if item.bytes_per_s else ""
+                log.info("linked to %s over %s%s", item.peer_id, item.transport, rate)
+
+    def _open(self, order: Submit) -> None:
+        request, _, index = order.request.rpartition("-p")
+        names: dict[str, Field] = {
+            "request": request or None,
+            "prompt_index": int(index) if index.isdecimal() and len(index) < 10 else None,
+            "room": str(order.room),
+        }
+        sizes = {"prompt_tokens": len(order.prompt), "resumed_tokens": len(order.generated)}
+        # With no trace, the frontend has none to join, or has chosen not to sample this one.
+        role = self._info.role
+        span = tracing.start(role, order.trace, names | sizes) if order.trace else NO_SPAN
+        stage = "expect" if role == "decode" and order.prefill else "queue"
+        self._rooms[order.room] = _Room(names, span, stage, span.child(stage), time.monotonic())
+        if order.room in self._early_offers:
+            del self._early_offers[order.room]
+            self._reach(order.room, "admit")
+
+    def _reach(self, room_id: int, stage: str) -> bool:
+        room, order = self._rooms.get(room_id), self._order
+        if room is None or stage not in order[order.index(room.stage) + 1 :]:
+            return False
+        self._end_stage(room)
+        room.stage, room.stage_span = stage, room.span.child(stage)
+        return True
+
+    def _end_stage(self, room: _Room) -> None:
+        now_s = time.monotonic()
+        self.stages[room.stage].add(now_s - room.since_s)
+        room.since_s = now_s
+        room.stage_span.end()
+
+    def _close(self, closed: Closed) -> None:
+        failure = closed.failure
+        outcome = failure.kind if failure else "ended"
+        self.closed[outcome] += 1
+        room = self._rooms.pop(closed.room, None)
+        if room is None:
+            return
+        self._end_stage(room)
+        room.span.end({"outcome": outcome}, failure.reason if failure else None)
+        extra = fields(**room.names, stage=room.stage, trace_id=room.span.trace_id)
+        if failure:
+            level = logging.INFO if failure.kind == "declined" else logging.WARNING
+            log.log(level, "gave up a room: %s", failure.reason, extra=extra)
+        else:
+            log.debug("closed a room", extra=extra)
+
+    def _start_write(self, write: Write) -> None:
+        parent = room.span if (room := self._rooms.get(write.room)) else NO_SPAN
+        size = len(write.sources) * self._info.block_bytes
+        span = parent.child("kv_write", {"peer": write.peer_id, "bytes": size})
+        self._writes[write.room, write.index] = time.monotonic(), span
+
+    def _end_write(self, written: Written) -> None:
+        started_s, span = self._writes.pop((written.room, written.index))
+        if written.ok:
+            self.writes.add(time.monotonic() - started_s)
+        span.end(error=None if written.ok else "the write failed")

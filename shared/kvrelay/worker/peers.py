@@ -1,0 +1,96 @@
+"""Which workers of the other pool are alive, on the control path and on the data path."""
+
+from dataclasses import dataclass
+
+from kvrelay.protocol.actions import Connect, Linked
+from kvrelay.protocol.messages import Greeting, Link, Peer, Severed
+from kvrelay.runtime.recent import Recent
+from kvrelay.worker.outbox import Outbox
+
+DATA_PATH_PATIENCE = 8
+"""In heartbeat timeouts. The mover's probes can queue behind large writes."""
+
+
+@dataclass(slots=True)
+class _Link:
+    peer: Peer
+    heard_s: float
+    linked_s: float
+    path: Link | None = None
+    """None until the data path has carried a round trip."""
+
+
+class Peers:
+    def __init__(
+        self, greeting: Greeting, timeout_s: float, outbox: Outbox, *, restarts: bool
+    ) -> None:
+        """One restart mends a severed pair, and `restarts` says whether it falls to this side."""
+        self._greeting = greeting
+        self._timeout_s = timeout_s
+        self._outbox = outbox
+        self._restarts = restarts
+        self._links: dict[str, _Link] = {}
+        self._gone: Recent[str, None] = Recent(4096)
+        self.severed = False
+        """A peer lives on although the data path to it broke. Only a restart can reconnect."""
+
+    def meet(self, peer: Peer, now_s: float) -> bool:
+        """Keep in touch with a peer from now on. False if it is gone."""
+        if peer.id in self._gone:
+            self._outbox.send(peer, Severed())
+            return False
+        if peer.id not in self._links:
+            self._links[peer.id] = _Link(peer, heard_s=now_s, linked_s=now_s)
+            self._outbox.send(peer, self._greeting)
+        return True
+
+    def is_linked(self, peer_id: str) -> bool:
+        return peer_id in self._links and self._links[peer_id].path is not None
+
+    def paths(self) -> tuple[Link, ...]:
+        return tuple(link.path for link in self._links.values() if link.path)
+
+    def on_greeting(self, sender: Peer, greeting: Greeting, now_s: float) -> bool:
+        """False if the sender's blocks cannot be ours."""
+        if greeting.fingerprint != self._greeting.fingerprint:
+            return False
+        if self.meet(sender, now_s):
+            link = self._links[sender.id]
+            link.heard_s = now_s
+            if link.path is None:
+                self._outbox.do(Connect(sender.id, greeting.agent))
+        return True
+
+    def on_severed(self, sender: Peer) -> bool:
+        """False if the sender is a stranger."""
+        if sender.id not in self._links and sender.id not in self._gone:
+            return False
+        if self._restarts:
+            self.severed = True
+        else:
+            self._outbox.send(sender, Severed())
+        return True
+
+    def on_linked(self, event: Linked, now_s: float) -> None:
+        if link := self._links.get(event.peer_id):
+            link.path = Link(event.peer_id, event.transport, event.bytes_per_s)
+            link.linked_s = now_s
+
+    def on_gone(self, peer_id: str) -> None:
+        self._gone[peer_id] = None
+        if link := self._links.pop(peer_id, None):
+            self._outbox.send(link.peer, Severed())
+
+    def tick(self, now_s: float) -> dict[str, str]:
+        """Greet everyone, and return the peers that have just been lost, with the reasons."""
+        lost = {}
+        for peer_id, link in self._links.items():
+            if now_s - link.heard_s > self._timeout_s:
+                lost[peer_id] = f"worker {peer_id} stopped answering"
+            elif now_s - link.linked_s > DATA_PATH_PATIENCE * self._timeout_s:
+                lost[peer_id] = f"NIXL cannot reach worker {peer_id}"
+            else:
+                self._outbox.send(link.peer, self._greeting)
+        for peer_id in lost:
+            del self._links[peer_id]
+        return lost

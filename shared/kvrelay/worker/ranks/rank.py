@@ -1,0 +1,57 @@
+"""What every rank has: a runner for its share of the model, and a mover for its KV heads."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from kvrelay.loading.loader import Team, load_model
+from kvrelay.protocol.actions import MoverEvent
+from kvrelay.runner.runner import Runner
+from kvrelay.runtime.settings import EngineSettings
+from kvrelay.transport.mover import Mover
+from kvrelay.worker.ranks.fanout import rank_name
+from kvrelay.worker.ranks.wire import RankError
+
+
+@dataclass(frozen=True, slots=True)
+class Rank:
+    runner: Runner
+    mover: Mover
+    kv_heads: int
+    """Of the whole model."""
+
+
+def load_rank(
+    worker_id: str,
+    settings: EngineSettings,
+    team: Team,
+    emit: Callable[[MoverEvent], None],
+    *,
+    sends: bool,
+) -> Rank:
+    loaded = load_model(settings, team)
+    runner = Runner(settings, loaded)
+    mover = Mover(
+        rank_name(worker_id, team.shard.rank),
+        runner.cache,
+        emit,
+        first_head=team.shard.part(loaded.kv_heads).start,
+        sends=sends,
+        refuse_tcp=settings.refuse_tcp,
+    )
+    return Rank(runner, mover, loaded.kv_heads)
+
+
+def start_thread(body: Callable[[], None], fail: Callable[[Exception], None]) -> None:
+    def guarded() -> None:
+        try:
+            body()
+        except (torch.AcceleratorError, torch.OutOfMemoryError) as error:
+            # After most CUDA errors every later call fails too, and only a new process recovers.
+            fail(RankError("the device failed: " + str(error).partition("\n")[0]))
+        except Exception as error:
+            fail(error)
+
+    threading.Thread(target=guarded, daemon=True).start()

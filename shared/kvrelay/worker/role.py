@@ -1,0 +1,84 @@
+"""What a role must do, and the parts of the engine that it does it with."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from kvrelay.protocol.actions import Closed, Landed, Written
+from kvrelay.protocol.messages import Failure, Handoff, Peer, Submit, WorkerInfo
+from kvrelay.runtime.recent import Recent
+from kvrelay.scheduling.scheduler import Scheduler
+from kvrelay.scheduling.sequence import Sequence
+from kvrelay.scheduling.step import ChunkResult
+from kvrelay.worker.outbox import Outbox
+from kvrelay.worker.peers import Peers
+
+
+@dataclass(slots=True)
+class Traffic:
+    blocks_sent: int = 0
+    blocks_received: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Parts:
+    info: WorkerInfo
+    scheduler: Scheduler
+    outbox: Outbox
+    peers: Peers
+    traffic: Traffic
+    owners: dict[int, Peer]
+    """The open rooms, and the frontend of each."""
+    tombstones: Recent[int, int]
+    """Rooms that must never start again, and how many writes each made."""
+
+    def close(self, room: int, failure: Failure | None = None, writes: int = 0) -> None:
+        """Strike a room from the open ones, and tell its frontend if it failed."""
+        self.tombstones[room] = writes
+        frontend = self.owners.pop(room, None)
+        if frontend:
+            self.outbox.do(Closed(room, failure))
+        if frontend and failure:
+            self.outbox.report(frontend, failure)
+
+
+class Role(Protocol):
+    """A pure policy on top of the engine. Every room that it takes ends in `Parts.close`."""
+
+    def submit(self, order: Submit, now_s: float) -> None:
+        """Take a room, or close it as declined."""
+
+    def end(self, room: int, failure: Failure | None = None) -> None:
+        """Give up an open room, in whatever state it is."""
+
+    def cancel_choice(self, room: int, choice: int) -> None: ...
+
+    def on_handoff(self, sender: Peer, message: Handoff, now_s: float) -> bool:
+        """False if this role can make no sense of the message."""
+
+    def on_transfer(self, event: Written | Landed) -> None: ...
+
+    def on_peer_lost(self, peer_id: str, reason: str, *, gone: bool) -> None: ...
+
+    def on_admitted(self, sequence: Sequence) -> None: ...
+
+    def on_result(self, sequence: Sequence, result: ChunkResult) -> None:
+        """One more chunk of a sequence is computed."""
+
+    def advance(self) -> None:
+        """Use whatever the last events have freed."""
+
+    def repeat(self, now_s: float) -> None:
+        """Send again each message that still awaits its answer."""
+
+    def waiting(self) -> int:
+        """Rooms that have no blocks yet, outside the scheduler."""
+
+    def wants_blocks(self) -> bool:
+        """Whether one of those waits for blocks, and not for its peer."""
+
+    def transferring(self) -> int:
+        """Rooms that hold blocks and wait for their peer, outside the scheduler."""
+
+    def quarantined(self) -> Iterator[int]:
+        """Blocks of ended rooms that a write may still touch."""
