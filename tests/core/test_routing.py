@@ -6,7 +6,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from benchmarks.routing import Replay, Request, Setup
+from harness.simulated_routing import Replay, Request, Setup
 from kvrelay.frontend.dispatch.cache_map import COMMON
 from kvrelay.frontend.dispatch.prompt import Home
 from kvrelay.frontend.dispatch.roster import Roster

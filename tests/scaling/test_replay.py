@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.autoscaling import cheapest_split, score
+from harness.fixed_splits import cheapest_split, score
 from harness.simulated_pools import Costs, Request, simulate
 from tests.scaling.test_planner import COSTS, ONE_EACH, POLICY, arrivals
 
