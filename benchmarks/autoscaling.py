@@ -21,7 +21,7 @@ import numpy as np
 
 from harness.fixed_splits import HOUR_S, MAX_POOL_SIZE, Score, cheapest_split, score
 from harness.simulated_pools import Costs, Request, simulate
-from kvrelay.operator.policy import Bounds, Policy
+from kvrelay.operator.policy import Bounds, ScalingPolicy
 
 CONTEXT = 131072
 COSTS = Costs()
@@ -98,7 +98,7 @@ class Comparison:
     """The cheapest split that reaches 95%."""
 
 
-def compare(name: str, requests: list[Request], policy: Policy) -> Comparison:
+def compare(name: str, requests: list[Request], policy: ScalingPolicy) -> Comparison:
     """The planner starts from the split that the first ten minutes would have needed."""
 
     def fixed_on(part: list[Request]) -> Callable[[int, int], Score]:
@@ -137,7 +137,7 @@ def report(each: Comparison) -> str:
     return "\n".join(lines)
 
 
-def plot(comparisons: list[Comparison], policy: Policy, path: Path) -> None:
+def plot(comparisons: list[Comparison], policy: ScalingPolicy, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure((4.6 * len(comparisons) + 0.4, 7), layout="constrained")
@@ -197,7 +197,7 @@ def main() -> None:
     parser.add_argument("--startup-s", type=_positive, default=120)
     parser.add_argument("--plot", type=Path, help="where to save a picture")
     options = parser.parse_args()
-    policy = Policy(
+    policy = ScalingPolicy(
         ttft_target_s=options.ttft_target_s,
         token_gap_target_s=options.token_gap_target_s,
         bounds={"prefill": Bounds(1, MAX_POOL_SIZE, 4), "decode": Bounds(1, MAX_POOL_SIZE, 4)},

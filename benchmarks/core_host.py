@@ -13,12 +13,11 @@ from collections import deque
 
 from kvrelay.decode.role import DecodeRole
 from kvrelay.protocol.actions import Send
-from kvrelay.protocol.codec import encode
-from kvrelay.protocol.messages import Peer, Submit, WorkerInfo
+from kvrelay.protocol.messages import Peer, Submit, WorkerInfo, encode
 from kvrelay.protocol.sampling import Sampling, Token
 from kvrelay.scheduling.scheduler import Limits
 from kvrelay.scheduling.step import ChunkResult
-from kvrelay.worker.core import Policy, WorkerCore
+from kvrelay.worker.core import WorkerConfig, WorkerCore
 from kvrelay.worker.observer import Observer
 
 BLOCK_SIZE = 16
@@ -29,12 +28,15 @@ def step_times_s(seqs: int, prompt_tokens: int, answer_tokens: int) -> list[floa
     blocks = seqs * (context // BLOCK_SIZE + 2)
     info = WorkerInfo(own, "decode", 0, "", "", 128256, context, BLOCK_SIZE, 1, blocks)
     limits = Limits(seqs, seqs * prompt_tokens, seqs * prompt_tokens)
-    core, observer = WorkerCore(info, b"", Policy(limits, seqs, 1, 1), DecodeRole), Observer(info)
+    core, observer = (
+        WorkerCore(info, b"", WorkerConfig(limits, seqs, 1, 1), DecodeRole),
+        Observer(info),
+    )
     for room in range(seqs):
         prompt = tuple(range(room, room + prompt_tokens))
-        order = Submit(room, prompt, (), (0,), Sampling(answer_tokens), None, own)
-        observer.see(order)
-        core.on_message(Peer("frontend"), order, 0.0)
+        submit = Submit(room, prompt, (), (0,), Sampling(answer_tokens), None, own)
+        observer.see(submit)
+        core.on_message(Peer("frontend"), submit, 0.0)
 
     in_flight: deque[list[ChunkResult]] = deque()
     times_s = []

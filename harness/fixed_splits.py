@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from harness.simulated_pools import Outcome
-from kvrelay.operator.policy import Policy
+from kvrelay.operator.policy import ScalingPolicy
 
 HOUR_S = 3600
 MAX_POOL_SIZE = 64
@@ -26,7 +26,7 @@ class Score:
         return float(np.mean(self.ttft_met & self.gap_met))
 
 
-def score(outcome: Outcome, policy: Policy) -> Score:
+def score(outcome: Outcome, policy: ScalingPolicy) -> Score:
     return Score(
         np.array([run.ttft_s <= policy.ttft_target_s for run in outcome.runs]),
         np.array([run.gap_s <= policy.token_gap_target_s for run in outcome.runs]),

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from kvrelay.frontend.dispatch.dispatcher import DRAIN_GRACE_S
 from kvrelay.operator.planner import Planner
-from kvrelay.operator.policy import Policy, Sizes
+from kvrelay.operator.policy import ScalingPolicy, Sizes
 from kvrelay.protocol.messages import Blocks, Load, Peer, RoleName, Status, Work, WorkerInfo
 
 TICK_S = 1.0
@@ -215,14 +215,14 @@ class _Decode(_Worker):
 
 
 def simulate(
-    requests: Sequence[Request], costs: Costs, sizes: Sizes, policy: Policy | None = None
+    requests: Sequence[Request], costs: Costs, sizes: Sizes, policy: ScalingPolicy | None = None
 ) -> Outcome:
     """Serve requests, given in order of arrival. Without a policy the sizes are fixed."""
     return _Cluster(costs, sizes, policy).serve(requests)
 
 
 class _Cluster:
-    def __init__(self, costs: Costs, sizes: Sizes, policy: Policy | None) -> None:
+    def __init__(self, costs: Costs, sizes: Sizes, policy: ScalingPolicy | None) -> None:
         self._costs = costs
         self._policy = policy
         self._sizes = dict(sizes)

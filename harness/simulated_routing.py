@@ -14,16 +14,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvrelay.frontend.dispatch.roster import Roster, Worker
-from kvrelay.frontend.dispatch.routing import Need, assign, choose
+from kvrelay.frontend.dispatch.routing import Requirements, assign, choose
 from kvrelay.kv.prefix import Prefix
 from kvrelay.prefill.role import PrefillRole
 from kvrelay.protocol.actions import Send
-from kvrelay.protocol.messages import Opening, Output, Peer, Ping, Status, Submit, WorkerInfo
+from kvrelay.protocol.messages import Output, Peer, Ping, PromptResult, Status, Submit, WorkerInfo
 from kvrelay.protocol.sampling import Sampling
 from kvrelay.runtime.clock import HEARTBEAT_S
 from kvrelay.scheduling.scheduler import Limits
 from kvrelay.scheduling.step import ChunkResult, Step
-from kvrelay.worker.core import Policy, WorkerCore
+from kvrelay.worker.core import WorkerConfig, WorkerCore
 
 TRACE_BLOCK = 512
 """The trace has one id for this many tokens and shows no finer sharing, so it is our block too."""
@@ -67,12 +67,12 @@ class Result:
 class Replay:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        policy = Policy(Limits(512, STEP_TOKENS, STEP_TOKENS), _NEVER, _NEVER, _NEVER)
+        config = WorkerConfig(Limits(512, STEP_TOKENS, STEP_TOKENS), _NEVER, _NEVER, _NEVER)
         self._cores: dict[str, WorkerCore] = {}
         for number in range(setup.workers):
             peer, blocks = Peer(f"prefill-{number}"), setup.kv_tokens // TRACE_BLOCK
             info = WorkerInfo(peer, "prefill", 0, "", "", _NEVER, _NEVER, BLOCK_SIZE, 1, blocks)
-            self._cores[peer.id] = WorkerCore(info, b"", policy, PrefillRole)
+            self._cores[peer.id] = WorkerCore(info, b"", config, PrefillRole)
         self._steps: dict[str, deque[Step]] = {name: deque() for name in self._cores}
         self._rosters = {Peer(str(k)): Roster("", _NEVER) for k in range(setup.frontends)}
         self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
@@ -108,17 +108,17 @@ class Replay:
 
     def _arrive(self, frontend: Peer, room: int, request: Request) -> None:
         roster, tokens = self._rosters[frontend], request.tokens()
-        need = Need(
+        needs = Requirements(
             len(tokens), 0, 1, prefix=Prefix(tokens, "") if self._setup.cache_aware else None
         )
-        route = choose(roster, need)
+        route = choose(roster, needs)
         if route is None or route.prefill is None:
             raise SystemExit(f"a prompt of {request.length:,} tokens does not fit a worker's cache")
-        assign(roster, route, need, room, self._now_s)
+        assign(roster, route, needs, room, self._now_s)
         self._open[room] = route.prefill, self._now_s
         core = self._cores[route.prefill.id]
-        order = Submit(room, tokens, (), (0,), Sampling(0), core.info.peer, None)
-        core.on_message(frontend, order, self._now_s)
+        submit = Submit(room, tokens, (), (0,), Sampling(0), core.info.peer, None)
+        core.on_message(frontend, submit, self._now_s)
         self._flush(core)
 
     def _flush(self, core: WorkerCore) -> None:
@@ -146,7 +146,7 @@ class Replay:
                 case Send(to, Status() as status):
                     self._rosters[to].update(status, self._now_s)
                 case Send(_, Output(reports)):
-                    for room in (each.room for each in reports if isinstance(each, Opening)):
+                    for room in (each.room for each in reports if isinstance(each, PromptResult)):
                         worker, since_s = self._open.pop(room)
                         worker.prompt_tokens.charge(room, 0)
                         self._waits_s.append(self._now_s - since_s)

@@ -135,8 +135,8 @@ def serve(
     while waiting or scheduler.waiting or scheduler.running or flights:
         while waiting and len(scheduler.waiting) + len(scheduler.running) < clients:
             prompt, sampling = waiting.popleft()
-            order = Submit(len(served.answers), prompt, (), (0,), sampling, None, None)
-            scheduler.add(Sequence(order, (0,)))
+            submit = Submit(len(served.answers), prompt, (), (0,), sampling, None, None)
+            scheduler.add(Sequence(submit, (0,)))
             served.answers.append([])
         while step := scheduler.schedule()[0]:
             flights.append(runner.launch(step))
@@ -148,11 +148,11 @@ def serve(
         for sequence, result in finished:
             assert result.error is None, result.error
             for token in result.drawn:
-                room = sequence.order.room
+                room = sequence.submit.room
                 served.answers[room].append(token)
-                if sequence.opened:
+                if sequence.prompt_done:
                     served.gaps_s.append(now_s - last_s[room])
-                last_s[room], sequence.opened, drawn = now_s, True, drawn + 1
+                last_s[room], sequence.prompt_done, drawn = now_s, True, drawn + 1
                 if sequence.delta(0, token).finish:
                     scheduler.remove(sequence)
                 else:

@@ -5,7 +5,7 @@ from kvrelay.protocol.messages import Blocks, Load, Output, Peer, Status, Submit
 from kvrelay.protocol.sampling import Sampling, Token
 from kvrelay.scheduling.scheduler import Limits
 from kvrelay.scheduling.step import ChunkResult
-from kvrelay.worker.core import Policy, WorkerCore
+from kvrelay.worker.core import WorkerConfig, WorkerCore
 
 FRONTEND = Peer("frontend")
 PREFILL = Peer("prefill", "tcp://prefill")
@@ -28,18 +28,18 @@ def status(peer, *, rooms=(), ping_s=0.0, state="ready", budget=2, **details):
 
 
 def worker_core(peer, role, *, num_blocks=1000, prompt_tokens=8, step_tokens=32):
-    policy = Policy(
+    config = WorkerConfig(
         Limits(8, step_tokens, prompt_tokens), 100, heartbeat_timeout_s=1.5, step_timeout_s=10
     )
-    return WorkerCore(info(peer, num_blocks=num_blocks), b"", policy, role)
+    return WorkerCore(info(peer, num_blocks=num_blocks), b"", config, role)
 
 
-def local_order(room, prompt, **sampling):
+def local_submit(room, prompt, **sampling):
     """A prompt that the decode worker computes itself."""
     return Submit(room, tuple(prompt), (), (0,), Sampling(**sampling), None, DECODE)
 
 
-def handoff_order(room, *, retry=False):
+def handoff_submit(room, *, retry=False):
     """A prompt that prefill computes and hands to decode."""
     return Submit(room, (room,) * 8, (), (0,), Sampling(2), PREFILL, DECODE, retry=retry)
 

@@ -9,32 +9,32 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvrelay.decode.role import DecodeRole
-from kvrelay.frontend.dispatch.dispatcher import Dispatcher, Policy
+from kvrelay.frontend.dispatch.dispatcher import DispatchConfig, Dispatcher
 from kvrelay.frontend.dispatch.prompt import Prompt
 from kvrelay.prefill.role import PrefillRole
 from kvrelay.protocol import messages as m
 from kvrelay.protocol.actions import Linked
-from kvrelay.protocol.codec import BadMessageError, decode, encode
+from kvrelay.protocol.messages import BadMessageError, decode, encode
 from kvrelay.protocol.sampling import Sampling, Token
 from tests.core.parts import DECODE, FRONTEND, PREFILL, Recorder, finish, status, worker_core
 
 seeded = settings(derandomize=True, deadline=None, max_examples=300, database=None)
 
 _FIRST = m.Delta(1, 0, 0, Token(3, -0.5, ((3, -0.5),)), None)
-_OPENING = m.Opening(1, 0, (), (_FIRST,))
+_PROMPT_RESULT = m.PromptResult(1, 0, (), (_FIRST,))
 _SAMPLING = Sampling(max_tokens=4, logit_bias=((2, 1.5),), stop_token_ids=(9,))
 SAMPLES = [
     m.Ping(1.0),
     m.Submit(1, (1, 2, 3, 4, 5), (), (0,), _SAMPLING, PREFILL, DECODE),
     m.Abort(1, 0),
-    m.Output((m.Started(1), _OPENING, m.Delta(1, 0, 1, Token(2), "stop"))),
+    m.Output((m.Started(1), _PROMPT_RESULT, m.Delta(1, 0, 1, Token(2), "stop"))),
     m.Output((m.Failure(1, "lost", "why"),)),
     status(PREFILL, rooms=(1,)),
     m.Greeting("weights", b"agent"),
     m.Severed(),
     m.Offer(1),
     m.Grant(1, 0, (0, 1)),
-    m.Seal(1, 0, _OPENING),
+    m.Seal(1, 0, _PROMPT_RESULT),
     m.Close(1),
     m.Settle(1, 1),
 ]
@@ -108,7 +108,9 @@ def test_a_worker_with_an_open_room_takes_any_messages(who, frames):
 @seeded
 @given(st.lists(altered()))
 def test_a_frontend_with_an_open_room_takes_any_messages(frames):
-    dispatcher = Dispatcher("words", Policy(3, 10, 1.5, 60, 60), itertools.count(1).__next__)
+    dispatcher = Dispatcher(
+        "words", DispatchConfig(3, 10, 1.5, 60, 60), itertools.count(1).__next__
+    )
     for peer in PREFILL, DECODE:
         dispatcher.on_message(peer, status(peer), 0.0)
     listener = Recorder()

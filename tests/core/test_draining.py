@@ -11,16 +11,16 @@ from tests.core.parts import (
     DECODE,
     FRONTEND,
     PREFILL,
-    handoff_order,
-    local_order,
+    handoff_submit,
+    local_submit,
     reports,
     worker_core,
 )
 
 
-def declined(core, *orders):
-    for order in orders:
-        core.on_message(FRONTEND, order, 0.0)
+def declined(core, *submits):
+    for submit in submits:
+        core.on_message(FRONTEND, submit, 0.0)
     return [report.room for report in reports(core) if report.kind == "declined"]
 
 
@@ -29,10 +29,10 @@ def test_only_a_room_whose_first_token_may_be_out_already_is_taken():
     prefill.drain()
     decode.drain()
 
-    assert declined(prefill, handoff_order(1)) == [1]
-    assert declined(decode, handoff_order(1), local_order(2, [5], max_tokens=2)) == [2]
+    assert declined(prefill, handoff_submit(1)) == [1]
+    assert declined(decode, handoff_submit(1), local_submit(2, [5], max_tokens=2)) == [2]
     decode.hand_back()
-    assert declined(decode, handoff_order(3)) == [1, 3]
+    assert declined(decode, handoff_submit(3)) == [1, 3]
 
 
 def test_an_idle_worker_stays_for_rooms_that_are_on_their_way():
@@ -41,9 +41,9 @@ def test_an_idle_worker_stays_for_rooms_that_are_on_their_way():
     async def drain():
         draining = asyncio.create_task(_drain(SimpleNamespace(core=core, flush=lambda: None), 60))
         await asyncio.sleep(0)
-        assert core.state == "draining" and not declined(core, handoff_order(1))
+        assert core.state == "draining" and not declined(core, handoff_submit(1))
         core.on_message(FRONTEND, Abort(1), 0.0)
         await draining
 
     asyncio.run(drain())
-    assert declined(core, handoff_order(2)) == [2]
+    assert declined(core, handoff_submit(2)) == [2]

@@ -8,10 +8,19 @@ from msgspec.structs import replace
 from kvrelay.decode.role import DecodeRole
 from kvrelay.prefill.role import PrefillRole
 from kvrelay.protocol.actions import Linked, Send
-from kvrelay.protocol.messages import Abort, Delta, Failure, Grant, Offer, Opening, Shortcut, Submit
+from kvrelay.protocol.messages import (
+    Abort,
+    Delta,
+    Failure,
+    Grant,
+    Offer,
+    PromptResult,
+    Shortcut,
+    Submit,
+)
 from kvrelay.protocol.sampling import Sampling
 from kvrelay.scheduling.scheduler import PATIENCE
-from tests.core.parts import DECODE, FRONTEND, PREFILL, finish, local_order, reports, worker_core
+from tests.core.parts import DECODE, FRONTEND, PREFILL, finish, local_submit, reports, worker_core
 
 STEP = 8
 
@@ -33,7 +42,7 @@ def run(core, steps=1000):
     """Return the rooms that opened."""
     for step in itertools.islice(iter(lambda: core.next_step(0.0), None), steps):
         finish(core, step)
-    return [report.room for report in reports(core) if isinstance(report, Opening)]
+    return [report.room for report in reports(core) if isinstance(report, PromptResult)]
 
 
 def test_a_short_prompt_overtakes_long_ones_even_if_begun_and_equal_ones_keep_their_order(core):
@@ -89,8 +98,8 @@ def test_a_prompt_waits_for_the_step_in_flight_that_computes_its_prefix():
 
 
 def offer(core, room, length):
-    order = Submit(room, (room,) * length, (), (0,), Sampling(5), PREFILL, DECODE)
-    core.on_message(FRONTEND, order, 0.0)
+    message = Submit(room, (room,) * length, (), (0,), Sampling(5), PREFILL, DECODE)
+    core.on_message(FRONTEND, message, 0.0)
     core.on_mover(Linked(PREFILL.id), 0.0)
     core.on_message(PREFILL, Offer(room), 0.0)
     core.next_step(0.0)
@@ -108,36 +117,36 @@ def test_short_prompts_are_granted_blocks_beside_one_that_fills_its_peer_s_share
 def test_decode_takes_full_chunks_unless_a_stream_would_wait_for_them(stream_due, size):
     core = worker_core(DECODE, DecodeRole)
     assert not stream_due or offer(core, 1, 5)
-    core.on_message(FRONTEND, local_order(2, range(40), max_tokens=5), 0.0)
+    core.on_message(FRONTEND, local_submit(2, range(40), max_tokens=5), 0.0)
     assert len(core.next_step(0.0).chunks[0].tokens) == size
 
 
 def test_a_stream_that_resumes_after_a_preemption_does_not_wait_for_a_full_chunk():
     core = worker_core(DECODE, DecodeRole, num_blocks=12, prompt_tokens=2)
-    core.on_message(FRONTEND, local_order(1, range(1, 37), max_tokens=9), 0.0)
-    core.on_message(FRONTEND, local_order(2, [40], max_tokens=40), 0.0)
+    core.on_message(FRONTEND, local_submit(1, range(1, 37), max_tokens=9), 0.0)
+    core.on_message(FRONTEND, local_submit(2, [40], max_tokens=40), 0.0)
     while not core.scheduler.preemptions:
         finish(core, core.next_step(0.0))
     (preempted,) = core.scheduler.waiting
     (other,) = core.scheduler.running
-    core.on_message(FRONTEND, Abort(other.order.room), 0.0)
-    core.on_message(FRONTEND, local_order(3, [41] * 8, max_tokens=2), 0.0)
+    core.on_message(FRONTEND, Abort(other.submit.room), 0.0)
+    core.on_message(FRONTEND, local_submit(3, [41] * 8, max_tokens=2), 0.0)
 
     step = core.next_step(0.0)
 
-    assert preempted.opened and preempted in core.scheduler.running
+    assert preempted.prompt_done and preempted in core.scheduler.running
     assert sum(len(chunk.tokens) for chunk in step.chunks) <= 2
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1, 3])
 def test_decode_computes_a_prompt_once_for_all_of_its_choices(max_tokens):
     core = worker_core(DECODE, DecodeRole)
-    order = replace(local_order(1, range(10), max_tokens=max_tokens), choices=(0, 1, 2))
-    core.on_message(FRONTEND, order, 0.0)
+    message = replace(local_submit(1, range(10), max_tokens=max_tokens), choices=(0, 1, 2))
+    core.on_message(FRONTEND, message, 0.0)
     while step := core.next_step(0.0):
         finish(core, step)
-    _, opening, *deltas = reports(core)
-    drawn = {(each.choice, each.position) for each in [*opening.firsts, *deltas]}
+    _, prompt_result, *deltas = reports(core)
+    drawn = {(each.choice, each.position) for each in [*prompt_result.firsts, *deltas]}
     assert drawn == set(itertools.product(range(3), range(max_tokens)))
     assert all(isinstance(delta, Delta) for delta in deltas)
     load = core.load()
@@ -147,18 +156,18 @@ def test_decode_computes_a_prompt_once_for_all_of_its_choices(max_tokens):
 
 def test_grants_do_not_take_the_seats_that_a_prompt_with_many_choices_waits_for():
     core = worker_core(DECODE, DecodeRole)
-    core.on_message(FRONTEND, local_order(1, (1, 2), max_tokens=50), 0.0)
+    core.on_message(FRONTEND, local_submit(1, (1, 2), max_tokens=50), 0.0)
     finish(core, core.next_step(0.0))
     every_seat = tuple(range(core.scheduler.max_seqs))
     core.on_message(
-        FRONTEND, replace(local_order(2, (3, 4), max_tokens=5), choices=every_seat), 0.0
+        FRONTEND, replace(local_submit(2, (3, 4), max_tokens=5), choices=every_seat), 0.0
     )
     assert not offer(core, 3, 5)
 
 
 def objection(core, room, prompt):
-    order = replace(local_order(room, prompt, max_tokens=5), shortcut=Shortcut(8, at_once=True))
-    core.on_message(FRONTEND, order, 0.0)
+    message = replace(local_submit(room, prompt, max_tokens=5), shortcut=Shortcut(8, at_once=True))
+    core.on_message(FRONTEND, message, 0.0)
     failures = [report for report in reports(core) if isinstance(report, Failure)]
     assert all(failure.kind == "declined" for failure in failures)
     return "".join(failure.reason for failure in failures)

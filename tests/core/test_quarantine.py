@@ -14,8 +14,8 @@ HEALTHY = Peer("prefill-2", "tcp://healthy")
 
 def submit(core, room, prefill, blocks, *, offered):
     prompt = (room,) * (blocks * BLOCK_SIZE - 1)
-    order = Submit(room, prompt, (), (0,), Sampling(max_tokens=2), prefill, DECODE)
-    core.on_message(FRONTEND, order, 0.0)
+    message = Submit(room, prompt, (), (0,), Sampling(max_tokens=2), prefill, DECODE)
+    core.on_message(FRONTEND, message, 0.0)
     core.on_mover(Linked(prefill.id), 0.0)
     if offered:
         core.on_message(prefill, Offer(room), 0.0)

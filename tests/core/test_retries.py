@@ -5,7 +5,12 @@ import itertools
 import pytest
 
 from kvrelay.decode.role import DecodeRole
-from kvrelay.frontend.dispatch.dispatcher import DRAIN_GRACE_S, UNREAD_FACTOR, Dispatcher, Policy
+from kvrelay.frontend.dispatch.dispatcher import (
+    DRAIN_GRACE_S,
+    UNREAD_FACTOR,
+    DispatchConfig,
+    Dispatcher,
+)
 from kvrelay.frontend.dispatch.prompt import Prompt
 from kvrelay.frontend.errors import ApiError
 from kvrelay.prefill.role import PrefillRole
@@ -15,9 +20,9 @@ from kvrelay.protocol.messages import (
     Failure,
     Grant,
     Offer,
-    Opening,
     Output,
     Peer,
+    PromptResult,
     Started,
     Submit,
 )
@@ -28,7 +33,7 @@ from tests.core.parts import (
     PREFILL,
     Recorder,
     finish,
-    handoff_order,
+    handoff_submit,
     status,
     worker_core,
 )
@@ -39,30 +44,32 @@ OTHERS = [Peer(f"decode-{number}", f"tcp://{number}") for number in range(7)]
 
 class Frontend:
     def __init__(self, *workers, max_pending=1000, budget=2):
-        policy = Policy(3, max_pending, 1.5, POOL_WAIT_S, 3600)
+        config = DispatchConfig(3, max_pending, 1.5, POOL_WAIT_S, 3600)
         self._budget = budget
-        self.dispatcher = Dispatcher("words", policy, itertools.count(1).__next__)
+        self.dispatcher = Dispatcher("words", config, itertools.count(1).__next__)
         self.states = dict.fromkeys(workers, "ready")
-        self.orders = {}
+        self.submits = {}
         self.now_s = 0.0
         self.wait(0.2)
 
     def submit(self, *, n=1, max_tokens=10):
-        request_id, listener = str(len(self.dispatcher.jobs)), Recorder()
+        request_id, listener = str(len(self.dispatcher.requests)), Recorder()
         prompts = [Prompt((1, 2, 3), Sampling(max_tokens), n)]
         self.dispatcher.submit(request_id, prompts, listener, self.now_s)
-        self._take_orders()
+        self._take_submits()
         return listener
 
     def open(self, room):
-        order = self.orders[room]
-        ends = "length" if order.decode is None else None
-        firsts = tuple(Delta(room, choice, 0, Token(1), ends) for choice in order.choices)
-        self.dispatcher.on_message(PREFILL, Output((Opening(room, 0, (), firsts),)), self.now_s)
+        submit = self.submits[room]
+        ends = "length" if submit.decode is None else None
+        firsts = tuple(Delta(room, choice, 0, Token(1), ends) for choice in submit.choices)
+        self.dispatcher.on_message(
+            PREFILL, Output((PromptResult(room, 0, (), firsts),)), self.now_s
+        )
 
     def report(self, worker, report):
         self.dispatcher.on_message(worker, Output((report,)), self.now_s)
-        self._take_orders()
+        self._take_submits()
 
     def wait(self, duration_s):
         """Every worker in `states` answers each heartbeat, and has all of its rooms."""
@@ -76,24 +83,24 @@ class Frontend:
                 )
                 self.dispatcher.on_message(peer, beat, self.now_s)
             self.dispatcher.tick([], self.now_s)
-            self._take_orders()
+            self._take_submits()
 
-    def _take_orders(self):
+    def _take_submits(self):
         sent = (send.message for send in self.dispatcher.take_sends())
-        self.orders |= {order.room: order for order in sent if isinstance(order, Submit)}
+        self.submits |= {submit.room: submit for submit in sent if isinstance(submit, Submit)}
 
     def retries(self):
-        return [order for order in self.orders.values() if order.retry]
+        return [submit for submit in self.submits.values() if submit.retry]
 
 
 def test_the_choices_of_a_lost_room_stay_together_so_a_fatal_request_takes_one_worker_a_try():
     frontend = Frontend(PREFILL, DECODE, *OTHERS)
     frontend.submit(n=4)
     frontend.open(1)
-    del frontend.states[frontend.orders[1].decode]
+    del frontend.states[frontend.submits[1].decode]
     frontend.wait(3)
     assert len(frontend.retries()) == 4
-    assert len({order.decode for order in frontend.retries()}) == 1
+    assert len({submit.decode for submit in frontend.retries()}) == 1
 
 
 def test_a_draining_worker_hands_on_all_of_its_rooms_at_once():
@@ -103,7 +110,7 @@ def test_a_draining_worker_hands_on_all_of_its_rooms_at_once():
         frontend.open(room)
     frontend.states |= {DECODE: "draining", OTHERS[0]: "ready"}
     frontend.wait(DRAIN_GRACE_S + 1)
-    assert [order.decode for order in frontend.retries()] == [OTHERS[0]] * 100
+    assert [submit.decode for submit in frontend.retries()] == [OTHERS[0]] * 100
 
 
 def test_the_wait_for_a_pool_starts_when_its_last_worker_has_drained():
@@ -129,7 +136,7 @@ def test_unread_answers_have_a_bound_of_their_own():
 
 
 def pairs(frontend):
-    return [(order.prefill, order.decode) for order in frontend.orders.values()]
+    return [(submit.prefill, submit.decode) for submit in frontend.submits.values()]
 
 
 def test_a_declined_shortcut_goes_through_prefill_at_once_and_is_no_retry():
@@ -137,8 +144,8 @@ def test_a_declined_shortcut_goes_through_prefill_at_once_and_is_no_retry():
     frontend.submit()
     frontend.report(DECODE, Failure(1, "declined", "not cached"))
     assert pairs(frontend) == [(None, DECODE), (PREFILL, DECODE)]
-    moves = [move.state for move in frontend.dispatcher.take_moves()]
-    assert moves == ["queued", "rerouted", "queued"]
+    events = [event.state for event in frontend.dispatcher.take_room_events()]
+    assert events == ["queued", "rerouted", "queued"]
     assert not frontend.retries() and not frontend.dispatcher.retries
 
 
@@ -173,7 +180,7 @@ def test_a_fatal_prompt_takes_no_more_workers_of_both_pools_than_it_has_attempts
     frontend, killed = Frontend(PREFILL, DECODE, *OTHERS, budget=budget), []
     client = frontend.submit(n=4)
     while not client.ends:
-        latest = frontend.orders[max(frontend.orders)]
+        latest = frontend.submits[max(frontend.submits)]
         killed.append(latest.prefill or latest.decode)
         del frontend.states[killed[-1]]
         frontend.wait(3)
@@ -184,7 +191,7 @@ def test_a_fatal_prompt_takes_no_more_workers_of_both_pools_than_it_has_attempts
 def test_prefill_computes_retries_before_new_rooms():
     core, computed = worker_core(PREFILL, PrefillRole, step_tokens=8), []
     for room in 1, 2, 3, 4:
-        core.on_message(FRONTEND, handoff_order(room, retry=room > 2), 0.0)
+        core.on_message(FRONTEND, handoff_submit(room, retry=room > 2), 0.0)
     while step := core.next_step(0.0):
         computed.append(step.chunks[0].tokens[0])
         finish(core, step)
@@ -194,7 +201,7 @@ def test_prefill_computes_retries_before_new_rooms():
 def test_decode_grants_a_retry_before_new_rooms():
     core = worker_core(DECODE, DecodeRole)
     for room in 1, 2, 3:
-        core.on_message(FRONTEND, handoff_order(room, retry=room == 3), 0.0)
+        core.on_message(FRONTEND, handoff_submit(room, retry=room == 3), 0.0)
         core.on_message(PREFILL, Offer(room), 0.0)
     core.on_mover(Linked(PREFILL.id), 0.0)
     core.next_step(0.0)

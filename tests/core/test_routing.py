@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from harness.simulated_routing import Replay, Request, Setup
-from kvrelay.frontend.dispatch.cache_map import COMMON
+from kvrelay.frontend.dispatch.cache_map import COMMON_FACTOR
 from kvrelay.frontend.dispatch.prompt import Home
 from kvrelay.frontend.dispatch.roster import Roster
 from kvrelay.frontend.dispatch.routing import (
@@ -15,15 +15,15 @@ from kvrelay.frontend.dispatch.routing import (
     MISS_WEIGHT,
     NEARBY_TOKENS,
     SHORT_PIECE_TOKENS,
-    Need,
+    Requirements,
     choose,
 )
-from kvrelay.kv.prefix import MOST_MARKS, Prefix
+from kvrelay.kv.prefix import MAX_PREFIX_HASHES, Prefix
 from kvrelay.prefill.role import PrefillRole
 from kvrelay.protocol.actions import Send
-from kvrelay.protocol.messages import Others, Peer, Ping, Submit
+from kvrelay.protocol.messages import OtherFrontends, Peer, Ping, Submit
 from kvrelay.protocol.sampling import Sampling
-from kvrelay.worker.news import News
+from kvrelay.worker.prefix_feed import PrefixFeed
 from tests.core.parts import BLOCK_SIZE, FRONTEND, PREFILL, info, status, worker_core
 
 STEM = tuple(range(40))
@@ -36,13 +36,13 @@ def roster_of(disaggregate="auto", **workers):
     return roster
 
 
-def chosen(roster, known=10, to_come=10, choices=1, **need):
-    route = choose(roster, Need(known, to_come, choices, **need))
+def chosen(roster, known_tokens=10, max_new_tokens=10, choices=1, **needs):
+    route = choose(roster, Requirements(known_tokens, max_new_tokens, choices, **needs))
     return route and tuple(worker and worker.id for worker in (route.prefill, route.decode))
 
 
-def chosen_for(roster, tokens, salt="", **need):
-    return chosen(roster, len(tokens), prefix=Prefix(tokens, salt), **need)
+def chosen_for(roster, tokens, salt="", **needs):
+    return chosen(roster, len(tokens), prefix=Prefix(tokens, salt), **needs)
 
 
 def two_of_each(**details):
@@ -58,13 +58,15 @@ def test_the_least_loaded_of_each_pool_is_chosen():
     roster.workers["prefill1"].prompt_tokens.charge(1, 100)
     roster.workers["decode2"].choices.charge(1, 1)
     assert chosen(roster) == ("prefill2", "decode1")
-    assert chosen(roster, to_come=1) == ("prefill2", None)
+    assert chosen(roster, max_new_tokens=1) == ("prefill2", None)
 
 
 def test_other_frontends_load_counts_too():
     roster = roster_of(prefill1={}, prefill2={}, decode1={}, decode2={})
     for name in ("prefill1", "decode1"):
-        roster.update(replace(roster.workers[name].status, others=Others(1, 1)), 0.0)
+        roster.update(
+            replace(roster.workers[name].status, other_frontends=OtherFrontends(1, 1)), 0.0
+        )
     assert chosen(roster) == ("prefill2", "decode2")
 
 
@@ -84,17 +86,17 @@ def test_a_pair_on_one_node_is_preferred_until_its_queue_is_long():
 
 
 @pytest.mark.parametrize(
-    ("known", "state", "expected"),
+    ("known_tokens", "state", "expected"),
     [
         (100 + SHORT_PIECE_TOKENS, "ready", (None, "decode2")),
         (101 + SHORT_PIECE_TOKENS, "ready", ("prefill2", "decode2")),
         (110, "draining", ("prefill2", "decode1")),
     ],
 )
-def test_a_short_piece_goes_straight_to_the_worker_with_its_context(known, state, expected):
+def test_a_short_piece_goes_straight_to_the_worker_with_its_context(known_tokens, state, expected):
     roster = roster_of(prefill1={}, prefill2={}, decode1={}, decode2={"state": state})
     roster.workers["decode2"].choices.charge(1, 5)
-    assert chosen(roster, known, home=Home("prefill2", "decode2", 100)) == expected
+    assert chosen(roster, known_tokens, home=Home("prefill2", "decode2", 100)) == expected
 
 
 def test_a_cached_prefix_draws_a_prompt_until_the_load_outweighs_it():
@@ -123,12 +125,12 @@ def test_a_prefix_that_is_of_no_use_draws_nothing(case):
 
 def test_a_prefix_that_has_drawn_much_work_is_left_to_spread():
     roster = two_of_each()
-    for number in range(1, COMMON + 1):
+    for number in range(1, COMMON_FACTOR + 1):
         tokens = STEM + (number,) * len(STEM)
-        assert chosen_for(roster, tokens, to_come=1) == ("prefill2", None)
+        assert chosen_for(roster, tokens, max_new_tokens=1) == ("prefill2", None)
         roster.workers["prefill2"].cache.add(Prefix(tokens, ""))
-    assert chosen_for(roster, STEM + (0,) * 10, to_come=1) == ("prefill1", None)
-    assert chosen_for(roster, tokens + (0,) * 10, to_come=1) == ("prefill2", None)
+    assert chosen_for(roster, STEM + (0,) * 10, max_new_tokens=1) == ("prefill1", None)
+    assert chosen_for(roster, tokens + (0,) * 10, max_new_tokens=1) == ("prefill2", None)
 
 
 def test_a_restarted_worker_has_nothing_cached():
@@ -136,7 +138,7 @@ def test_a_restarted_worker_has_nothing_cached():
     roster.expire(10.0)
     for name in ("prefill1", "prefill2"):
         roster.update(status(Peer(name), ping_s=10.0), 10.0)
-    assert chosen_for(roster, STEM, to_come=1) == ("prefill1", None)
+    assert chosen_for(roster, STEM, max_new_tokens=1) == ("prefill1", None)
 
 
 def test_the_map_of_a_cache_forgets_the_ends_of_the_oldest_prompts():
@@ -148,12 +150,15 @@ def test_the_map_of_a_cache_forgets_the_ends_of_the_oldest_prompts():
 
 
 def test_the_map_of_a_huge_cache_is_coarser_and_no_larger():
-    blocks = 4 * MOST_MARKS
+    blocks = 4 * MAX_PREFIX_HASHES
     cache = roster_of(prefill={"num_blocks": blocks}).workers["prefill"].cache
     for first in range(3):
         latest = Prefix((first,) * (blocks * BLOCK_SIZE // 2 + 7), "")
         cache.add(latest)
-    assert (len(cache), cache.cached_tokens(latest)) == (MOST_MARKS, blocks * BLOCK_SIZE // 2)
+    assert (len(cache), cache.cached_tokens(latest)) == (
+        MAX_PREFIX_HASHES,
+        blocks * BLOCK_SIZE // 2,
+    )
 
 
 def test_a_worker_tells_each_frontend_of_the_others_prompts_once():
@@ -164,39 +169,39 @@ def test_a_worker_tells_each_frontend_of_the_others_prompts_once():
         (send,) = (action for action in core.take_actions() if isinstance(action, Send))
         return send.message
 
-    assert heard_by(other).others == heard_by(FRONTEND).others == Others()
+    assert heard_by(other).other_frontends == heard_by(FRONTEND).other_frontends == OtherFrontends()
     core.on_message(FRONTEND, Submit(1, STEM, (), (0,), Sampling(1), PREFILL, None, "salt"), 0.0)
     worker = Roster("words", 1.5).update(heard_by(other), 0.0)
     assert worker.cache.cached_tokens(Prefix(STEM, "salt")) == worker.queued_tokens == len(STEM)
-    assert heard_by(other).others.prefixes == ()
-    assert heard_by(FRONTEND).others == Others()
+    assert heard_by(other).other_frontends.prefixes == ()
+    assert heard_by(FRONTEND).other_frontends == OtherFrontends()
 
 
 def test_a_heartbeat_carries_only_the_latest_prompts_that_a_map_could_hold():
-    news, other = News(info(PREFILL)), Peer("other")
-    news.take(other)
-    prompts = [(first,) * (MOST_MARKS // 2 * BLOCK_SIZE) for first in range(3)]
+    feed, other = PrefixFeed(info(PREFILL)), Peer("other")
+    feed.take(other)
+    prompts = [(first,) * (MAX_PREFIX_HASHES // 2 * BLOCK_SIZE) for first in range(3)]
     for prompt in prompts:
-        news.add(FRONTEND, Submit(1, prompt, (), (0,), Sampling(1), PREFILL, None))
-    assert [*map(list, news.take(other))] == [Prefix(p, "").marks(BLOCK_SIZE) for p in prompts[1:]]
+        feed.add(FRONTEND, Submit(1, prompt, (), (0,), Sampling(1), PREFILL, None))
+    assert [*map(list, feed.take(other))] == [Prefix(p, "").hashes(BLOCK_SIZE) for p in prompts[1:]]
 
 
 @pytest.mark.parametrize(
-    ("added", "need", "expected"),
+    ("added", "needs", "expected"),
     [
         (8, {}, (None, "decode2")),
         (8, {"choices": 2}, (None, "decode2")),
         (9, {}, ("prefill2", "decode2")),
         (8, {"choices": 65}, ("prefill2", "decode2")),
-        (8, {"may_cut_short": False}, ("prefill2", "decode2")),
-        (8, {"to_come": 1}, ("prefill2", None)),
+        (8, {"may_shortcut": False}, ("prefill2", "decode2")),
+        (8, {"max_new_tokens": 1}, ("prefill2", None)),
     ],
 )
-def test_a_remainder_that_fits_a_step_is_computed_on_decode(added, need, expected):
-    assert chosen_for(two_of_each(budget=8), STEM + (1,) * added, **need) == expected
+def test_a_remainder_that_fits_a_step_is_computed_on_decode(added, needs, expected):
+    assert chosen_for(two_of_each(budget=8), STEM + (1,) * added, **needs) == expected
 
 
-@pytest.mark.parametrize("to_come", [0, 1, 10])
+@pytest.mark.parametrize("max_new_tokens", [0, 1, 10])
 @pytest.mark.parametrize(
     ("disaggregate", "prefill", "alone"),
     [
@@ -208,10 +213,12 @@ def test_a_remainder_that_fits_a_step_is_computed_on_decode(added, need, expecte
         ("never", "ready", True),
     ],
 )
-def test_decode_carries_on_alone_only_with_no_prefill_pool(disaggregate, prefill, alone, to_come):
+def test_decode_carries_on_alone_only_with_no_prefill_pool(
+    disaggregate, prefill, alone, max_new_tokens
+):
     pool = {"prefill": {"state": prefill}} if prefill else {}
     roster = roster_of(disaggregate, decode={}, **pool)
-    assert chosen(roster, 1000, to_come, 3) == ((None, "decode") if alone else None)
+    assert chosen(roster, 1000, max_new_tokens, 3) == ((None, "decode") if alone else None)
 
 
 def test_a_worker_of_the_last_release_is_given_no_prompt():

@@ -1,8 +1,8 @@
 """What goes into a step, and what is planned while one is in flight."""
 
 from kvrelay.decode.role import DecodeRole
-from kvrelay.protocol.messages import Delta, Opening
-from tests.core.parts import DECODE, DRAWN, FRONTEND, finish, local_order, reports, worker_core
+from kvrelay.protocol.messages import Delta, PromptResult
+from tests.core.parts import DECODE, DRAWN, FRONTEND, finish, local_submit, reports, worker_core
 
 STOP = 9
 
@@ -10,8 +10,8 @@ STOP = 9
 def streaming(prompt=(1, 2, 3), *, max_tokens=20, **options):
     """A decode worker with one stream that has its first token."""
     core = worker_core(DECODE, DecodeRole, **options)
-    order = local_order(1, prompt, max_tokens=max_tokens, stop_token_ids=(STOP,))
-    core.on_message(FRONTEND, order, 0.0)
+    submit = local_submit(1, prompt, max_tokens=max_tokens, stop_token_ids=(STOP,))
+    core.on_message(FRONTEND, submit, 0.0)
     finish(core, core.next_step(0.0))
     core.take_actions()
     return core
@@ -28,7 +28,7 @@ def test_a_second_step_is_planned_before_the_first_is_read_and_never_a_third():
 
 def test_a_step_carries_the_answer_so_far_only_if_the_sampling_reads_it():
     core = streaming()
-    core.on_message(FRONTEND, local_order(2, (1, 2), max_tokens=9, frequency_penalty=1), 0.0)
+    core.on_message(FRONTEND, local_submit(2, (1, 2), max_tokens=9, frequency_penalty=1), 0.0)
     finish(core, core.next_step(0.0))
     plain, penalised = (chunk.draws[0] for chunk in core.next_step(0.0).chunks)
     assert (plain.position, plain.generated) == (2, ())
@@ -54,7 +54,7 @@ def test_a_token_computed_past_a_stop_reaches_neither_the_client_nor_the_cache()
 def test_a_full_pool_waits_for_the_step_in_flight_and_then_preempts_the_youngest():
     core = worker_core(DECODE, DecodeRole, num_blocks=2)
     for room in 1, 2:
-        core.on_message(FRONTEND, local_order(room, (room, 2, 3), max_tokens=5), 0.0)
+        core.on_message(FRONTEND, local_submit(room, (room, 2, 3), max_tokens=5), 0.0)
     finish(core, core.next_step(0.0))
     step = core.next_step(0.0)
     assert core.next_step(0.0) is None
@@ -65,14 +65,14 @@ def test_a_full_pool_waits_for_the_step_in_flight_and_then_preempts_the_youngest
 
 def test_a_long_prompt_takes_a_bounded_part_of_each_step_and_pauses_no_stream():
     core = streaming(prompt_tokens=8)
-    core.on_message(FRONTEND, local_order(2, range(40), max_tokens=1), 0.0)
+    core.on_message(FRONTEND, local_submit(2, range(40), max_tokens=1), 0.0)
     for _ in range(5):
         step = core.next_step(0.0)
         assert [len(chunk.tokens) for chunk in step.chunks] == [1, 8]
         finish(core, step)
     heard = reports(core)
     assert [r.position for r in heard if isinstance(r, Delta)] == [1, 2, 3, 4, 5]
-    assert [r.room for r in heard if isinstance(r, Opening)] == [2]
+    assert [r.room for r in heard if isinstance(r, PromptResult)] == [2]
 
 
 def test_a_step_is_stuck_by_its_own_time_and_not_by_its_wait():
@@ -88,9 +88,9 @@ def test_a_step_is_stuck_by_its_own_time_and_not_by_its_wait():
 
 def test_a_preempted_prompt_does_not_report_its_own_work_as_cached():
     core = streaming(max_tokens=8, num_blocks=8, prompt_tokens=2)
-    core.on_message(FRONTEND, local_order(2, range(10, 34), max_tokens=1), 0.0)
+    core.on_message(FRONTEND, local_submit(2, range(10, 34), max_tokens=1), 0.0)
     while step := core.next_step(0.0):
         finish(core, step)
-    (opening,) = (report for report in reports(core) if isinstance(report, Opening))
+    (prompt_result,) = (report for report in reports(core) if isinstance(report, PromptResult))
     assert core.scheduler.preemptions == 1 and core.scheduler.work.cached_tokens > 0
-    assert opening.cached_tokens == 0
+    assert prompt_result.cached_tokens == 0

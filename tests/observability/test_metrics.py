@@ -14,7 +14,7 @@ from harness.waiting import wait_until
 from kvrelay.operator.controller import Controller
 from kvrelay.operator.probes import probe_app
 from kvrelay.operator.settings import ScalingSettings
-from kvrelay.state.pools import RedisBoard
+from kvrelay.state.pools import RedisScalingStore
 from kvrelay.state.store import Store
 from tests.observability import scenes
 from tests.observability.files import ALERTS, PANEL_QUERIES, ROOT
@@ -56,7 +56,9 @@ def operator_families(_live):
     async def plan_and_scrape():
         store, sizes = await Store.connect(_live.redis_url), await OneOfEach().sizes()
         policy = ScalingSettings(interval_s=0.1, startup_s=0).policy(sizes, sizes)
-        controller = Controller("operator", "dry-run", policy, OneOfEach(), RedisBoard(store), None)
+        controller = Controller(
+            "operator", "dry-run", policy, OneOfEach(), RedisScalingStore(store), None
+        )
         running = asyncio.create_task(controller.run())
         async with asyncio.timeout(90):
             while not any(each.needed is not None for each in controller.decisions.values()):

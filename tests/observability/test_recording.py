@@ -11,7 +11,7 @@ import pytest
 from prometheus_client import Histogram
 
 from kvrelay.frontend.dispatch.prompt import Prompt
-from kvrelay.frontend.dispatch.request import Job, Move, Room, Subrequest
+from kvrelay.frontend.dispatch.request import Request, Room, RoomEvent, Subrequest
 from kvrelay.frontend.telemetry import timeline
 from kvrelay.runtime import tracing
 from kvrelay.runtime.errors import StartupError
@@ -48,19 +48,21 @@ def test_quantiles(durations_s, share, estimate_s):
 def test_a_retried_subrequest_stays_on_the_timeline_after_the_recent_ones_have_passed():
     rows = timeline.Timeline()
     for number in range(3 * timeline.RECENT):
-        subrequest = Subrequest(Job(f"r{number}", None, 0, 1), 0, Prompt((1, 2), None), [[7]], {0})
+        subrequest = Subrequest(
+            Request(f"r{number}", None, 0, 1), 0, Prompt((1, 2), None), [[7]], {0}
+        )
         room = subrequest.latest = Room(number, subrequest, {0}, (), 0)
         rows.begin(subrequest, number)
-        rows.note(Move(room, "queued"), number)
-        for _ in range(2 * timeline.MARKS if number == 0 else 0):
-            rows.note(Move(room, "retried", "lost"), 0.25)
+        rows.note(RoomEvent(room, "queued"), number)
+        for _ in range(2 * timeline.MAX_HISTORY if number == 0 else 0):
+            rows.note(RoomEvent(room, "retried", "lost"), 0.25)
         subrequest.outcome = "done"
-        assert rows.note(Move(room, "done"), number + 0.5)
+        assert rows.note(RoomEvent(room, "done"), number + 0.5)
 
     newest, *_, oldest = shown = rows.rows(1000)
     assert (len(shown), newest["request"]) == (timeline.RECENT + 1, f"r{3 * timeline.RECENT - 1}")
     assert (oldest["request"], oldest["duration_s"]) == ("r0", 0.5)
-    assert oldest["retries"] == [("lost", 0.25)] * timeline.MARKS
+    assert oldest["retries"] == [("lost", 0.25)] * timeline.MAX_HISTORY
 
 
 def record_of(reason):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvrelay.models.shard import Shard
-from kvrelay.protocol.actions import Connect, Gone, Landed, Linked, Watch, Write, Written
+from kvrelay.protocol.actions import Connect, ExpectWrite, Gone, Landed, Linked, Write, Written
 from kvrelay.worker.ranks.fanout import Fanout, rank_name, routes
 
 
@@ -119,7 +119,7 @@ def test_strangers_and_impossible_peers_reach_no_rank():
     assert decode.join(0, Landed("p/1", 1, 0)) is None  # They share no head.
     for agent in (b"", b"\xc1", msgspec.msgpack.encode([]), msgspec.msgpack.encode([b""] * 3)):
         assert decode.split(Connect("q", agent)) == []
-    assert [rank for rank, _ in decode.split(Watch())] == [0, 1]
+    assert [rank for rank, _ in decode.split(ExpectWrite())] == [0, 1]
 
 
 def test_a_write_to_a_peer_that_is_gone_still_ends():

@@ -11,7 +11,7 @@ from kvrelay.operator.controller import Controller
 from kvrelay.operator.driver import DriverError
 from kvrelay.operator.policy import Bounds
 from kvrelay.operator.watcher import FRESH_S, Watcher
-from kvrelay.state.pools import Order, RedisBoard
+from kvrelay.state.pools import RedisScalingStore, ResizeOrder
 from kvrelay.state.store import Store
 from tests.scaling.test_planner import POLICY, heartbeats
 
@@ -42,7 +42,7 @@ def run(redis, scenario):
     async def main():
         store = await Store.connect(redis.url)
         try:
-            await scenario(RedisBoard(store))
+            await scenario(RedisScalingStore(store))
         finally:
             await store.close()
 
@@ -61,7 +61,10 @@ def test_only_autoscale_acts_on_a_plan_and_a_dry_run_logs_it(redis, caplog, mode
     policy = replace(POLICY, bounds=POLICY.bounds | {"decode": Bounds(2, 4, 1)})
     driver = Numbers()
     with caplog.at_level(logging.INFO, "kvrelay"):
-        run(redis, lambda board: Controller("a", mode, policy, driver, board, None).tick())
+        run(
+            redis,
+            lambda scaling_store: Controller("a", mode, policy, driver, scaling_store, None).tick(),
+        )
 
     assert driver.set == {"prefill": 1, "decode": size}
     assert line in caplog.text if line else not caplog.text
@@ -76,10 +79,10 @@ def test_a_resize_that_keeps_failing_stays_a_problem_until_it_works(redis, caplo
                 raise DriverError("forbidden")
             await super().resize(changes)
 
-    async def scenario(board):
+    async def scenario(scaling_store):
         bounds = POLICY.bounds | {"decode": Bounds(2, 4, 1)}
         policy, driver = replace(POLICY, bounds=bounds, interval_s=3600), Forbidden()
-        controller = Controller("a", "autoscale", policy, driver, board, None)
+        controller = Controller("a", "autoscale", policy, driver, scaling_store, None)
         for _ in range(3):
             await controller.tick()
             assert controller.problem == "forbidden"
@@ -92,43 +95,45 @@ def test_a_resize_that_keeps_failing_stays_a_problem_until_it_works(redis, caplo
 
 
 def test_a_dry_run_refuses_orders(redis):
-    async def scenario(board):
+    async def scenario(scaling_store):
         driver = Numbers()
-        await board.submit(Order("o", {"decode": 2}))
-        await Controller("a", "dry-run", POLICY, driver, board, None).tick()
-        assert driver.set["decode"] == 1 and "dry run" in (await board.read()).refusals["o"]
+        await scaling_store.submit(ResizeOrder("o", {"decode": 2}))
+        await Controller("a", "dry-run", POLICY, driver, scaling_store, None).tick()
+        assert driver.set["decode"] == 1 and "dry run" in (await scaling_store.read()).refusals["o"]
 
     run(redis, scenario)
 
 
 def test_one_controller_acts_at_a_time_and_each_order_counts_once(redis):
-    async def scenario(board):
+    async def scenario(scaling_store):
         one, other = Numbers(), Numbers()
-        first = Controller("a", "manual", POLICY, one, board, None)
-        second = Controller("b", "manual", POLICY, other, board, None)
+        first = Controller("a", "manual", POLICY, one, scaling_store, None)
+        second = Controller("b", "manual", POLICY, other, scaling_store, None)
         await first.tick()
-        await board.submit(Order("o", {"decode": 2}))
-        await board.retire("b")
+        await scaling_store.submit(ResizeOrder("o", {"decode": 2}))
+        await scaling_store.retire("b")
         await second.tick()
         await first.tick()
         assert (one.set["decode"], other.set["decode"]) == (2, 1)
 
-        await board.retire("a")
+        await scaling_store.retire("a")
         await second.tick()
-        assert (await board.read()).controller_id == "b" and other.set["decode"] == 1
+        assert (await scaling_store.read()).controller_id == "b" and other.set["decode"] == 1
 
     run(redis, scenario)
 
 
 def test_the_controller_outlives_redis(redis):
-    async def scenario(board):
-        controller = Controller("a", "autoscale", POLICY, Numbers(), board, None)
+    async def scenario(scaling_store):
+        controller = Controller("a", "autoscale", POLICY, Numbers(), scaling_store, None)
         redis.stop()
         await controller.tick()
         assert "cannot use Redis" in controller.problem
         redis.start()
         await controller.tick()
-        assert controller.problem is None and (await board.read()).pools["decode"].desired == 1
+        assert (
+            controller.problem is None and (await scaling_store.read()).pools["decode"].desired == 1
+        )
 
     run(redis, scenario)
 

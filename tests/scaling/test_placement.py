@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvrelay.operator.driver import DriverError
+from kvrelay.operator.gpu_slices import spread
 from kvrelay.operator.local import LocalDriver
-from kvrelay.operator.placement import spread
 
 
 @pytest.mark.parametrize(
@@ -23,24 +23,24 @@ from kvrelay.operator.placement import spread
     ],
 )
 def test_workers_spread_out_and_divide_the_memory_that_they_share(sizes, gpus, expected):
-    assert [(seat.gpus.start, seat.share) for seat in spread(sizes, gpus)] == expected
+    assert [(each.gpus.start, each.share) for each in spread(sizes, gpus)] == expected
 
 
 @given(st.lists(st.sampled_from([1, 2, 4]), min_size=1, max_size=8), st.integers(4, 8))
 def test_no_gpu_is_overbooked_or_shared_without_need(sizes, count):
-    seats = spread(sizes, range(count))
+    slices = spread(sizes, range(count))
 
-    assert [len(seat.gpus) for seat in seats] == sizes
+    assert [len(each.gpus) for each in slices] == sizes
     for gpu in range(count):
-        assert sum(seat.share for seat in seats if gpu in seat.gpus) <= 1 + 1e-9
-    assert all(seat.share == 1 for seat in seats) == (sum(sizes) <= count)
+        assert sum(each.share for each in slices if gpu in each.gpus) <= 1 + 1e-9
+    assert all(each.share == 1 for each in slices) == (sum(sizes) <= count)
 
 
 class Process:
     trouble = None
 
-    def __init__(self, role, number, seat):
-        self.name, self.gpu = f"{role}-{number}", seat.gpus.start
+    def __init__(self, role, number, gpu_slice):
+        self.name, self.gpu = f"{role}-{number}", gpu_slice.gpus.start
         self.started, self.draining, self.drained = (asyncio.Event() for _ in range(3))
 
     async def keep_alive(self):

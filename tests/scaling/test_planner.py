@@ -9,12 +9,12 @@ from msgspec.structs import replace as changed
 
 from harness.simulated_pools import Costs, Request, simulate
 from kvrelay.operator.planner import STALE_S, Planner
-from kvrelay.operator.policy import Bounds, Policy
+from kvrelay.operator.policy import Bounds, ScalingPolicy
 from kvrelay.protocol.messages import Blocks, Load, Peer, Status, Work, WorkerInfo
 
 # A prompt of 1,000 tokens takes 0.1 s. A step takes 10 ms, and 1 ms more for every ten rows.
 COSTS = Costs(token_s=1e-4, pair_s=0, step_s=0.01, context_s=0, kv_tokens=10**7, max_running=10**4)
-POLICY = Policy(
+POLICY = ScalingPolicy(
     ttft_target_s=1,
     token_gap_target_s=0.02,
     bounds={"prefill": Bounds(1, 16, 1), "decode": Bounds(1, 16, 1)},

@@ -45,12 +45,12 @@ class Client:
             self._require(not self._unopened and not any(self._due.values()), "ended early")
         self.ending = error.code if error else "done"
 
-    def on_move(self, move):
-        if (move.room in self._open_rooms) == (move.state == "queued"):
-            raise Violation(f"a room of request {self.id} became {move.state} out of turn")
-        self._open_rooms.add(move.room)
-        if move.state in FINAL_STATES or move.state in ("retried", "rerouted"):
-            self._open_rooms.remove(move.room)
+    def on_room_event(self, event):
+        if (event.room in self._open_rooms) == (event.state == "queued"):
+            raise Violation(f"a room of request {self.id} became {event.state} out of turn")
+        self._open_rooms.add(event.room)
+        if event.state in FINAL_STATES or event.state in ("retried", "rerouted"):
+            self._open_rooms.remove(event.room)
 
     def on_record(self, record):
         finals = [part.state in FINAL_STATES for part in record.subrequests]

@@ -44,7 +44,9 @@ def check_pause(core, step):
     (flight,) = (flight for flight in core.scheduler._flights if flight.step is step)
     sizes = {each: len(step.chunks[index].tokens) for each, index in flight.index_of.items()}
     chunks = zip(sizes, step.chunks, strict=True)
-    streaming = any(each.opened and chunk.start >= len(each.tokens) - 1 for each, chunk in chunks)
+    streaming = any(
+        each.prompt_done and chunk.start >= len(each.tokens) - 1 for each, chunk in chunks
+    )
     prompt_tokens = sum(size for size in sizes.values() if size > 1)
     if streaming and prompt_tokens > core.scheduler.max_prompt_tokens:
         raise Violation(f"streams waited for {prompt_tokens} prompt tokens")
@@ -69,8 +71,8 @@ def worker_leftovers(core, live_ids):
     scheduler, role, pool = core.scheduler, core._role, core.scheduler.pool
     owners = [core, scheduler, role] + ([] if isinstance(role, PrefillRole) else [role._intake])
     found = _filled_tables(owners, but=("_frontends_heard_s",))
-    known = [*core._peers._links, *(frontend.id for frontend in core._frontends_heard_s)]
-    known += [frontend.id for frontend in core._news._unread]
+    known = [*core._peers._contacts, *(frontend.id for frontend in core._frontends_heard_s)]
+    known += [frontend.id for frontend in core._prefix_feed._unread]
     found += [f"a link to {peer_id}" for peer_id in known if peer_id not in live_ids]
     if pool.free != pool.total:
         found.append("held blocks")

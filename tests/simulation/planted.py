@@ -53,7 +53,7 @@ def received_blocks_are_cached_before_the_seal(patch):
         original(intake, room)
         if room.state is State.GRANTED:
             room.sequence.computed = len(room.sequence.tokens)
-            intake._parts.scheduler._publish(room.sequence)
+            intake._engine.scheduler._publish(room.sequence)
 
 
 def an_abort_frees_the_sources_of_a_write(patch):
@@ -61,7 +61,7 @@ def an_abort_frees_the_sources_of_a_write(patch):
     def _(original, role, room_id, failure=None):
         if room := role._rooms.get(room_id):
             while room.in_flight:
-                role._parts.scheduler.pool.release(room.in_flight.popitem()[1].sources)
+                role._engine.scheduler.pool.release(room.in_flight.popitem()[1].sources)
         original(role, room_id, failure)
 
 

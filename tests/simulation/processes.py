@@ -73,11 +73,11 @@ class Worker(Process):
         scenario = world.scenario
         size, blocks = scenario.block_size, scenario.num_blocks[role]
         info = WorkerInfo(self.peer, role, 0, "weights", "words", VOCAB_SIZE, 64, size, 1, blocks)
-        policy = core.Policy(
+        config = core.WorkerConfig(
             scenario.limits, scenario.max_waiting, HEARTBEAT_TIMEOUT_S, STEP_TIMEOUT_S
         )
         self.core = core.WorkerCore(
-            info, b"", policy, PrefillRole if role == "prefill" else DecodeRole
+            info, b"", config, PrefillRole if role == "prefill" else DecodeRole
         )
         self.model = Model(blocks, size)
         self.mover = Mover(world, self)
@@ -159,7 +159,7 @@ class Worker(Process):
 class Frontend(Process):
     def __init__(self, world, role, host, own_id):
         super().__init__(world, role, host, Peer(own_id))
-        policy = dispatcher.Policy(
+        config = dispatcher.DispatchConfig(
             max_attempts=world.scenario.max_attempts,
             max_pending=UNLIMITED,
             heartbeat_timeout_s=HEARTBEAT_TIMEOUT_S,
@@ -167,7 +167,7 @@ class Frontend(Process):
             request_timeout_s=UNLIMITED,
             disaggregate=world.scenario.disaggregate,
         )
-        self.core = dispatcher.Dispatcher("words", policy, lambda: world.rng.getrandbits(63))
+        self.core = dispatcher.Dispatcher("words", config, lambda: world.rng.getrandbits(63))
         self.later(0, self._tick)
 
     def submit(self, client):
@@ -186,14 +186,14 @@ class Frontend(Process):
     def flush(self):
         for send in self.core.take_sends():
             self.world.network.send(self, send.to, send.message)
-        for move in self.core.take_moves():
-            move.room.job.listener.on_move(move)
-            if move.state in ("retried", "rerouted"):
-                self.world.tally[f"rooms taken back from the path {move.room.route.path}"] += 1
-        for job in self.core.take_changed():
-            job.listener.on_record(job.record())
-            if job.outcome:
-                self.later(0, self.core.release, job.id)
+        for event in self.core.take_room_events():
+            event.room.request.listener.on_room_event(event)
+            if event.state in ("retried", "rerouted"):
+                self.world.tally[f"rooms taken back from the path {event.room.route.path}"] += 1
+        for request in self.core.take_changed():
+            request.listener.on_record(request.record())
+            if request.outcome:
+                self.later(0, self.core.release, request.id)
 
     def leftovers(self, live_ids):
         return invariants.dispatcher_leftovers(self.core, live_ids)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from kvrelay.frontend.dispatch.prompt import Prompt
+from kvrelay.kv.pool import blocks_needed
 from kvrelay.protocol.sampling import Sampling
 from kvrelay.scheduling.scheduler import Limits
-from kvrelay.scheduling.sizing import blocks_needed
 from tests.simulation.model import POISON
 
 UNLIMITED = 1_000_000

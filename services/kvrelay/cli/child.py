@@ -29,7 +29,7 @@ def _die_with_parent() -> None:
 
 
 @dataclass(frozen=True, slots=True)
-class Home:
+class ChildConfig:
     """What the children of one `up` share."""
 
     folder: Path
@@ -39,7 +39,11 @@ class Home:
 
 class Child:
     def __init__(
-        self, name: str, arguments: Sequence[str], variables: Mapping[str, str], home: Home
+        self,
+        name: str,
+        arguments: Sequence[str],
+        variables: Mapping[str, str],
+        child_config: ChildConfig,
     ) -> None:
         self.name = name
         self.variables = variables
@@ -48,8 +52,8 @@ class Child:
         self.restartable = False
         """It has served, or the cluster has without it. Until then, its exit ends the cluster."""
         self._arguments = arguments
-        self._home = home
-        self._cause_file = home.folder / f"{name}.cause"
+        self._child_config = child_config
+        self._cause_file = child_config.folder / f"{name}.cause"
         self._process: asyncio.subprocess.Process | None = None
 
     @property
@@ -91,7 +95,7 @@ class Child:
         self.send_signal(signal.SIGTERM)
         self.send_signal(signal.SIGCONT)
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._home.drain_s):
+            async with asyncio.timeout(self._child_config.drain_s):
                 await self.wait()
         self.send_signal(signal.SIGKILL)
         await self.wait()

@@ -6,7 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from kvrelay.cli.child import Child, Home
+from kvrelay.cli.child import Child, ChildConfig
 from kvrelay.runtime.http import free_port
 
 
@@ -17,19 +17,19 @@ def find_redis_server() -> str | None:
     return shutil.which("redis-server", path=path) or shutil.which("valkey-server", path=path)
 
 
-def private_redis(program: str, home: Home) -> tuple[Child, str]:
+def private_redis(program: str, child_config: ChildConfig) -> tuple[Child, str]:
     """A server on loopback that saves nothing, and its URL."""
     port, password = free_port(), secrets.token_hex(16)
-    config = home.folder / "redis.conf"
+    config = child_config.folder / "redis.conf"
     lines = [
         "bind 127.0.0.1",
         f"port {port}",
         f"requirepass {password}",
         'save ""',
         "hz 2",  # Its housekeeping, which is all that it does when idle.
-        f'dir "{home.folder}"',
+        f'dir "{child_config.folder}"',
         "logfile redis.log",
     ]
     config.write_text("\n".join(lines))
-    child = Child("redis", [program, str(config)], {}, home)
+    child = Child("redis", [program, str(config)], {}, child_config)
     return child, f"redis://:{password}@127.0.0.1:{port}/0"

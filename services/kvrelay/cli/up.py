@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kvrelay.cli.child import Child, Home
+from kvrelay.cli.child import Child, ChildConfig
 from kvrelay.cli.gpus import usable_gpus
 from kvrelay.cli.options import environment
 from kvrelay.cli.private_redis import find_redis_server, private_redis
@@ -24,9 +24,9 @@ from kvrelay.loading.checkpoint import locate
 from kvrelay.models.config import read_config
 from kvrelay.models.shard import check_divisible
 from kvrelay.operator.controller import Controller
+from kvrelay.operator.gpu_slices import GpuSlice
 from kvrelay.operator.local import LocalDriver
-from kvrelay.operator.placement import Seat
-from kvrelay.operator.policy import Policy, Sizes
+from kvrelay.operator.policy import ScalingPolicy, Sizes
 from kvrelay.operator.settings import DEFAULT_MOST
 from kvrelay.protocol.messages import ROLES, RoleName
 from kvrelay.runtime.errors import StartupError
@@ -40,7 +40,7 @@ from kvrelay.runtime.process import (
     resolve,
 )
 from kvrelay.runtime.settings import FrontendSettings, WorkerSettings
-from kvrelay.state.pools import FOLDER_VARIABLE, Board, FolderBoard, RedisBoard
+from kvrelay.state.pools import FOLDER_VARIABLE, FolderScalingStore, RedisScalingStore, ScalingStore
 from kvrelay.state.store import Store, StoreError
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class _Layout:
     """At the start."""
     ranks: Sizes
     gpus: range | None
-    policy: Policy
+    policy: ScalingPolicy
 
 
 def run_cluster(settings: LocalSettings) -> None:
@@ -114,7 +114,7 @@ class _LocalCluster:
         self._settings = settings
         self._ports = ports
         self._layout = layout
-        self._home = Home(folder, settings.drain_timeout_s + _BRIEF_GRACE_S)
+        self._child_config = ChildConfig(folder, settings.drain_timeout_s + _BRIEF_GRACE_S)
         self._ready = False
         self._signals: asyncio.Queue[int] = asyncio.Queue()
         address = resolve(settings.host)
@@ -124,7 +124,7 @@ class _LocalCluster:
         self._redis: list[Child] = []
         self._redis_url = settings.redis_url
         if not settings.redis_url and (program := find_redis_server()):
-            redis, self._redis_url = private_redis(program, self._home)
+            redis, self._redis_url = private_redis(program, self._child_config)
             self._redis.append(redis)
         elif not settings.redis_url:
             if settings.frontends > 1:
@@ -137,7 +137,7 @@ class _LocalCluster:
         guarded = settings.api_key or settings.admin_key
         self._admin_keys = [*settings.admin_key, secrets.token_hex(32)] if guarded else []
 
-        self._embedded = None if self._redis_url else FolderBoard(folder)
+        self._embedded = None if self._redis_url else FolderScalingStore(folder)
         self._workers = LocalDriver(
             layout.sizes, layout.ranks, layout.gpus, self._worker, self._list_workers
         )
@@ -146,16 +146,16 @@ class _LocalCluster:
     def _child(self, command: str, number: int, variables: dict[str, str]) -> Child:
         # -P keeps the current folder off the import path.
         arguments = [sys.executable, "-P", "-m", "kvrelay.cli", command]
-        child = Child(f"{command}-{number}", arguments, variables, self._home)
+        child = Child(f"{command}-{number}", arguments, variables, self._child_config)
         child.restartable = self._ready
         return child
 
-    def _worker(self, role: RoleName, number: int, seat: Seat | None) -> Child:
+    def _worker(self, role: RoleName, number: int, gpu_slice: GpuSlice | None) -> Child:
         settings = self._settings
         own: dict[str, Any] = {}
-        if seat:
-            own["device"] = f"cuda:{seat.gpus.start}"
-            own["gpu_memory_utilization"] = settings.gpu_memory_utilization * seat.share
+        if gpu_slice:
+            own["device"] = f"cuda:{gpu_slice.gpus.start}"
+            own["gpu_memory_utilization"] = settings.gpu_memory_utilization * gpu_slice.share
         elif settings.backend == "torch" and not settings.threads:
             # Native workers divide the cores among themselves as they go.
             workers = sum(self._layout.sizes.values())
@@ -191,7 +191,7 @@ class _LocalCluster:
             cluster_secret=self._secret,
         )
         if self._embedded:
-            variables[FOLDER_VARIABLE] = str(self._home.folder)
+            variables[FOLDER_VARIABLE] = str(self._child_config.folder)
         return self._child("frontend", number, variables)
 
     async def run(self) -> None:
@@ -203,7 +203,7 @@ class _LocalCluster:
                 received = await self._signals.get()
                 supervising.cancel()
             patient = received == signal.SIGTERM
-            grace_s = self._home.drain_s if patient else _BRIEF_GRACE_S
+            grace_s = self._child_config.drain_s if patient else _BRIEF_GRACE_S
         except* StartupError as group:
             raise _first(group) from None
         finally:
@@ -213,12 +213,14 @@ class _LocalCluster:
         async with contextlib.AsyncExitStack() as stack, asyncio.TaskGroup() as tasks:
             for child in self._redis:
                 tasks.create_task(child.keep_alive())
-            board: Board = self._embedded or RedisBoard(await self._connect(stack))
+            scaling_store: ScalingStore = self._embedded or RedisScalingStore(
+                await self._connect(stack)
+            )
             for child in self._redis:
                 child.restartable = True
             own_id, mode = f"up-{secrets.token_hex(6)}", self._settings.mode
             controller = Controller(
-                own_id, mode, self._layout.policy, self._workers, board, self._secret
+                own_id, mode, self._layout.policy, self._workers, scaling_store, self._secret
             )
             tasks.create_task(self._workers.run())
             tasks.create_task(controller.run())

@@ -5,23 +5,23 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from kvrelay.protocol.actions import Landed, Watch
+from kvrelay.kv.pool import blocks_for, blocks_to_fork
+from kvrelay.protocol.actions import ExpectWrite, Landed
 from kvrelay.protocol.handoff import OVERTAKING_SHARE, PEER_SHARE, TRANSITIONS, Event, State
 from kvrelay.protocol.messages import (
     Close,
     Failure,
     Grant,
     Offer,
-    Opening,
     Peer,
+    PromptResult,
     Seal,
     Settle,
     Submit,
 )
 from kvrelay.runtime.recent import Recent
 from kvrelay.scheduling.sequence import Sequence
-from kvrelay.scheduling.sizing import blocks_for, blocks_to_fork
-from kvrelay.worker.role import Parts
+from kvrelay.worker.role import Engine
 
 EARLY_OFFER_S = 5.0
 """How long an offer waits for its request. Prefill repeats it, so forgetting one is safe."""
@@ -36,28 +36,28 @@ class _Room:
     sequence: Sequence
     prefill: Peer
     state: State = State.EXPECTING
-    turn: int = 0
+    queue_key: int = 0
     """Its place among all offers."""
     grant: Grant | None = None
     writes: int | None = None
     landed: set[int] = field(default_factory=set)
-    opening: Opening | None = None
+    prompt_result: PromptResult | None = None
 
 
 class Intake:
-    def __init__(self, parts: Parts, deliver: Callable[[Sequence, Opening], None]) -> None:
+    def __init__(self, engine: Engine, deliver: Callable[[Sequence, PromptResult], None]) -> None:
         """`deliver` takes over each prompt whose KV is complete, with its blocks."""
-        self._parts = parts
+        self._engine = engine
         self._deliver = deliver
         self._rooms: dict[int, _Room] = {}
         self._waiting: dict[str, OrderedDict[int, _Room]] = {}
         """Offered and not granted: for each prefill worker, retries and then the oldest first."""
-        self._turns = itertools.count()
+        self._arrivals = itertools.count()
         self._granted: dict[int, _Room] = {}
         self._early_s: Recent[tuple[Peer, int], float] = Recent(_EARLY_OFFERS)
 
-    def expect(self, order: Submit, prefill: Peer) -> None:
-        room = _Room(order.room, Sequence(order, order.choices), prefill)
+    def expect(self, submit: Submit, prefill: Peer) -> None:
+        room = _Room(submit.room, Sequence(submit, submit.choices), prefill)
         self._rooms[room.id] = room
         if self._early_s.pop((prefill, room.id), None) is not None:
             self._fire(room, Event.OFFER)
@@ -69,19 +69,19 @@ class Intake:
     def on_message(self, sender: Peer, message: Offer | Seal | Settle, now_s: float) -> bool:
         room = self._rooms.get(message.room)
         if room is None:
-            known = message.room in self._parts.tombstones or message.room in self._parts.owners
+            known = message.room in self._engine.tombstones or message.room in self._engine.owners
             if isinstance(message, Offer) and not known:
                 self._early_s[sender, message.room] = now_s
             elif not isinstance(message, Settle):
-                self._parts.outbox.send(sender, Close(message.room))
+                self._engine.outbox.send(sender, Close(message.room))
         elif sender != room.prefill:
             return False
         elif isinstance(message, Offer):
             self._fire(room, Event.OFFER)
         elif isinstance(message, Settle):
             self._fire(room, Event.SETTLE, message.writes)
-        elif self._continues(room, message.opening):
-            room.opening = message.opening
+        elif self._continues(room, message.prompt_result):
+            room.prompt_result = message.prompt_result
             self._fire(room, Event.SEAL, message.writes)
         else:
             return False
@@ -95,22 +95,22 @@ class Intake:
 
     def on_peer_lost(self, peer_id: str, reason: str, *, gone: bool) -> None:
         for room in [room for room in self._rooms.values() if room.prefill.id == peer_id]:
-            self._parts.close(room.id, Failure(room.id, "lost", reason))
+            self._engine.close_room(room.id, Failure(room.id, "lost", reason))
             self._fire(room, Event.END)
             if gone:
                 self._fire(room, Event.GONE)
 
     def grant(self) -> None:
         """Serve offers in order, while the pool and the batch have room."""
-        scheduler = self._parts.scheduler
-        if not self._waiting or scheduler.owes_blocks:
+        scheduler = self._engine.scheduler
+        if not self._waiting or scheduler.queue_is_blocked:
             return
-        hanging: Counter[str] = Counter()
+        reserved: Counter[str] = Counter()
         largest: Counter[str] = Counter()
         seats, total = len(scheduler.running), scheduler.pool.total
         for held in self._granted.values():
             peer_id, count = held.prefill.id, len(held.sequence.blocks)
-            hanging[peer_id] += count
+            reserved[peer_id] += count
             largest[peer_id] = max(largest[peer_id], count)
             seats += len(held.sequence.choices) if held.state in _OPEN else 0
         passed_over: set[str] = set()
@@ -119,9 +119,9 @@ class Intake:
             length, choices = len(sequence.tokens), len(sequence.choices)
             count = blocks_to_fork(length, choices, scheduler.block_size)
             share = max(PEER_SHARE * total, largest[peer_id] + OVERTAKING_SHARE * total)
-            over_share = hanging[peer_id] + count > share
+            over_share = reserved[peer_id] + count > share
             # Only the end of a connection that was once up is evidence that its peer is gone.
-            if (hanging[peer_id] and over_share) or not self._parts.peers.is_linked(peer_id):
+            if (reserved[peer_id] and over_share) or not self._engine.peers.is_linked(peer_id):
                 passed_over.add(peer_id)
                 continue
             if seats and seats + choices > scheduler.max_seqs:
@@ -130,7 +130,7 @@ class Intake:
                 return
             skip, end = sequence.published, blocks_for(length, scheduler.block_size)
             room.grant = Grant(room.id, skip, tuple(sequence.blocks[skip:end]))
-            hanging[peer_id] += count
+            reserved[peer_id] += count
             largest[peer_id] = max(largest[peer_id], count)
             seats += choices
             self._fire(room, Event.RESERVED)
@@ -158,7 +158,7 @@ class Intake:
     def _next_offer(self, passed_over: set[str]) -> _Room | None:
         queues = (queue for peer_id, queue in self._waiting.items() if peer_id not in passed_over)
         heads = (next(iter(queue.values())) for queue in queues)
-        return min(heads, key=lambda room: room.turn, default=None)
+        return min(heads, key=lambda room: room.queue_key, default=None)
 
     def _fire(self, room: _Room, event: Event, writes: int | None = None) -> None:
         following = TRANSITIONS.get((room.state, event))
@@ -177,28 +177,28 @@ class Intake:
         elif following is State.GRANTED:
             self._granted[room.id] = room
         elif following is State.LANDING:
-            self._parts.outbox.do(Watch())
+            self._engine.outbox.do(ExpectWrite())
             self._check_landed(room)
         elif following in _CLOSED:
-            self._parts.close(room.id)
+            self._engine.close_room(room.id)
             self._check_landed(room)
         else:
             self._finish(room)
 
     def _enqueue(self, room: _Room) -> None:
         retry, queue = (
-            room.sequence.order.retry,
+            room.sequence.submit.retry,
             self._waiting.setdefault(room.prefill.id, OrderedDict()),
         )
-        room.turn = next(self._turns) * (-1 if retry else 1)
+        room.queue_key = next(self._arrivals) * (-1 if retry else 1)
         queue[room.id] = room
         queue.move_to_end(room.id, last=not retry)
 
     def _announce(self, room: _Room) -> None:
         if room.state is State.GRANTED and room.grant:
-            self._parts.outbox.send(room.prefill, room.grant)
+            self._engine.outbox.send(room.prefill, room.grant)
         elif room.state in (State.QUARANTINED, State.DELIVERED, State.RELEASED):
-            self._parts.outbox.send(room.prefill, Close(room.id))
+            self._engine.outbox.send(room.prefill, Close(room.id))
 
     def _check_landed(self, room: _Room) -> None:
         if room.writes is not None and len(room.landed) >= room.writes:
@@ -208,16 +208,16 @@ class Intake:
         del self._rooms[room.id]
         self._granted.pop(room.id, None)
         if room.state is State.DELIVERED:
-            assert room.grant and room.opening
-            self._parts.traffic.blocks_received += len(room.grant.blocks)
-            self._deliver(room.sequence, room.opening)
+            assert room.grant and room.prompt_result
+            self._engine.traffic.blocks_received += len(room.grant.blocks)
+            self._deliver(room.sequence, room.prompt_result)
         else:
-            self._parts.scheduler.remove(room.sequence)
-            self._parts.close(room.id)
+            self._engine.scheduler.remove(room.sequence)
+            self._engine.close_room(room.id)
 
-    def _continues(self, room: _Room, opening: Opening) -> bool:
+    def _continues(self, room: _Room, prompt_result: PromptResult) -> bool:
         """Whether a seal has one usable token for each of the room's choices."""
-        choices = tuple(first.choice for first in opening.firsts)
+        choices = tuple(first.choice for first in prompt_result.firsts)
         return choices == room.sequence.choices and all(
-            first.token.id < self._parts.info.vocab_size for first in opening.firsts
+            first.token.id < self._engine.info.vocab_size for first in prompt_result.firsts
         )

@@ -10,14 +10,14 @@ from kvrelay.protocol.messages import (
     Failure,
     Grant,
     Handoff,
-    Opening,
     Peer,
+    PromptResult,
     Shortcut,
     Submit,
 )
 from kvrelay.scheduling.sequence import Sequence
 from kvrelay.scheduling.step import ChunkResult
-from kvrelay.worker.role import Parts
+from kvrelay.worker.role import Engine
 
 
 @dataclass(slots=True)
@@ -30,37 +30,37 @@ class _Choices:
 
 
 class DecodeRole:
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
-        self._intake = Intake(parts, self._start)
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._intake = Intake(engine, self._start)
         self._rooms: dict[int, _Choices] = {}
 
-    def submit(self, order: Submit, now_s: float) -> None:
-        room = order.room
-        if order.prefill:
-            self._rooms[room] = _Choices(set(order.choices))
-            self._intake.expect(order, order.prefill)
+    def on_submit(self, submit: Submit, now_s: float) -> None:
+        room = submit.room
+        if submit.prefill:
+            self._rooms[room] = _Choices(set(submit.choices))
+            self._intake.expect(submit, submit.prefill)
             return
-        goes_on = order.sampling.max_tokens - len(order.generated) > 1
-        prompt = Sequence(order, order.choices, forks=goes_on and len(order.choices) > 1)
-        if order.shortcut and (objection := self._objection(prompt, order.shortcut)):
-            self._parts.close(room, Failure(room, "declined", objection))
+        goes_on = submit.sampling.max_tokens - len(submit.generated) > 1
+        prompt = Sequence(submit, submit.choices, forks=goes_on and len(submit.choices) > 1)
+        if submit.shortcut and (objection := self._reason_to_decline(prompt, submit.shortcut)):
+            self._engine.close_room(room, Failure(room, "declined", objection))
         else:
-            self._rooms[room] = _Choices(set(order.choices), prompt=prompt)
-            self._parts.scheduler.add(prompt)
+            self._rooms[room] = _Choices(set(submit.choices), prompt=prompt)
+            self._engine.scheduler.add(prompt)
 
     def end(self, room: int, failure: Failure | None = None) -> None:
-        self._parts.close(room, failure)
+        self._engine.close_room(room, failure)
         self._intake.end(room)
         choices = self._rooms.pop(room)
         for sequence in [choices.prompt] if choices.prompt else choices.sequences.values():
-            self._parts.scheduler.remove(sequence)
+            self._engine.scheduler.remove(sequence)
 
     def cancel_choice(self, room: int, choice: int) -> None:
         choices = self._rooms[room]
         choices.wanted.discard(choice)
         if sequence := choices.sequences.pop(choice, None):
-            self._parts.scheduler.remove(sequence)
+            self._engine.scheduler.remove(sequence)
         if not choices.wanted:
             self.end(room)
 
@@ -87,19 +87,19 @@ class DecodeRole:
         if sequence.remaining:
             return
         if len(sequence.choices) > 1:
-            self._start(sequence, sequence.open(result.drawn))
+            self._start(sequence, sequence.finish_prompt(result.drawn))
             return
-        room, (choice,) = sequence.order.room, sequence.choices
-        frontend = self._parts.owners[room]
-        if sequence.opened:
+        room, (choice,) = sequence.submit.room, sequence.choices
+        frontend = self._engine.owners[room]
+        if sequence.prompt_done:
             delta = sequence.delta(choice, result.drawn[0])
-            self._parts.outbox.report(frontend, delta)
+            self._engine.outbox.report(frontend, delta)
             goes_on = delta.finish is None
         else:
             self._rooms[room] = _Choices({choice}, {choice: sequence})
-            opening = sequence.open(result.drawn)
-            self._parts.outbox.report(frontend, opening)
-            goes_on = any(first.finish is None for first in opening.firsts)
+            prompt_result = sequence.finish_prompt(result.drawn)
+            self._engine.outbox.report(frontend, prompt_result)
+            goes_on = any(first.finish is None for first in prompt_result.firsts)
         if goes_on:
             sequence.append(result.drawn[0].id)
         else:
@@ -107,7 +107,7 @@ class DecodeRole:
 
     def advance(self) -> None:
         self._intake.grant()
-        self._parts.scheduler.streams_due = self._intake.transferring() > 0
+        self._engine.scheduler.streams_joining = self._intake.transferring() > 0
 
     def repeat(self, now_s: float) -> None:
         self._intake.repeat(now_s)
@@ -124,9 +124,9 @@ class DecodeRole:
     def quarantined(self) -> Iterator[int]:
         return self._intake.quarantined()
 
-    def _objection(self, prompt: Sequence, terms: Shortcut) -> str | None:
+    def _reason_to_decline(self, prompt: Sequence, terms: Shortcut) -> str | None:
         """Why prefill should compute a prompt after all. A frontend can only guess at this."""
-        scheduler = self._parts.scheduler
+        scheduler = self._engine.scheduler
         uncached = len(prompt.tokens) - scheduler.cached_tokens(prompt)
         if uncached > terms.most_uncached:
             return f"{uncached} tokens of the prompt are not cached"
@@ -137,20 +137,20 @@ class DecodeRole:
         seats = len(scheduler.running) + len(scheduler.waiting) + self._intake.transferring()
         crowded = seats + len(prompt.choices) > scheduler.max_seqs
         # Else a run of short prompts could take every block and seat that an offer waits for.
-        if crowded or scheduler.owes_blocks or self._intake.has_offers():
+        if crowded or scheduler.queue_is_blocked or self._intake.has_offers():
             return "other rooms wait for a place"
         return None
 
-    def _start(self, prompt: Sequence, opening: Opening) -> None:
-        room = prompt.order.room
+    def _start(self, prompt: Sequence, prompt_result: PromptResult) -> None:
+        room = prompt.submit.room
         choices = self._rooms[room]
-        self._parts.outbox.report(self._parts.owners[room], opening)
+        self._engine.outbox.report(self._engine.owners[room], prompt_result)
         first_tokens = {
             first.choice: first.token.id
-            for first in opening.firsts
+            for first in prompt_result.firsts
             if first.finish is None and first.choice in choices.wanted
         }
-        children = self._parts.scheduler.fork(prompt, first_tokens)
+        children = self._engine.scheduler.fork(prompt, first_tokens)
         choices.sequences = dict(zip(first_tokens, children, strict=True))
         choices.wanted, choices.prompt = set(first_tokens), None
         if not children:
@@ -158,5 +158,5 @@ class DecodeRole:
 
     def _forget_if_closed(self, room: int) -> None:
         """The intake closes a room whose prompt will not come."""
-        if room not in self._parts.owners:
+        if room not in self._engine.owners:
             self._rooms.pop(room, None)

@@ -16,7 +16,7 @@ from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.http import HttpServer, listen
 from kvrelay.runtime.process import begin, stop_signal
 from kvrelay.runtime.settings import FrontendSettings
-from kvrelay.state.pools import FolderBoard
+from kvrelay.state.pools import FolderScalingStore
 from kvrelay.state.store import Store
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 def serve(settings: FrontendSettings) -> None:
     own_id = begin("frontend", settings)
-    if not (settings.redis_url or settings.worker_address or FolderBoard.inherited()):
+    if not (settings.redis_url or settings.worker_address or FolderScalingStore.inherited()):
         raise StartupError("a frontend finds its workers through --redis-url or --worker-address")
     try:
         uvloop.run(_serve(own_id, settings, listen(settings.host, settings.port)))
@@ -37,7 +37,7 @@ async def _serve(own_id: str, settings: FrontendSettings, listener: socket.socke
     model = ServedModel.load(settings)
     cluster = Cluster(own_id, settings, model.tokenizer_digest, store)
     app = create_app(settings, model, cluster, store)
-    server = HttpServer(count_responses(app, cluster.tallies), listener)
+    server = HttpServer(count_responses(app, cluster.stats), listener)
     stop = stop_signal()
     gc.freeze()
     # Each open stream holds a few young objects. Below this, many streams mean many collections.

@@ -9,10 +9,10 @@ from collections import Counter
 
 from kvrelay.operator.driver import Driver, DriverError
 from kvrelay.operator.planner import Decision, Planner
-from kvrelay.operator.policy import Policy, Sizes
+from kvrelay.operator.policy import ScalingPolicy, Sizes
 from kvrelay.operator.watcher import Watcher
 from kvrelay.protocol.messages import RoleName
-from kvrelay.state.pools import Board, Mode, Order, PoolReport, Report
+from kvrelay.state.pools import ControllerReport, Mode, PoolReport, ResizeOrder, ScalingStore
 from kvrelay.state.store import StoreError
 
 log = logging.getLogger(__name__)
@@ -26,16 +26,16 @@ class Controller:
         self,
         own_id: str,
         mode: Mode,
-        policy: Policy,
+        policy: ScalingPolicy,
         driver: Driver,
-        board: Board,
+        scaling_store: ScalingStore,
         secret: str | None,
     ) -> None:
         self.id = own_id
         self._mode = mode
         self._policy = policy
         self._driver = driver
-        self._board = board
+        self._scaling_store = scaling_store
         self._watcher = None if mode == "manual" else Watcher(own_id, secret)
         self._planner = Planner(policy)
         self._planned_s = -math.inf
@@ -61,7 +61,7 @@ class Controller:
                     await asyncio.sleep(min(TICK_S, self._policy.interval_s))
         finally:
             with contextlib.suppress(StoreError):
-                await self._board.retire(self.id)
+                await self._scaling_store.retire(self.id)
 
     async def tick(self) -> None:
         try:
@@ -84,15 +84,15 @@ class Controller:
             # Orders still get an answer, which names this cause.
             self.sizes, failure = {}, error
         if await self._publish():
-            for order in await self._board.take_orders():
-                self._refusals[order.id] = str(failure) if failure else await self._obey(order)
+            for order in await self._scaling_store.take_orders():
+                self._refusals[order.id] = str(failure) if failure else await self._carry_out(order)
                 self._refusals = dict(list(self._refusals.items())[-_KEPT_ORDERS:])
                 await self._publish()
             if self._watcher and not failure:
-                addresses, now_s = await self._board.worker_addresses(), time.monotonic()
+                addresses, now_s = await self._scaling_store.worker_addresses(), time.monotonic()
                 self._planner.observe(now_s, *self._watcher.poll(addresses, now_s))
                 if now_s - self._planned_s >= self._policy.interval_s:
-                    await self._follow(self._planner.plan(now_s, self.sizes))
+                    await self._apply(self._planner.plan(now_s, self.sizes))
                     # After a failed resize the next tick tries again, so the problem stays in view.
                     self._planned_s = now_s
         if failure:
@@ -104,14 +104,16 @@ class Controller:
             planned = self.decisions[role].reason if self.decisions else None
             reason = self.problem or self._driver.trouble(role) or planned
             pools[role] = PoolReport(self.sizes.get(role), bounds.least, bounds.most, reason)
-        report = Report(self.id, self._driver.name, self._mode, pools, dict(self._refusals))
-        leading = await self._board.publish(report)
+        report = ControllerReport(
+            self.id, self._driver.name, self._mode, pools, dict(self._refusals)
+        )
+        leading = await self._scaling_store.publish(report)
         if leading == self._standing_by:
             self._standing_by, self.decisions = not leading, {}
             log.info("took over the pools" if leading else "another controller has these pools")
         return leading
 
-    async def _obey(self, order: Order) -> str | None:
+    async def _carry_out(self, order: ResizeOrder) -> str | None:
         """Carry an order out, or say why not."""
         refusal = self._policy.objection(self.sizes, order.sizes)
         if self._mode == "dry-run":
@@ -125,7 +127,7 @@ class Controller:
             log.info("refused to resize: %s", refusal)
         return refusal
 
-    async def _follow(self, decisions: dict[RoleName, Decision]) -> None:
+    async def _apply(self, decisions: dict[RoleName, Decision]) -> None:
         self.decisions = decisions
         for role, decision in decisions.items():
             size = self.sizes[role]

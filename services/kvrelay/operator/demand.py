@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvrelay.operator.meter import Reading, Usage
-from kvrelay.operator.policy import Policy
+from kvrelay.operator.policy import ScalingPolicy
 
 LATE_SHARE = 0.03
 """The share of prompts that may queue for too long."""
@@ -23,9 +23,9 @@ HYSTERESIS = 1.1
 """A worker is spare only if the others could take this much more load."""
 _NOISE = 1.1
 """A rise by less than this factor is not taken for a trend."""
-_MOST_GROWTH = 1.5
+_MAX_GROWTH = 1.5
 """A trend is followed no further than this. A jump from idle says little about what comes next."""
-_MOST_UNMET = 4.0
+_MAX_UNMET = 4.0
 _FEW_ROOMS = 10
 """Added to the arrivals, so that a handful of new requests does not look like an overload."""
 
@@ -39,7 +39,7 @@ class Demand:
     reason: str
 
 
-def prefill_demand(pool: Reading, policy: Policy) -> Demand:
+def prefill_demand(pool: Reading, policy: ScalingPolicy) -> Demand:
     """Enough workers that few prompts queue for longer than the TTFT target leaves them."""
     recent = pool.recent
     if not recent.busy_s or not recent.computed_tokens:
@@ -72,7 +72,7 @@ def prefill_demand(pool: Reading, policy: Policy) -> Demand:
     return Demand(workers(1), workers(HYSTERESIS), reason)
 
 
-def decode_demand(pool: Reading, policy: Policy) -> Demand:
+def decode_demand(pool: Reading, policy: ScalingPolicy) -> Demand:
     """Enough workers to keep steps under the token-gap target, with room in KV and in the batch.
 
     A step takes a fixed time plus a time for its rows. If rows take `load` seconds of each second,
@@ -116,21 +116,21 @@ def decode_demand(pool: Reading, policy: Policy) -> Demand:
 def _unmet(usage: Usage) -> float:
     """Arrivals over departures. An overloaded pool shows only the work that it gets through."""
     arrived = usage.rooms + _FEW_ROOMS
-    return arrived / max(arrived / _MOST_UNMET, arrived - usage.sequence_growth)
+    return arrived / max(arrived / _MAX_UNMET, arrived - usage.sequence_growth)
 
 
 def _unmeasured(busy_workers: int) -> Demand:
     return Demand(0, busy_workers, "no step has ended lately" if busy_workers else "it is idle")
 
 
-def _trend(pool: Reading, load: Callable[[Usage], float], policy: Policy) -> float:
+def _trend(pool: Reading, load: Callable[[Usage], float], policy: ScalingPolicy) -> float:
     """The factor by which a rising load will have grown when a worker ordered now is ready."""
     recent, earlier = pool.recent, pool.earlier
     if earlier.span_s < recent.span_s or not load(recent):
         return 1.0
     rise_per_s = (load(recent) - _NOISE * load(earlier)) / ((recent.span_s + earlier.span_s) / 2)
     ahead_s = recent.span_s / 2 + policy.startup_s
-    return min(_MOST_GROWTH, 1 + max(0.0, rise_per_s) * ahead_s / load(recent))
+    return min(_MAX_GROWTH, 1 + max(0.0, rise_per_s) * ahead_s / load(recent))
 
 
 def _servers(load: float, patience: float) -> int:

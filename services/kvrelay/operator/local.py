@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 from kvrelay.operator.driver import DriverError
-from kvrelay.operator.placement import Seat, free_seat, spread
+from kvrelay.operator.gpu_slices import GpuSlice, free_slice, spread
 from kvrelay.operator.policy import Sizes
 from kvrelay.protocol.messages import RoleName
 
@@ -27,8 +27,8 @@ P = TypeVar("P", bound=Process)
 class _Member(Generic[P]):
     role: RoleName
     process: P
-    seat: Seat | None
-    dismissed: asyncio.Event = field(default_factory=asyncio.Event)
+    gpu_slice: GpuSlice | None
+    removed: asyncio.Event = field(default_factory=asyncio.Event)
     gone: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -40,7 +40,7 @@ class LocalDriver(Generic[P]):
         sizes: Sizes,
         ranks: Sizes,
         gpus: range | None,
-        prepare: Callable[[RoleName, int, Seat | None], P],
+        prepare: Callable[[RoleName, int, GpuSlice | None], P],
         on_change: Callable[[list[P]], None],
     ) -> None:
         """`ranks` are each pool's tensor-parallel size. `on_change` hears of every process."""
@@ -50,11 +50,11 @@ class LocalDriver(Generic[P]):
         self._on_change = on_change
         self._numbers = {role: itertools.count() for role in sizes}
         self._members: list[_Member[P]] = []
-        self._newcomers: asyncio.Queue[_Member[P]] = asyncio.Queue()
+        self._added: asyncio.Queue[_Member[P]] = asyncio.Queue()
         roles = [role for role, size in sizes.items() for _ in range(size)]
-        seats = spread([ranks[role] for role in roles], gpus) if gpus else [None] * len(roles)
-        for role, seat in zip(roles, seats, strict=True):
-            self._add(role, seat)
+        slices = spread([ranks[role] for role in roles], gpus) if gpus else [None] * len(roles)
+        for role, gpu_slice in zip(roles, slices, strict=True):
+            self._add(role, gpu_slice)
 
     @property
     def processes(self) -> list[P]:
@@ -65,7 +65,7 @@ class LocalDriver(Generic[P]):
         """Keep the workers alive until cancelled, which leaves them running."""
         async with asyncio.TaskGroup() as tasks:
             while True:
-                tasks.create_task(self._employ(await self._newcomers.get()))
+                tasks.create_task(self._supervise(await self._added.get()))
 
     async def sizes(self) -> Sizes:
         return {role: len(self._pool(role)) for role in self._ranks}
@@ -81,37 +81,37 @@ class LocalDriver(Generic[P]):
         coming = [
             role for role, size in changes.items() for _ in range(len(self._pool(role)), size)
         ]
-        staying = [m for m in self._members if m not in leaving and not m.dismissed.is_set()]
-        taken = [member.seat for member in staying if member.seat]
-        seats: list[tuple[RoleName, Seat | None]] = []
+        staying = [m for m in self._members if m not in leaving and not m.removed.is_set()]
+        taken = [member.gpu_slice for member in staying if member.gpu_slice]
+        slices: list[tuple[RoleName, GpuSlice | None]] = []
         for role in sorted(coming, key=lambda role: -self._ranks[role]):
-            seat = None
+            gpu_slice = None
             if self._gpus:
-                if (seat := free_seat(self._ranks[role], self._gpus, taken)) is None:
+                if (gpu_slice := free_slice(self._ranks[role], self._gpus, taken)) is None:
                     raise DriverError(f"no GPU has memory left for another {role} worker")
-                taken.append(seat)
-            seats.append((role, seat))
+                taken.append(gpu_slice)
+            slices.append((role, gpu_slice))
         for member in leaving:
-            member.dismissed.set()
-        for role, seat in seats:
-            self._add(role, seat)
+            member.removed.set()
+        for role, gpu_slice in slices:
+            self._add(role, gpu_slice)
 
     def trouble(self, role: RoleName) -> str | None:
         return next(filter(None, (member.process.trouble for member in self._pool(role))), None)
 
     def _pool(self, role: RoleName) -> list[_Member[P]]:
-        return [m for m in self._members if m.role == role and not m.dismissed.is_set()]
+        return [m for m in self._members if m.role == role and not m.removed.is_set()]
 
-    def _add(self, role: RoleName, seat: Seat | None) -> None:
-        member = _Member(role, self._prepare(role, next(self._numbers[role]), seat), seat)
+    def _add(self, role: RoleName, gpu_slice: GpuSlice | None) -> None:
+        member = _Member(role, self._prepare(role, next(self._numbers[role]), gpu_slice), gpu_slice)
         self._members.append(member)
-        self._newcomers.put_nowait(member)
+        self._added.put_nowait(member)
         self._on_change(self.processes)
 
-    async def _employ(self, member: _Member[P]) -> None:
+    async def _supervise(self, member: _Member[P]) -> None:
         async with asyncio.TaskGroup() as tasks:
             alive = tasks.create_task(self._start(member))
-            await member.dismissed.wait()
+            await member.removed.wait()
             alive.cancel()
         await member.process.drain()
         self._members.remove(member)
@@ -121,7 +121,11 @@ class LocalDriver(Generic[P]):
     async def _start(self, member: _Member[P]) -> None:
         """A draining worker holds its GPUs' memory until it has exited."""
         for other in list(self._members):
-            shared = member.seat and other.seat and set(member.seat.gpus) & set(other.seat.gpus)
-            if shared and other.dismissed.is_set():
+            shared = (
+                member.gpu_slice
+                and other.gpu_slice
+                and set(member.gpu_slice.gpus) & set(other.gpu_slice.gpus)
+            )
+            if shared and other.removed.is_set():
                 await other.gone.wait()
         await member.process.keep_alive()

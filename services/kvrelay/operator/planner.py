@@ -1,7 +1,7 @@
 """Decides the pools' sizes. Pure: heartbeats and the time go in, sizes and reasons come out.
 
 A pool grows as soon as its load calls for it, and shrinks only to the most that it has had a use
-for during `Policy.patience_s`.
+for during `ScalingPolicy.patience_s`.
 """
 
 import math
@@ -11,13 +11,13 @@ from dataclasses import dataclass
 
 from kvrelay.operator.demand import Demand, decode_demand, prefill_demand
 from kvrelay.operator.meter import Meter
-from kvrelay.operator.policy import Policy, Sizes
+from kvrelay.operator.policy import ScalingPolicy, Sizes
 from kvrelay.protocol.messages import RoleName, Status, takes_work
 
 STALE_S = 15.0
 """After this long without a full set of heartbeats, what was measured before is dropped."""
 _TREND_WINDOWS = 5
-_REGRET = 5
+_SHRINK_BACKOFF = 5
 """A pool that had to grow again soon after it shrank waits this many times longer to shrink."""
 
 
@@ -30,10 +30,10 @@ class Decision:
 
 
 class Planner:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: ScalingPolicy) -> None:
         self._policy = policy
         self._heard_s = -math.inf
-        self._doubt: str | None = None
+        self._data_problem: str | None = None
         self._sizes: Sizes = {}
         self._resized_s = dict.fromkeys(policy.bounds, -math.inf)
         self._shrunk_s = dict(self._resized_s)
@@ -46,16 +46,16 @@ class Planner:
         serving = {status.info.role for status in statuses if takes_work(status.state)}
         empty = [role for role in pools if role not in serving]
         if silent:
-            self._doubt = f"{silent} of the registered workers did not answer"
+            self._data_problem = f"{silent} of the registered workers did not answer"
         elif empty:
-            self._doubt = f"no {empty[0]} worker is ready"
+            self._data_problem = f"no {empty[0]} worker is ready"
         else:
             if now_s - self._heard_s > STALE_S:
                 self._forget(now_s)
                 self._heard_s = now_s
             for role, pool in pools.items():
                 self._meters[role].add(pool, now_s - self._heard_s)
-            self._heard_s, self._doubt = now_s, None
+            self._heard_s, self._data_problem = now_s, None
 
     def plan(self, now_s: float, sizes: Sizes) -> dict[RoleName, Decision]:
         """`sizes` are what the pools are set to, with the workers that are still starting."""
@@ -67,11 +67,11 @@ class Planner:
                 if size < self._sizes[role]:
                     self._shrunk_s[role] = now_s
                 elif now_s - self._shrunk_s[role] < policy.patience_s:
-                    self._kept_until_s[role] = now_s + _REGRET * policy.patience_s
+                    self._kept_until_s[role] = now_s + _SHRINK_BACKOFF * policy.patience_s
         self._sizes = dict(sizes)
 
-        if doubt := self._staleness(now_s):
-            wishes = {role: Decision(sizes[role], None, f"holding: {doubt}") for role in sizes}
+        if problem := self._staleness(now_s):
+            ideals = {role: Decision(sizes[role], None, f"holding: {problem}") for role in sizes}
         else:
             prefill = self._meters["prefill"].read(policy.window_s)
             decode = self._meters["decode"].read(policy.window_s)
@@ -79,8 +79,8 @@ class Planner:
                 "prefill": prefill_demand(prefill, policy),
                 "decode": decode_demand(decode, policy),
             }
-            wishes = {role: self._wish(role, demands[role], now_s) for role in sizes}
-        return self._afford({role: self._bound(role, wishes[role]) for role in sizes}, now_s)
+            ideals = {role: self._ideal(role, demands[role], now_s) for role in sizes}
+        return self._fit_budget({role: self._bound(role, ideals[role]) for role in sizes}, now_s)
 
     def _forget(self, now_s: float) -> None:
         roles, memory_s = self._policy.bounds, _TREND_WINDOWS * self._policy.window_s
@@ -89,15 +89,15 @@ class Planner:
         self._measuring_since_s = now_s
 
     def _staleness(self, now_s: float) -> str | None:
-        if self._doubt:
-            return self._doubt
+        if self._data_problem:
+            return self._data_problem
         if now_s - self._heard_s > STALE_S:
             return "no worker has been heard lately"
         if self._heard_s - self._measuring_since_s < self._policy.window_s / 4:
             return "the load has not been measured for long enough"
         return None
 
-    def _wish(self, role: RoleName, demand: Demand, now_s: float) -> Decision:
+    def _ideal(self, role: RoleName, demand: Demand, now_s: float) -> Decision:
         size, history, patience_s = self._sizes[role], self._useful[role], self._policy.patience_s
         history.append((now_s, demand.useful))
         while history[0][0] < now_s - patience_s:
@@ -120,21 +120,23 @@ class Planner:
         since_s = max(self._resized_s[role], self._measuring_since_s)
         return now_s - since_s >= self._policy.patience_s
 
-    def _bound(self, role: RoleName, wish: Decision) -> Decision:
+    def _bound(self, role: RoleName, ideal: Decision) -> Decision:
         """Limits hold even with no data. A pool that was set to zero would never give any."""
         bounds = self._policy.bounds[role]
-        if wish.size < bounds.least:
-            return _limited(wish, bounds.least, f"--min-{role} is {bounds.least}")
-        if wish.size > bounds.most:
-            return _limited(wish, bounds.most, f"--max-{role} is {bounds.most}")
-        return wish
+        if ideal.size < bounds.least:
+            return _limited(ideal, bounds.least, f"--min-{role} is {bounds.least}")
+        if ideal.size > bounds.most:
+            return _limited(ideal, bounds.most, f"--max-{role} is {bounds.most}")
+        return ideal
 
-    def _afford(self, wishes: dict[RoleName, Decision], now_s: float) -> dict[RoleName, Decision]:
+    def _fit_budget(
+        self, ideals: dict[RoleName, Decision], now_s: float
+    ) -> dict[RoleName, Decision]:
         """Share the GPU budget out, one worker at a time, to the pool that is furthest short."""
         policy = self._policy
-        wanted = {role: wish.size for role, wish in wishes.items()}
+        wanted = {role: ideal.size for role, ideal in ideals.items()}
         if policy.affords(wanted):
-            return wishes
+            return ideals
         least = {role: bounds.least for role, bounds in policy.bounds.items()}
         # GPUs move between the pools only when both have had time to show the last move's effect.
         movable = all(self._settled(role, now_s) for role in wanted)
@@ -155,10 +157,10 @@ class Planner:
             sizes[role] += 1
         limit = f"--gpu-budget is {policy.gpu_budget}"
         return {
-            role: wish if sizes[role] == wish.size else _limited(wish, sizes[role], limit)
-            for role, wish in wishes.items()
+            role: ideal if sizes[role] == ideal.size else _limited(ideal, sizes[role], limit)
+            for role, ideal in ideals.items()
         }
 
 
-def _limited(wish: Decision, size: int, limit: str) -> Decision:
-    return Decision(size, wish.needed, f"{wish.reason}; {limit}")
+def _limited(ideal: Decision, size: int, limit: str) -> Decision:
+    return Decision(size, ideal.needed, f"{ideal.reason}; {limit}")

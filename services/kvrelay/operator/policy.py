@@ -16,7 +16,7 @@ class Bounds:
 
 
 @dataclass(frozen=True, slots=True)
-class Policy:
+class ScalingPolicy:
     ttft_target_s: float
     token_gap_target_s: float
     bounds: dict[RoleName, Bounds]

@@ -8,14 +8,14 @@ import uvloop
 
 from kvrelay.operator.controller import Controller
 from kvrelay.operator.driver import Driver, DriverError
-from kvrelay.operator.policy import Policy
+from kvrelay.operator.policy import ScalingPolicy
 from kvrelay.operator.probes import probe_app
 from kvrelay.operator.settings import DEFAULT_MOST, OperatorSettings
 from kvrelay.protocol.messages import ROLES
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.http import HttpServer, listen
 from kvrelay.runtime.process import begin, stop_signal
-from kvrelay.state.pools import RedisBoard
+from kvrelay.state.pools import RedisScalingStore
 from kvrelay.state.store import Store
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ async def _serve(
     own_id: str,
     settings: OperatorSettings,
     redis_url: str,
-    policy: Policy,
+    policy: ScalingPolicy,
     driver: Driver,
     listener: socket.socket,
 ) -> None:
@@ -56,8 +56,10 @@ async def _serve(
         sizes = await driver.sizes()
     except DriverError as error:
         raise StartupError(str(error)) from error
-    board = RedisBoard(store)
-    controller = Controller(own_id, settings.mode, policy, driver, board, settings.cluster_secret)
+    scaling_store = RedisScalingStore(store)
+    controller = Controller(
+        own_id, settings.mode, policy, driver, scaling_store, settings.cluster_secret
+    )
     server = HttpServer(probe_app(controller), listener)
     stop = stop_signal()
     async with asyncio.TaskGroup() as tasks:

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from kvrelay.operator.policy import Bounds, Policy, Sizes
+from kvrelay.operator.policy import Bounds, ScalingPolicy, Sizes
 from kvrelay.protocol.messages import ROLES
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import Port, ServiceSettings
@@ -46,7 +46,7 @@ class ScalingSettings(ServiceSettings):
             raise StartupError("--min-prefill 0 leaves the planner no prefill worker to measure")
         return {"prefill": self.min_prefill or int(planned), "decode": self.min_decode}
 
-    def policy(self, gpus: Sizes, default_most: Sizes) -> Policy:
+    def policy(self, gpus: Sizes, default_most: Sizes) -> ScalingPolicy:
         """`gpus` are those of one worker."""
         least = self.least
         given = {"prefill": self.max_prefill, "decode": self.max_decode}
@@ -56,7 +56,7 @@ class ScalingSettings(ServiceSettings):
             if most < least[role]:
                 raise StartupError(f"--min-{role} {least[role]} is above --max-{role} {most}")
             bounds[role] = Bounds(least[role], most, gpus[role])
-        policy = Policy(
+        policy = ScalingPolicy(
             ttft_target_s=self.ttft_target_s,
             token_gap_target_s=self.token_gap_target_s,
             bounds=bounds,

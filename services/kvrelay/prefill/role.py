@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from kvrelay.kv.pool import blocks_for
 from kvrelay.protocol.actions import Landed, Write, Written
 from kvrelay.protocol.handoff import PEER_SHARE, TRANSITIONS, Event, State
 from kvrelay.protocol.messages import (
@@ -12,16 +13,15 @@ from kvrelay.protocol.messages import (
     Grant,
     Handoff,
     Offer,
-    Opening,
     Peer,
+    PromptResult,
     Seal,
     Settle,
     Submit,
 )
 from kvrelay.scheduling.sequence import Sequence
-from kvrelay.scheduling.sizing import blocks_for
 from kvrelay.scheduling.step import ChunkResult
-from kvrelay.worker.role import Parts
+from kvrelay.worker.role import Engine
 
 _REPEATED_OFFERS = 16
 """For each decode worker. It grants in order, so a lost offer matters only near the front."""
@@ -33,7 +33,7 @@ class _Room:
     sequence: Sequence
     decode: Peer | None
     state: State = State.QUEUED
-    opening: Opening | None = None
+    prompt_result: PromptResult | None = None
     next_block: int = 0
     targets: tuple[int, ...] = ()
     """Decode's blocks for `next_block` and those after it."""
@@ -43,24 +43,24 @@ class _Room:
 
 
 class PrefillRole:
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         # Rooms with blocks. A settled one stays until its last write has ended.
         self._rooms: dict[int, _Room] = {}
         self._queued: dict[int, _Room] = {}
         self._writing: dict[int, _Room] = {}
         self._blocks_in_flight: Counter[str] = Counter()
 
-    def submit(self, order: Submit, now_s: float) -> None:
-        room = _Room(order.room, Sequence(order, order.choices), order.decode)
+    def on_submit(self, submit: Submit, now_s: float) -> None:
+        room = _Room(submit.room, Sequence(submit, submit.choices), submit.decode)
         self._queued[room.id] = room
-        self._parts.scheduler.add(room.sequence)
+        self._engine.scheduler.add(room.sequence)
 
     def end(self, room: int, failure: Failure | None = None) -> None:
         ending = self._queued.pop(room, None) or self._rooms[room]
         if self._fire(ending, Event.END):
-            self._parts.scheduler.remove(ending.sequence)
-            self._parts.close(room, failure, ending.writes)
+            self._engine.scheduler.remove(ending.sequence)
+            self._engine.close_room(room, failure, ending.writes)
             self._forget_if_idle(ending)
 
     def cancel_choice(self, room: int, choice: int) -> None:
@@ -72,8 +72,8 @@ class PrefillRole:
         room = self._rooms.get(message.room) or self._queued.get(message.room)
         if room is None:
             # Whatever this room once wrote has ended, and the tombstone keeps it from starting.
-            writes = self._parts.tombstones.setdefault(message.room, 0)
-            self._parts.outbox.send(sender, Settle(message.room, writes))
+            writes = self._engine.tombstones.setdefault(message.room, 0)
+            self._engine.outbox.send(sender, Settle(message.room, writes))
         elif sender != room.decode:
             return False
         elif room.state is State.SETTLED:
@@ -91,10 +91,10 @@ class PrefillRole:
             return
         room = self._rooms[event.room]
         write = room.in_flight.pop(event.index)
-        self._parts.scheduler.pool.release(write.sources)
+        self._engine.scheduler.pool.release(write.sources)
         self._blocks_in_flight -= Counter({write.peer_id: len(write.sources)})
         if event.ok:
-            self._parts.traffic.blocks_sent += len(write.sources)
+            self._engine.traffic.blocks_sent += len(write.sources)
         else:
             self.end(room.id, Failure(room.id, "lost", f"a write to {write.peer_id} failed"))
         self._forget_if_idle(room)
@@ -105,26 +105,26 @@ class PrefillRole:
                 self.end(room.id, Failure(room.id, "lost", reason))
 
     def on_admitted(self, sequence: Sequence) -> None:
-        room = self._queued.pop(sequence.order.room)
+        room = self._queued.pop(sequence.submit.room)
         self._rooms[room.id] = room
         self._fire(room, Event.RESERVED)
 
     def on_result(self, sequence: Sequence, result: ChunkResult) -> None:
         if sequence.remaining:
             return
-        room = self._rooms[sequence.order.room]
-        room.opening = sequence.open(result.drawn)
-        self._parts.scheduler.park(sequence)
-        self._parts.outbox.report(self._parts.owners[room.id], room.opening)
-        if room.decode is None or all(first.finish for first in room.opening.firsts):
+        room = self._rooms[sequence.submit.room]
+        room.prompt_result = sequence.finish_prompt(result.drawn)
+        self._engine.scheduler.park(sequence)
+        self._engine.outbox.report(self._engine.owners[room.id], room.prompt_result)
+        if room.decode is None or all(first.finish for first in room.prompt_result.firsts):
             self.end(room.id)
 
     def advance(self) -> None:
         for room in list(self._writing.values()):
             self._write(room)
-            if room.opening and not room.targets:
+            if room.prompt_result and not room.targets:
                 self._fire(room, Event.WRITTEN)
-                self._parts.scheduler.remove(room.sequence)
+                self._engine.scheduler.remove(room.sequence)
 
     def repeat(self, now_s: float) -> None:
         offers: Counter[Peer | None] = Counter()
@@ -143,7 +143,7 @@ class PrefillRole:
 
     def transferring(self) -> int:
         return sum(
-            room.opening is not None and room.state is not State.SETTLED
+            room.prompt_result is not None and room.state is not State.SETTLED
             for room in self._rooms.values()
         )
 
@@ -169,17 +169,17 @@ class PrefillRole:
         if room.decode is None:
             return
         if room.state is State.OFFERED:
-            self._parts.outbox.send(room.decode, Offer(room.id))
-        elif room.state is State.SEALED and room.opening:
-            self._parts.outbox.send(room.decode, Seal(room.id, room.writes, room.opening))
+            self._engine.outbox.send(room.decode, Offer(room.id))
+        elif room.state is State.SEALED and room.prompt_result:
+            self._engine.outbox.send(room.decode, Seal(room.id, room.writes, room.prompt_result))
         elif room.state is State.SETTLED:
-            self._parts.outbox.send(room.decode, Settle(room.id, room.writes))
+            self._engine.outbox.send(room.decode, Settle(room.id, room.writes))
 
     def _write(self, room: _Room) -> None:
         """Send the blocks that are final, as far as the peer's share of the pool allows."""
         assert room.decode
-        scheduler, sequence = self._parts.scheduler, room.sequence
-        if room.opening:
+        scheduler, sequence = self._engine.scheduler, room.sequence
+        if room.prompt_result:
             final = blocks_for(sequence.computed, scheduler.block_size)
         else:
             final = sequence.computed // scheduler.block_size
@@ -194,7 +194,7 @@ class PrefillRole:
         room.in_flight[write.index] = write
         room.next_block, room.targets = room.next_block + count, room.targets[count:]
         room.writes += 1
-        self._parts.outbox.do(write)
+        self._engine.outbox.do(write)
 
     def _forget_if_idle(self, room: _Room) -> None:
         if room.state is State.SETTLED and not room.in_flight:

@@ -5,6 +5,8 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
+from kvrelay.protocol.messages import RoleName, WorkerInfo
+
 
 def block_key(parent: bytes, tokens: Sequence[int]) -> bytes:
     """Name a full block by all that precedes it. A collision would serve a stranger's KV."""
@@ -75,3 +77,32 @@ class BlockPool:
         if key not in self._block_of and block not in self._key_of:
             self._block_of[key] = block
             self._key_of[block] = key
+
+
+# How many blocks a room needs. Frontends and workers must agree on this.
+
+
+def blocks_for(tokens: int, block_size: int) -> int:
+    return -(-tokens // block_size)
+
+
+def blocks_to_fork(tokens: int, choices: int, block_size: int) -> int:
+    """The full blocks, which are shared, and one for each choice to go on in."""
+    return tokens // block_size + choices
+
+
+def blocks_needed(
+    role: RoleName, known_tokens: int, max_new_tokens: int, choices: int, block_size: int
+) -> int:
+    """The smallest pool that can finish a room. Preemption lets its choices take turns."""
+    if role == "prefill" or max_new_tokens <= 1:
+        return blocks_for(known_tokens, block_size)
+    longest = blocks_for(
+        known_tokens + max_new_tokens - 1, block_size
+    )  # The last token is never computed.
+    return max(longest, blocks_to_fork(known_tokens, choices, block_size))
+
+
+def fits(worker: WorkerInfo, known_tokens: int, max_new_tokens: int, choices: int) -> bool:
+    needed = blocks_needed(worker.role, known_tokens, max_new_tokens, choices, worker.block_size)
+    return needed <= worker.num_blocks and known_tokens + max_new_tokens <= worker.context_len

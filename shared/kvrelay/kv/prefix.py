@@ -6,30 +6,30 @@ They only steer routing. A collision costs a recompute, so unlike the pool's key
 from kvrelay.kv.pool import root_key
 from kvrelay.protocol.messages import WorkerInfo
 
-MOST_MARKS = 8192
+MAX_PREFIX_HASHES = 8192
 """To cover one worker's pool. This bounds a frontend's memory, and its work for a prompt."""
 
 
 def stride_of(worker: WorkerInfo) -> int:
     """The tokens from one mark to the next: a block, or in a large pool 2, 4, 8... blocks."""
-    return worker.block_size << (max(0, worker.num_blocks - 1) // MOST_MARKS).bit_length()
+    return worker.block_size << (max(0, worker.num_blocks - 1) // MAX_PREFIX_HASHES).bit_length()
 
 
 class Prefix:
     def __init__(self, tokens: tuple[int, ...], cache_salt: str) -> None:
         self._tokens = tokens
         self._cache_salt = cache_salt
-        self._marks: dict[int, list[int]] = {}
+        self._hashes: dict[int, list[int]] = {}
 
-    def marks(self, stride: int) -> list[int]:
+    def hashes(self, stride: int) -> list[int]:
         """Mark i names the salt and the first (i + 1) * stride tokens, alike in every process."""
-        tokens, marks = self._tokens, self._marks.setdefault(stride, [])
-        if len(marks) < len(tokens) // stride:
-            mark = marks[-1] if marks else int.from_bytes(root_key(self._cache_salt)[:8], "big")
-            for end in range((len(marks) + 1) * stride, len(tokens) + 1, stride):
-                mark = hash((mark, tokens[end - stride : end]))
-                marks.append(mark)
-        return marks
+        tokens, hashes = self._tokens, self._hashes.setdefault(stride, [])
+        if len(hashes) < len(tokens) // stride:
+            digest = hashes[-1] if hashes else int.from_bytes(root_key(self._cache_salt)[:8], "big")
+            for end in range((len(hashes) + 1) * stride, len(tokens) + 1, stride):
+                digest = hash((digest, tokens[end - stride : end]))
+                hashes.append(digest)
+        return hashes
 
     def extend(self, tokens: tuple[int, ...]) -> None:
         self._tokens += tokens

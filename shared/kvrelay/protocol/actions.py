@@ -1,8 +1,9 @@
 """What pure logic asks of the network, and what it hears back from the mover."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
-from kvrelay.protocol.messages import Failure, Message, Peer
+from kvrelay.protocol.messages import Failure, Message, Output, Peer, Report
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +30,7 @@ class Write:
 
 
 @dataclass(frozen=True, slots=True)
-class Watch:
+class ExpectWrite:
     """A write is about to land: look for it closely."""
 
 
@@ -41,7 +42,7 @@ class Closed:
     failure: Failure | None
 
 
-MoverAction = Connect | Write | Watch
+MoverAction = Connect | Write | ExpectWrite
 Action = Send | Closed | MoverAction
 
 
@@ -88,3 +89,26 @@ class Refused:
 
 
 MoverEvent = Linked | Written | Landed | Gone | Refused
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self._actions: list[Action] = []
+        self._reports: defaultdict[Peer, list[Report]] = defaultdict(list)
+
+    def do(self, action: Action) -> None:
+        self._actions.append(action)
+
+    def send(self, to: Peer, message: Message) -> None:
+        self._actions.append(Send(to, message))
+
+    def report(self, frontend: Peer, report: Report) -> None:
+        self._reports[frontend].append(report)
+
+    def take(self) -> list[Action]:
+        """Everything since the last call. Reports go first, as one message for each frontend."""
+        outputs = [Send(to, Output(tuple(reports))) for to, reports in self._reports.items()]
+        actions = [*outputs, *self._actions]
+        self._actions = []
+        self._reports.clear()
+        return actions

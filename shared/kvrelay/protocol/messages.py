@@ -2,13 +2,13 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import DecodeError, Meta, Struct, field, msgpack
 
 from kvrelay.protocol.sampling import Count, Finish, Sampling, Token
 
 PROTOCOL_VERSION = 1
 
-Room = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+RoomId = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 RoleName = Literal["prefill", "decode"]
 ROLES: tuple[RoleName, ...] = ("prefill", "decode")
 WorkerState = Literal["ready", "full", "draining", "stuck"]
@@ -52,7 +52,7 @@ class Shortcut(Struct, frozen=True, array_like=True):
 class Submit(_Tagged, frozen=True):
     """Opens a room. Both of its workers get the same message."""
 
-    room: Room
+    room: RoomId
     prompt: Annotated[tuple[Count, ...], Meta(min_length=1)]
     generated: tuple[Count, ...]
     """What earlier attempts delivered. Not empty only in a room with one choice."""
@@ -73,7 +73,7 @@ class Submit(_Tagged, frozen=True):
 
 
 class Abort(_Tagged, frozen=True):
-    room: Room
+    room: RoomId
     choice: Count | None = None
     """None aborts the whole room."""
 
@@ -82,28 +82,28 @@ class Abort(_Tagged, frozen=True):
 
 
 class Started(_Tagged, frozen=True):
-    room: Room
+    room: RoomId
 
 
 class Delta(_Tagged, frozen=True, gc=False):
-    room: Room
+    room: RoomId
     choice: Count
     position: Count
     token: Token
     finish: Finish | None
 
 
-class Opening(_Tagged, frozen=True):
+class PromptResult(_Tagged, frozen=True, tag="Opening"):
     """What computing the prompt gave. Prefill sends it, and decode again from the seal."""
 
-    room: Room
+    room: RoomId
     cached_tokens: Count
     scores: tuple[Token, ...]
     firsts: tuple[Delta, ...]
 
 
 class Failure(_Tagged, frozen=True):
-    room: Room
+    room: RoomId
     kind: Literal["error", "lost", "declined"]
     """An error is the request's own, and final. A loss costs an attempt; a decline costs none."""
     reason: str
@@ -111,7 +111,7 @@ class Failure(_Tagged, frozen=True):
     """With a decline, the room's other worker if the data path to it has broken for good."""
 
 
-Report = Started | Delta | Opening | Failure
+Report = Started | Delta | PromptResult | Failure
 
 
 class Output(_Tagged, frozen=True):
@@ -183,7 +183,7 @@ class Load(Struct, frozen=True):
     """The most prompt tokens that a step carries beside streams."""
 
 
-class Others(Struct, frozen=True):
+class OtherFrontends(Struct, frozen=True):
     """What other frontends have asked of a worker."""
 
     rooms: int = 0
@@ -200,8 +200,8 @@ class Status(_Tagged, frozen=True):
     info: WorkerInfo
     state: WorkerState
     load: Load
-    rooms: tuple[Room, ...]
-    others: Others = Others()
+    rooms: tuple[RoomId, ...]
+    other_frontends: OtherFrontends = OtherFrontends()
 
 
 # Between workers: see handoff.py.
@@ -220,11 +220,11 @@ class Severed(_Tagged, frozen=True):
 
 
 class Offer(_Tagged, frozen=True):
-    room: Room
+    room: RoomId
 
 
 class Grant(_Tagged, frozen=True):
-    room: Room
+    room: RoomId
     skip: Count
     """Decode already has this many of the leading blocks."""
     blocks: tuple[Count, ...]
@@ -232,23 +232,59 @@ class Grant(_Tagged, frozen=True):
 
 
 class Seal(_Tagged, frozen=True):
-    room: Room
+    room: RoomId
     writes: Count
-    opening: Opening
+    prompt_result: PromptResult
 
 
 class Close(_Tagged, frozen=True):
     """Decode wants nothing more from this room, whether it has everything or has given up."""
 
-    room: Room
+    room: RoomId
 
 
 class Settle(_Tagged, frozen=True):
     """This many writes were started, and no more will be."""
 
-    room: Room
+    room: RoomId
     writes: Count
 
 
 Handoff = Offer | Grant | Seal | Close | Settle
 Message = Ping | Submit | Abort | Output | Status | Greeting | Severed | Handoff
+
+
+# Messages as bytes: typed MessagePack, checked as it is read.
+
+
+class BadMessageError(ValueError):
+    """The bytes are not a message of this protocol for this process."""
+
+
+class _Envelope(Struct, frozen=True, array_like=True):
+    version: int
+    sender: Peer
+    recipient: str
+    """An instance id, or empty when the sender knows only an address."""
+    message: Message
+
+
+_encoder = msgpack.Encoder()
+_decoder = msgpack.Decoder(_Envelope)
+
+
+def encode(sender: Peer, recipient: str, message: Message) -> bytes:
+    return _encoder.encode(_Envelope(PROTOCOL_VERSION, sender, recipient, message))
+
+
+def decode(data: bytes, own_id: str) -> tuple[Peer, Message]:
+    """Return the sender and its message, or raise BadMessageError."""
+    try:
+        envelope = _decoder.decode(data)
+    except (DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise BadMessageError("malformed") from error
+    if envelope.version != PROTOCOL_VERSION:
+        raise BadMessageError("version")
+    if envelope.recipient not in ("", own_id):
+        raise BadMessageError("foreign")
+    return envelope.sender, envelope.message

@@ -21,16 +21,15 @@ from dataclasses import dataclass
 from itertools import accumulate, chain, islice
 from operator import attrgetter
 
-from kvrelay.kv.pool import BlockPool
+from kvrelay.kv.pool import BlockPool, blocks_for, blocks_to_fork
 from kvrelay.protocol.messages import Work
 from kvrelay.scheduling.sequence import Sequence
-from kvrelay.scheduling.sizing import blocks_for, blocks_to_fork
 from kvrelay.scheduling.step import Chunk, ChunkResult, Step
 
 PATIENCE = 2
 """A prompt can be overtaken until the worker has taken this many times its uncached tokens."""
 _PREEMPTED, _RETRY, _NEW = range(3)
-_turn = attrgetter("turn")
+_queue_key = attrgetter("queue_key")
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +41,7 @@ class Limits:
 
 
 @dataclass(frozen=True, slots=True)
-class _Flight:
+class _StepInFlight:
     step: Step
     index_of: dict[Sequence, int]
     """The sequence of each chunk, in order."""
@@ -62,7 +61,7 @@ class Scheduler:
         self.max_prompt_tokens = min(limits.max_prompt_tokens, limits.max_step_tokens)
         self._prompts_ahead = prompts_ahead
         self._prompt_tokens_taken = 0
-        self.streams_due = False
+        self.streams_joining = False
         """Streams are about to join, and must not find a long step in their way."""
         self.waiting: deque[Sequence] = deque()
         """By turn."""
@@ -72,23 +71,25 @@ class Scheduler:
         self.work = Work()
         self._refused: Sequence | None = None
         self._copies: list[tuple[int, int]] = []
-        self._flights: deque[_Flight] = deque()
+        self._flights: deque[_StepInFlight] = deque()
 
     @property
     def busy(self) -> bool:
         return bool(self._flights)
 
     @property
-    def owes_blocks(self) -> bool:
+    def queue_is_blocked(self) -> bool:
         """Whether the next in line was preempted or refused. Then nothing newer may reserve."""
-        return bool(self.waiting) and (self.waiting[0].opened or self.waiting[0] is self._refused)
+        return bool(self.waiting) and (
+            self.waiting[0].prompt_done or self.waiting[0] is self._refused
+        )
 
     def queued_tokens(self) -> int:
         return sum(each.remaining for each in (*self.waiting, *self.running) if each.remaining > 1)
 
     def prompts(self) -> Iterator[Sequence]:
         """The sequences, waiting or running, that have more to compute than one new token."""
-        running = (each for each in self.running if each.remaining > 1 or not each.opened)
+        running = (each for each in self.running if each.remaining > 1 or not each.prompt_done)
         return chain(running, self.waiting)
 
     def cached_tokens(self, sequence: Sequence) -> int:
@@ -98,8 +99,8 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         sequence.cached_tokens = self.cached_tokens(sequence)
         due = self._prompt_tokens_taken + PATIENCE * sequence.backlog
-        sequence.turn = _RETRY if sequence.order.retry else _NEW, due
-        insort(self.waiting, sequence, key=_turn)
+        sequence.queue_key = _RETRY if sequence.submit.retry else _NEW, due
+        insort(self.waiting, sequence, key=_queue_key)
 
     def park(self, sequence: Sequence) -> None:
         """Stop running a sequence, which keeps its blocks."""
@@ -142,12 +143,12 @@ class Scheduler:
         shared, own = parent.blocks[:full], parent.blocks[full:]
         children = []
         for (choice, token), block in zip(first_tokens.items(), own, strict=False):
-            child = Sequence(parent.order, (choice,))
+            child = Sequence(parent.submit, (choice,))
             child.append(token)
             child.blocks = [*shared, block]
             child.keys = parent.keys[:]
             child.computed = child.planned = parent.computed
-            child.published, child.opened = full, True
+            child.published, child.prompt_done = full, True
             self.pool.retain(child.blocks)
             if block != own[0] and parent.computed % self.block_size:
                 self._copies.append((own[0], block))
@@ -172,14 +173,14 @@ class Scheduler:
                 prompts.append(sequence)
             elif unplanned:
                 plan[sequence] = sequence.plan(1)
-            elif sequence.goes_on:
+            elif sequence.can_plan_ahead:
                 plan[sequence] = sequence.plan_ahead(in_flight[sequence])
         admitted = self._plan_prompts(plan, prompts, admitting=not preempted)
         if not plan and not self._copies:
             return None, admitted
         step = Step(tuple(plan.values()), tuple(self._copies))
         index_of = dict(zip(plan, range(len(plan)), strict=True))
-        self._flights.append(_Flight(step, index_of, [*chain.from_iterable(self._copies)]))
+        self._flights.append(_StepInFlight(step, index_of, [*chain.from_iterable(self._copies)]))
         self._copies = []
         return step, admitted
 
@@ -222,14 +223,18 @@ class Scheduler:
     ) -> list[Sequence]:
         """Fill a step with prompts, begun or waiting, by turn. Return those that this admits."""
         budget = self._limits.max_step_tokens - len(plan)
-        resuming = self.waiting and self.waiting[0].turn[0] == _PREEMPTED
-        if plan or self.streams_due or resuming:
+        resuming = self.waiting and self.waiting[0].queue_key[0] == _PREEMPTED
+        if plan or self.streams_joining or resuming:
             budget = min(budget, self.max_prompt_tokens)
-        begun.sort(key=_turn)
+        begun.sort(key=_queue_key)
         queue, admitted = deque(begun), []
         while budget > 0 and (queue or (admitting and self.waiting)):
             # Admitting no sooner than a step has room lets a prompt reuse the one before it.
-            if admitting and self.waiting and (not queue or self.waiting[0].turn < queue[0].turn):
+            if (
+                admitting
+                and self.waiting
+                and (not queue or self.waiting[0].queue_key < queue[0].queue_key)
+            ):
                 if (sequence := self._admit()) is None:
                     admitting = False  # Begun prompts go on, as their end is what frees blocks.
                     continue
@@ -255,7 +260,7 @@ class Scheduler:
                     youngest = next(reversed(self.running))
                     self.remove(youngest)
                     self.preemptions += 1
-                    youngest.turn = _PREEMPTED, -self.preemptions
+                    youngest.queue_key = _PREEMPTED, -self.preemptions
                     self.waiting.appendleft(youngest)
         return self.preemptions > before and bool(self.running)
 
@@ -264,14 +269,14 @@ class Scheduler:
 
         It waits if it would need a preemption, or has no stream.
         """
-        if not any(sequence.goes_on for sequence in self._active()):
+        if not any(sequence.can_plan_ahead for sequence in self._active()):
             return False
         size = self.block_size
         short = [
             sequence
             for sequence in self._active()
             if (spare := len(sequence.blocks) * size - len(sequence.tokens)) <= 0
-            and (spare < 0 or sequence.goes_on)
+            and (spare < 0 or sequence.can_plan_ahead)
         ]
         if len(short) > self.pool.free:
             return False
@@ -307,7 +312,7 @@ class Scheduler:
             count = blocks_to_fork(length, seats, self.block_size)
         else:
             count = blocks_for(length, self.block_size)
-        growing = sum(other.opened for other in self.running)
+        growing = sum(other.prompt_done for other in self.running)
         if not self.reserve(sequence, count, sequence.reusable_tokens, growing):
             self._refused = sequence
             return None

@@ -1,7 +1,7 @@
 """One run of tokens and the blocks that hold its KV."""
 
 from kvrelay.kv.pool import block_key, root_key
-from kvrelay.protocol.messages import Delta, Opening, Submit
+from kvrelay.protocol.messages import Delta, PromptResult, Submit
 from kvrelay.protocol.sampling import Token, finish_reason
 from kvrelay.scheduling.step import Chunk, Draw
 
@@ -11,17 +11,17 @@ _STAND_IN = (0,)
 class Sequence:
     """A room's prompt, shared by its choices, or one choice as it is generated."""
 
-    def __init__(self, order: Submit, choices: tuple[int, ...], *, forks: bool = False) -> None:
-        self.order = order
+    def __init__(self, submit: Submit, choices: tuple[int, ...], *, forks: bool = False) -> None:
+        self.submit = submit
         self.choices = choices
         self.forks = forks
         """Its choices will go on from it on this worker, and each needs a block for that."""
-        self.turn = (0, 0)
+        self.queue_key = (0, 0)
         """Its place among prompts, which the scheduler sets. The lowest goes first."""
-        self.tokens = [*order.prompt, *order.generated]
-        self.position = len(order.generated)
+        self.tokens = [*submit.prompt, *submit.generated]
+        self.position = len(submit.generated)
         """Of the next token in the answer."""
-        self._history = order.generated if order.sampling.reads_history else None
+        self._history = submit.generated if submit.sampling.reads_history else None
         """The end of `tokens` again, in a form that steps can share."""
         self.blocks: list[int] = []
         self.computed = 0
@@ -35,7 +35,7 @@ class Sequence:
         self.reused_tokens = len(self.tokens)
         """What it never had to compute. After a preemption it also finds its own blocks cached."""
         self.keys: list[bytes] = []
-        self.opened = False
+        self.prompt_done = False
         """Whether the prompt has given its first tokens."""
         self.scores: list[Token] = []
 
@@ -54,29 +54,29 @@ class Sequence:
         return 0 if self.scoring else len(self.tokens) - 1
 
     @property
-    def goes_on(self) -> bool:
+    def can_plan_ahead(self) -> bool:
         """Whether a step in flight draws its next token, and that will not be the last by count."""
         return (
             self.planned == len(self.tokens)
-            and self.opened
-            and self.position + 1 < self.order.sampling.max_tokens
+            and self.prompt_done
+            and self.position + 1 < self.submit.sampling.max_tokens
         )
 
     @property
     def scoring(self) -> bool:
-        return self.order.sampling.score_prompt and not self.opened
+        return self.submit.sampling.score_prompt and not self.prompt_done
 
     def block_keys(self, count: int, block_size: int) -> list[bytes]:
         """The cache keys of at least the first `count` blocks, which must be full."""
         for index in range(len(self.keys), count):
-            parent = self.keys[-1] if self.keys else root_key(self.order.cache_salt)
+            parent = self.keys[-1] if self.keys else root_key(self.submit.cache_salt)
             start = index * block_size
             self.keys.append(block_key(parent, self.tokens[start : start + block_size]))
         return self.keys
 
     def plan(self, most: int) -> Chunk:
         """Take the next tokens for a step."""
-        prompt, sampling = self.order.prompt, self.order.sampling
+        prompt, sampling = self.submit.prompt, self.submit.sampling
         start = self.planned
         end = self.planned = min(start + most, len(self.tokens))
         draws: tuple[Draw, ...] = ()
@@ -90,13 +90,13 @@ class Sequence:
 
     def plan_ahead(self, follows: int) -> Chunk:
         """Take the token that this chunk of the step in flight will draw."""
-        order, start = self.order, self.planned
+        submit, start = self.submit, self.planned
         self.planned += 1
         if self._history is None:
-            draw = Draw(self.choices[0], order.prompt, (), self.position + 1)
+            draw = Draw(self.choices[0], submit.prompt, (), self.position + 1)
         else:
-            draw = Draw(self.choices[0], order.prompt, self._history + _STAND_IN)
-        return Chunk(_STAND_IN, start, tuple(self.blocks), order.sampling, (draw,), (), follows)
+            draw = Draw(self.choices[0], submit.prompt, self._history + _STAND_IN)
+        return Chunk(_STAND_IN, start, tuple(self.blocks), submit.sampling, (draw,), (), follows)
 
     def append(self, token_id: int) -> None:
         self.tokens.append(token_id)
@@ -106,11 +106,11 @@ class Sequence:
 
     def delta(self, choice: int, token: Token) -> Delta:
         """Report a token drawn after the last one."""
-        finish = finish_reason(self.order.sampling, token.id, self.position)
-        return Delta(self.order.room, choice, self.position, token, finish)
+        finish = finish_reason(self.submit.sampling, token.id, self.position)
+        return Delta(self.submit.room, choice, self.position, token, finish)
 
-    def open(self, drawn: tuple[Token, ...]) -> Opening:
+    def finish_prompt(self, drawn: tuple[Token, ...]) -> PromptResult:
         """Report the computed prompt, with the first token of each choice."""
-        self.opened = True
+        self.prompt_done = True
         firsts = tuple(map(self.delta, self.choices, drawn))
-        return Opening(self.order.room, self.reused_tokens, tuple(self.scores), firsts)
+        return PromptResult(self.submit.room, self.reused_tokens, tuple(self.scores), firsts)

@@ -19,13 +19,13 @@ from kvrelay.state.store import PREFIX, Store, StoreError
 CONTROLLER_LEASE_S = 10
 ORDER_TTL_S = 15
 FOLDER_VARIABLE = "_KVRELAY_POOLS_FOLDER"
-"""How an embedded `up` tells its frontend where their `FolderBoard` is."""
+"""How an embedded `up` tells its frontend where their `FolderScalingStore` is."""
 
 Sizes = dict[RoleName, int]
 Mode = Literal["manual", "autoscale", "dry-run"]
 
 
-class Order(Struct, frozen=True):
+class ResizeOrder(Struct, frozen=True):
     id: str
     sizes: Sizes
     """A pool that is left out keeps its size."""
@@ -39,7 +39,7 @@ class PoolReport(Struct, frozen=True):
     reason: str | None
 
 
-class Report(Struct, frozen=True):
+class ControllerReport(Struct, frozen=True):
     controller_id: str
     controller: str
     mode: Mode
@@ -48,21 +48,21 @@ class Report(Struct, frozen=True):
     """For each recent order, why it was refused, or None if it was carried out."""
 
 
-class Board(Protocol):
+class ScalingStore(Protocol):
     """Each method may raise StoreError."""
 
-    async def publish(self, report: Report) -> bool:
+    async def publish(self, report: ControllerReport) -> bool:
         """False, with nothing written, if another controller has the lease."""
 
     async def retire(self, controller_id: str) -> None: ...
-    async def read(self) -> Report | None: ...
-    async def submit(self, order: Order) -> None: ...
-    async def withdraw(self, order: Order) -> None: ...
-    async def take_orders(self) -> list[Order]: ...
+    async def read(self) -> ControllerReport | None: ...
+    async def submit(self, order: ResizeOrder) -> None: ...
+    async def withdraw(self, order: ResizeOrder) -> None: ...
+    async def take_orders(self) -> list[ResizeOrder]: ...
     async def worker_addresses(self) -> list[str]: ...
 
 
-class RedisBoard:
+class RedisScalingStore:
     _REPORT, _ORDERS = f"{PREFIX}pools:report", f"{PREFIX}pools:orders"
     # Sets the report, or with no time to live deletes it, unless it is another controller's.
     _IF_OURS = """
@@ -77,7 +77,7 @@ class RedisBoard:
         self._store = store
         self._if_ours = store.redis.register_script(self._IF_OURS)
 
-    async def publish(self, report: Report) -> bool:
+    async def publish(self, report: ControllerReport) -> bool:
         with self._store.errors():
             data = msgspec.json.encode(report).decode()
             values = [report.controller_id, data, str(CONTROLLER_LEASE_S)]
@@ -87,35 +87,35 @@ class RedisBoard:
         with self._store.errors():
             await self._if_ours([self._REPORT], [controller_id])
 
-    async def read(self) -> Report | None:
+    async def read(self) -> ControllerReport | None:
         with self._store.errors():
             data = await self._store.redis.get(self._REPORT)
-        return msgspec.json.decode(data, type=Report) if data else None
+        return msgspec.json.decode(data, type=ControllerReport) if data else None
 
-    async def submit(self, order: Order) -> None:
+    async def submit(self, order: ResizeOrder) -> None:
         with self._store.errors():
             pipe = self._store.redis.pipeline()
             pipe.rpush(self._ORDERS, msgspec.json.encode(order))
             pipe.expire(self._ORDERS, ORDER_TTL_S)
             await pipe.execute()
 
-    async def withdraw(self, order: Order) -> None:
+    async def withdraw(self, order: ResizeOrder) -> None:
         with self._store.errors():
             await self._store.redis.lrem(self._ORDERS, 0, msgspec.json.encode(order).decode())
 
-    async def take_orders(self) -> list[Order]:
+    async def take_orders(self) -> list[ResizeOrder]:
         with self._store.errors():
             pipe = self._store.redis.pipeline()
             pipe.lrange(self._ORDERS, 0, -1)
             pipe.delete(self._ORDERS)
             orders, _ = await pipe.execute()
-        return [msgspec.json.decode(data, type=Order) for data in orders]
+        return [msgspec.json.decode(data, type=ResizeOrder) for data in orders]
 
     async def worker_addresses(self) -> list[str]:
         return await self._store.worker_addresses()
 
 
-class FolderBoard:
+class FolderScalingStore:
     """The same without Redis, in a private folder. It needs no lease: its readers die with `up`."""
 
     def __init__(self, folder: Path) -> None:
@@ -126,28 +126,28 @@ class FolderBoard:
         folder = os.environ.get(FOLDER_VARIABLE)
         return cls(Path(folder)) if folder else None
 
-    async def publish(self, report: Report) -> bool:
+    async def publish(self, report: ControllerReport) -> bool:
         self._write("report", msgspec.json.encode(report))
         return True
 
     async def retire(self, controller_id: str) -> None:
         (self._folder / "report").unlink(missing_ok=True)
 
-    async def read(self) -> Report | None:
+    async def read(self) -> ControllerReport | None:
         data = self._read("report")
-        return msgspec.json.decode(data, type=Report) if data else None
+        return msgspec.json.decode(data, type=ControllerReport) if data else None
 
-    async def submit(self, order: Order) -> None:
+    async def submit(self, order: ResizeOrder) -> None:
         self._write(f"{order.id}.order", msgspec.json.encode(order))
 
-    async def withdraw(self, order: Order) -> None:
+    async def withdraw(self, order: ResizeOrder) -> None:
         (self._folder / f"{order.id}.order").unlink(missing_ok=True)
 
-    async def take_orders(self) -> list[Order]:
+    async def take_orders(self) -> list[ResizeOrder]:
         orders = []
         for file in sorted(self._folder.glob("*.order")):
             if data := self._read(file.name):
-                orders.append(msgspec.json.decode(data, type=Order))
+                orders.append(msgspec.json.decode(data, type=ResizeOrder))
             file.unlink(missing_ok=True)
         return orders
 

@@ -28,7 +28,7 @@ from kvrelay.state.records import FINAL_STATES, RequestRecord
 PREFIX = "kvrelay:v1:"
 LEASE_S = 3
 RECORD_TTL_S = 600
-RESTART_TURN_S = 120
+RESTART_LEASE_S = 120
 _TIMEOUT_S = 2
 
 
@@ -99,10 +99,10 @@ class Store:
                 await self.redis.srem(f"{PREFIX}workers", *lapsed)
         return [str(address) for address in addresses if address]
 
-    async def take_restart_turn(self, role: str, worker_id: str) -> bool:
+    async def take_restart_lease(self, role: str, worker_id: str) -> bool:
         with self.errors():
             key = f"{PREFIX}restart:{role}"
-            return bool(await self.redis.set(key, worker_id, nx=True, ex=RESTART_TURN_S))
+            return bool(await self.redis.set(key, worker_id, nx=True, ex=RESTART_LEASE_S))
 
     # Requests.
 

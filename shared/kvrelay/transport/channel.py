@@ -14,13 +14,12 @@ from dataclasses import dataclass
 import zmq
 import zmq.asyncio
 
-from kvrelay.protocol.codec import BadMessageError, decode, encode
-from kvrelay.protocol.messages import Message, Peer
+from kvrelay.protocol.messages import BadMessageError, Message, Peer, decode, encode
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.metrics import Tally
 from kvrelay.runtime.process import join_host_port, resolve
 from kvrelay.transport.curve import Curve
-from kvrelay.transport.sockets import LiveSocket
+from kvrelay.transport.sockets import CallbackSocket
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +34,7 @@ _LINGER_MS = 200
 
 @dataclass(slots=True)
 class _Dialled:
-    socket: LiveSocket
+    socket: CallbackSocket
     used_s: float
 
 
@@ -51,7 +50,7 @@ class Channel:
         self._context = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, MAX_PEERS)
         self._bound: zmq.Socket[bytes] | None = None
-        self._router: LiveSocket | None = None
+        self._router: CallbackSocket | None = None
         self._zap: zmq.asyncio.Socket | None = None
         self._routes: dict[str, tuple[bytes, float]] = {}
         self._dialled: dict[str, _Dialled] = {}
@@ -82,7 +81,7 @@ class Channel:
         try:
             async with asyncio.TaskGroup() as tasks:
                 if self._bound:
-                    self._router = LiveSocket(self._bound, self._receive_routed, self._fault)
+                    self._router = CallbackSocket(self._bound, self._receive_routed, self._fault)
                 if self._curve and self._zap:
                     tasks.create_task(self._curve.admit(self._zap))
                 tasks.create_task(self._forget_idle())
@@ -123,7 +122,7 @@ class Channel:
         socket.connect_timeout = 2000
         return socket
 
-    def _dial(self, address: str) -> LiveSocket | None:
+    def _dial(self, address: str) -> CallbackSocket | None:
         if address not in self._dialled:
             if self._fault is None or not address.startswith("tcp://"):
                 return None
@@ -138,7 +137,9 @@ class Channel:
             except zmq.ZMQError:
                 socket.close(linger=0)
                 return None
-            self._dialled[address] = _Dialled(LiveSocket(socket, self._receive, self._fault), 0.0)
+            self._dialled[address] = _Dialled(
+                CallbackSocket(socket, self._receive, self._fault), 0.0
+            )
         dialled = self._dialled[address]
         dialled.used_s = time.monotonic()
         return dialled.socket

@@ -15,7 +15,7 @@ _BURST = 64
 _READABLE, _NOW, _NOW_AND_MORE = int(zmq.POLLIN), int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 
 
-class LiveSocket:
+class CallbackSocket:
     """The socket's file descriptor signals only that its state may have changed, and any call on
     the socket can use that signal up. So every call is followed by a look at the state itself.
     """

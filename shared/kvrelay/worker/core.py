@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import astuple, replace
 
-from kvrelay.kv.pool import BlockPool
-from kvrelay.protocol.actions import Action, Gone, Linked, MoverEvent, Refused
+from kvrelay.kv.pool import BlockPool, fits
+from kvrelay.protocol.actions import Action, Gone, Linked, MoverEvent, Outbox, Refused
 from kvrelay.protocol.handoff import REPEAT_S
 from kvrelay.protocol.messages import (
     Abort,
@@ -16,7 +16,7 @@ from kvrelay.protocol.messages import (
     Greeting,
     Load,
     Message,
-    Others,
+    OtherFrontends,
     Output,
     Peer,
     Ping,
@@ -29,12 +29,10 @@ from kvrelay.protocol.messages import (
 )
 from kvrelay.runtime.recent import Recent
 from kvrelay.scheduling.scheduler import Limits, Scheduler
-from kvrelay.scheduling.sizing import fits
 from kvrelay.scheduling.step import ChunkResult, Step
-from kvrelay.worker.news import News
-from kvrelay.worker.outbox import Outbox
 from kvrelay.worker.peers import Peers
-from kvrelay.worker.role import Parts, Role, Traffic
+from kvrelay.worker.prefix_feed import PrefixFeed
+from kvrelay.worker.role import Engine, Role, Traffic
 
 TOMBSTONES = 16384
 FRONTEND_PATIENCE = 2
@@ -45,7 +43,7 @@ QUARANTINE_PATIENCE_S = 30.0
 
 
 @dataclass(frozen=True, slots=True)
-class Policy:
+class WorkerConfig:
     limits: Limits
     max_waiting: int
     heartbeat_timeout_s: float
@@ -54,21 +52,21 @@ class Policy:
 
 class WorkerCore:
     def __init__(
-        self, info: WorkerInfo, agent: bytes, policy: Policy, role: Callable[[Parts], Role]
+        self, info: WorkerInfo, agent: bytes, config: WorkerConfig, role: Callable[[Engine], Role]
     ) -> None:
         self.info = info
-        self._policy = policy
+        self._config = config
         self._outbox = Outbox()
         # With no streams, none waits for a step that was planned early, or moves at a restart.
         streamless = info.role == "prefill"
         self.scheduler = Scheduler(
-            BlockPool(info.num_blocks), info.block_size, policy.limits, prompts_ahead=streamless
+            BlockPool(info.num_blocks), info.block_size, config.limits, prompts_ahead=streamless
         )
         greeting = Greeting(info.fingerprint, agent)
-        self._peers = Peers(greeting, policy.heartbeat_timeout_s, self._outbox, restarts=streamless)
-        self._news = News(info)
+        self._peers = Peers(greeting, config.heartbeat_timeout_s, self._outbox, restarts=streamless)
+        self._prefix_feed = PrefixFeed(info)
         self._owners: dict[int, Peer] = {}
-        self._parts = Parts(
+        self._engine = Engine(
             info,
             self.scheduler,
             self._outbox,
@@ -77,11 +75,11 @@ class WorkerCore:
             self._owners,
             Recent(TOMBSTONES),
         )
-        self._role = role(self._parts)
+        self._role = role(self._engine)
         self._frontends_heard_s: dict[Peer, float] = {}
         self._repeated_s = 0.0
         self._step_started_s: float | None = None
-        self._choked_since_s: float | None = None
+        self._quarantine_hurts_since_s: float | None = None
         self._draining = self._handed_back = False
         self._stuck = False
 
@@ -93,14 +91,18 @@ class WorkerCore:
             case Ping():
                 self._frontends_heard_s[sender] = now_s
                 rooms = tuple(room for room, owner in self._owners.items() if owner == sender)
-                others = self._others(sender, len(rooms)) if message.routes else Others()
+                others = (
+                    self._other_frontends(sender, len(rooms))
+                    if message.routes
+                    else OtherFrontends()
+                )
                 status = Status(message.sent_s, self.info, self.state, self.load(), rooms, others)
                 self._outbox.send(sender, status)
             case Submit():
                 self._frontends_heard_s[sender] = now_s
-                self._submit(sender, message, now_s)
+                self._on_submit(sender, message, now_s)
             case Abort():
-                self._abort(message)
+                self._on_abort(message)
             case Greeting():
                 return self._peers.on_greeting(sender, message, now_s)
             case Severed():
@@ -128,20 +130,20 @@ class WorkerCore:
         for peer_id, reason in self._peers.tick(now_s).items():
             self._role.on_peer_lost(peer_id, reason, gone=False)
         for frontend, heard_s in list(self._frontends_heard_s.items()):
-            if now_s - heard_s > FRONTEND_PATIENCE * self._policy.heartbeat_timeout_s:
+            if now_s - heard_s > FRONTEND_PATIENCE * self._config.heartbeat_timeout_s:
                 del self._frontends_heard_s[frontend]
-                self._news.forget(frontend)
+                self._prefix_feed.forget(frontend)
                 for room in [room for room, owner in self._owners.items() if owner == frontend]:
                     self._role.end(room, Failure(room, "lost", "the frontend fell silent"))
         if now_s - self._repeated_s >= REPEAT_S:
             self._repeated_s = now_s
             self._role.repeat(now_s)
         started_s = self._step_started_s
-        self._stuck = started_s is not None and now_s - started_s > self._policy.step_timeout_s
-        if not self._choked():
-            self._choked_since_s = None
-        elif self._choked_since_s is None:
-            self._choked_since_s = now_s
+        self._stuck = started_s is not None and now_s - started_s > self._config.step_timeout_s
+        if not self._quarantine_hurts():
+            self._quarantine_hurts_since_s = None
+        elif self._quarantine_hurts_since_s is None:
+            self._quarantine_hurts_since_s = now_s
 
     def drain(self) -> None:
         """Ask for no more rooms. Frontends move the open ones if they have somewhere to."""
@@ -158,8 +160,8 @@ class WorkerCore:
         """After every event, call until there is none. Steps must run and finish in order."""
         step, admitted = self.scheduler.schedule()
         for sequence in admitted:
-            if not sequence.opened:
-                room = sequence.order.room
+            if not sequence.prompt_done:
+                room = sequence.submit.room
                 self._outbox.report(self._owners[room], Started(room))
             self._role.on_admitted(sequence)
         if step and self._step_started_s is None:
@@ -173,7 +175,7 @@ class WorkerCore:
         wanted = self.scheduler.complete(results)
         self._step_started_s, self._stuck = now_s if self.scheduler.busy else None, False
         for sequence, result in wanted:
-            room = sequence.order.room
+            room = sequence.submit.room
             if room not in self._owners:
                 continue  # Another of its choices has just failed.
             if result.error is None:
@@ -192,14 +194,14 @@ class WorkerCore:
             return "stuck"
         if self._draining:
             return "draining"
-        return "full" if self._waiting() >= self._policy.max_waiting else "ready"
+        return "full" if self._waiting() >= self._config.max_waiting else "ready"
 
     @property
     def open_rooms(self) -> int:
         return len(self._owners)
 
     def load(self) -> Load:
-        pool, traffic, size = self.scheduler.pool, self._parts.traffic, self.info.block_bytes
+        pool, traffic, size = self.scheduler.pool, self._engine.traffic, self.info.block_bytes
         quarantined = len(set(self._role.quarantined()))
         return Load(
             running=len(self.scheduler.running) + self._role.transferring(),
@@ -211,7 +213,7 @@ class WorkerCore:
             ),
             queued_tokens=self.scheduler.queued_tokens(),
             work=replace(self.scheduler.work),
-            links=self._peers.paths(),
+            links=self._peers.links(),
             max_running=self.scheduler.max_seqs,
             step_prompt_tokens=self.scheduler.max_prompt_tokens,
         )
@@ -220,82 +222,82 @@ class WorkerCore:
         """Why only a restart can mend this worker, if that is so."""
         if self._peers.severed:
             return "NIXL's connection to a live worker broke"
-        since_s = self._choked_since_s
+        since_s = self._quarantine_hurts_since_s
         if since_s is not None and now_s - since_s > QUARANTINE_PATIENCE_S:
             return "too many blocks are quarantined for workers that have vanished"
         return None
 
-    def _others(self, frontend: Peer, own_rooms: int) -> Others:
+    def _other_frontends(self, frontend: Peer, own_rooms: int) -> OtherFrontends:
         rooms = len(self._owners) - own_rooms
         prompts = self.scheduler.prompts() if rooms else ()
-        tokens = sum(each.backlog for each in prompts if self._owners[each.order.room] != frontend)
-        return Others(rooms, tokens, self._news.take(frontend))
+        tokens = sum(each.backlog for each in prompts if self._owners[each.submit.room] != frontend)
+        return OtherFrontends(rooms, tokens, self._prefix_feed.take(frontend))
 
     def _waiting(self) -> int:
         return len(self.scheduler.waiting) + self._role.waiting()
 
-    def _choked(self) -> bool:
+    def _quarantine_hurts(self) -> bool:
         load = self.load()
         wanting = bool(self.scheduler.waiting) or self._role.wants_blocks()
         starved = load.blocks.quarantined > 0 and wanting and load.running == 0
         return starved or load.blocks.quarantined > QUARANTINE_SHARE * load.blocks.total
 
-    def _takes(self, order: Submit) -> bool:
+    def _accepts(self, submit: Submit) -> bool:
         if self.state != "draining" or self._handed_back:
             return self.state == "ready"
         # It was sent before the frontend knew. The other worker's first token may bind the answer
         # to these weights, and in a rollout there may be no one else left who has them.
-        begun_elsewhere = order.prefill not in (None, self.info.peer)
-        return begun_elsewhere and self._waiting() < self._policy.max_waiting
+        begun_elsewhere = submit.prefill not in (None, self.info.peer)
+        return begun_elsewhere and self._waiting() < self._config.max_waiting
 
-    def _submit(self, frontend: Peer, order: Submit, now_s: float) -> None:
-        room = order.room
-        if room in self._owners or room in self._parts.tombstones:
+    def _on_submit(self, frontend: Peer, submit: Submit, now_s: float) -> None:
+        room = submit.room
+        if room in self._owners or room in self._engine.tombstones:
             return
         self._owners[room] = frontend
-        other = order.decode if order.prefill == self.info.peer else order.prefill
-        if problem := _problem_with(order, self.info):
-            self._parts.close(room, Failure(room, "error", problem))
-        elif not self._takes(order):
-            self._parts.close(room, Failure(room, "declined", f"the worker is {self.state}"))
-        elif other and not self._peers.meet(other, now_s):
-            self._parts.close(
+        other = submit.decode if submit.prefill == self.info.peer else submit.prefill
+        if problem := _problem_with(submit, self.info):
+            self._engine.close_room(room, Failure(room, "error", problem))
+        elif not self._accepts(submit):
+            self._engine.close_room(room, Failure(room, "declined", f"the worker is {self.state}"))
+        elif other and not self._peers.track(other, now_s):
+            self._engine.close_room(
                 room, Failure(room, "declined", f"worker {other.id} is gone", other.id)
             )
         else:
-            self._role.submit(order, now_s)
+            self._role.on_submit(submit, now_s)
             if room in self._owners:
                 self.scheduler.work.rooms += 1
-                self._news.add(frontend, order)
+                self._prefix_feed.add(frontend, submit)
 
-    def _abort(self, abort: Abort) -> None:
+    def _on_abort(self, abort: Abort) -> None:
         if abort.room not in self._owners:
-            if abort.choice is None and abort.room not in self._parts.tombstones:
-                self._parts.close(abort.room)
+            if abort.choice is None and abort.room not in self._engine.tombstones:
+                self._engine.close_room(abort.room)
         elif abort.choice is None:
             self._role.end(abort.room)
         else:
             self._role.cancel_choice(abort.room, abort.choice)
 
 
-def _problem_with(order: Submit, info: WorkerInfo) -> str | None:
+def _problem_with(submit: Submit, info: WorkerInfo) -> str | None:
     """Frontends check all this. A worker checks again what could otherwise bring it down."""
-    sampling = order.sampling
-    known = len(order.prompt) + len(order.generated)
-    to_come = sampling.max_tokens - len(order.generated)
+    sampling = submit.sampling
+    known_tokens = len(submit.prompt) + len(submit.generated)
+    max_new_tokens = sampling.max_tokens - len(submit.generated)
     biased = [token_id for token_id, _ in sampling.logit_bias]
     masked = sampling.stop_token_ids if sampling.min_tokens else ()
     numbers = [*astuple(sampling), *(bias for _, bias in sampling.logit_bias)]
-    if getattr(order, info.role) != info.peer:
+    if getattr(submit, info.role) != info.peer:
         return "the request names another worker"
-    if max([*order.prompt, *order.generated, *biased, *masked]) >= info.vocab_size:
+    if max([*submit.prompt, *submit.generated, *biased, *masked]) >= info.vocab_size:
         return "a token id is outside the vocabulary"
     if any(isinstance(number, float) and not math.isfinite(number) for number in numbers):
         return "a sampling parameter is not finite"
-    if len(set(order.choices)) != len(order.choices):
+    if len(set(submit.choices)) != len(submit.choices):
         return "a choice is named twice"
-    if order.prefill and order.decode and to_come <= 1:
+    if submit.prefill and submit.decode and max_new_tokens <= 1:
         return "nothing would be left to do after the handoff"
-    if not fits(info, known, to_come, len(order.choices)):
+    if not fits(info, known_tokens, max_new_tokens, len(submit.choices)):
         return "the request does not fit this worker's context length or KV pool"
     return None

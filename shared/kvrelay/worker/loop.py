@@ -27,22 +27,22 @@ from kvrelay.runtime.settings import WorkerSettings
 from kvrelay.scheduling.scheduler import Limits
 from kvrelay.scheduling.step import ChunkResult, Step
 from kvrelay.transport.channel import Channel
-from kvrelay.worker.core import Policy, WorkerCore
+from kvrelay.worker.core import WorkerConfig, WorkerCore
 from kvrelay.worker.observer import Observer
 from kvrelay.worker.ranks.fanout import Fanout
 from kvrelay.worker.ranks.leader import Leader, Moved
 from kvrelay.worker.ranks.rank import start_thread
-from kvrelay.worker.role import Parts, Role
+from kvrelay.worker.role import Engine, Role
 
 log = logging.getLogger(__name__)
 
 
-class Worker:
+class WorkerLoop:
     def __init__(
         self,
         own_id: str,
         role_name: RoleName,
-        role: Callable[[Parts], Role],
+        role: Callable[[Engine], Role],
         settings: WorkerSettings,
         advertise_host: str,
         max_prompt_tokens: int,
@@ -71,13 +71,13 @@ class Worker:
             num_blocks=runner.num_blocks,
             node=settings.node,
         )
-        policy = Policy(
+        config = WorkerConfig(
             Limits(settings.max_num_seqs, settings.max_num_batched_tokens, max_prompt_tokens),
             max_waiting=settings.max_waiting,
             heartbeat_timeout_s=settings.heartbeat_timeout_s,
             step_timeout_s=settings.step_timeout_s,
         )
-        self.core = WorkerCore(info, self._fanout.agent, policy, role)
+        self.core = WorkerCore(info, self._fanout.agent, config, role)
         self.observer = Observer(info, settings.device)
         self.clock = AwakeClock()
 

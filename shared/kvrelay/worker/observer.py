@@ -18,8 +18,8 @@ from kvrelay.protocol.messages import (
     Grant,
     Message,
     Offer,
-    Opening,
     Output,
+    PromptResult,
     Started,
     Submit,
     WorkerInfo,
@@ -52,9 +52,9 @@ class _Room:
 class Observer:
     def __init__(self, info: WorkerInfo, device: str = "cpu") -> None:
         self._info = info
-        self._order = _STAGES[info.role]
+        self._stage_names = _STAGES[info.role]
         self.device = device.partition(":")[0]
-        self.stages = {stage: Durations() for stage in self._order}
+        self.stages = {stage: Durations() for stage in self._stage_names}
         self.writes = Durations()
         self.closed: Counter[str] = Counter()
         self.reused_bytes = 0
@@ -70,8 +70,8 @@ class Observer:
                 for report in reports:
                     if isinstance(report, Started):
                         self._reach(report.room, "compute")
-                    elif isinstance(report, Opening):
-                        self._reach(report.room, self._order[-1])
+                    elif isinstance(report, PromptResult):
+                        self._reach(report.room, self._stage_names[-1])
             case Send(message=Grant() as grant):
                 if self._reach(grant.room, "receive"):
                     self.reused_bytes += grant.skip * self._info.block_bytes
@@ -92,26 +92,26 @@ class Observer:
                 rate = f", at {item.bytes_per_s / 1e9:.3g} GB/s" if item.bytes_per_s else ""
                 log.info("linked to %s over %s%s", item.peer_id, item.transport, rate)
 
-    def _open(self, order: Submit) -> None:
-        request, _, index = order.request.rpartition("-p")
+    def _open(self, submit: Submit) -> None:
+        request, _, index = submit.request.rpartition("-p")
         names: dict[str, Field] = {
             "request": request or None,
             "prompt_index": int(index) if index.isdecimal() and len(index) < 10 else None,
-            "room": str(order.room),
+            "room": str(submit.room),
         }
-        sizes = {"prompt_tokens": len(order.prompt), "resumed_tokens": len(order.generated)}
+        sizes = {"prompt_tokens": len(submit.prompt), "resumed_tokens": len(submit.generated)}
         # With no trace, the frontend has none to join, or has chosen not to sample this one.
         role = self._info.role
-        span = tracing.start(role, order.trace, names | sizes) if order.trace else NO_SPAN
-        stage = "expect" if role == "decode" and order.prefill else "queue"
-        self._rooms[order.room] = _Room(names, span, stage, span.child(stage), time.monotonic())
-        if order.room in self._early_offers:
-            del self._early_offers[order.room]
-            self._reach(order.room, "admit")
+        span = tracing.start(role, submit.trace, names | sizes) if submit.trace else NO_SPAN
+        stage = "expect" if role == "decode" and submit.prefill else "queue"
+        self._rooms[submit.room] = _Room(names, span, stage, span.child(stage), time.monotonic())
+        if submit.room in self._early_offers:
+            del self._early_offers[submit.room]
+            self._reach(submit.room, "admit")
 
     def _reach(self, room_id: int, stage: str) -> bool:
-        room, order = self._rooms.get(room_id), self._order
-        if room is None or stage not in order[order.index(room.stage) + 1 :]:
+        room, names = self._rooms.get(room_id), self._stage_names
+        if room is None or stage not in names[names.index(room.stage) + 1 :]:
             return False
         self._end_stage(room)
         room.stage, room.stage_span = stage, room.span.child(stage)

@@ -2,21 +2,20 @@
 
 from dataclasses import dataclass
 
-from kvrelay.protocol.actions import Connect, Linked
+from kvrelay.protocol.actions import Connect, Linked, Outbox
 from kvrelay.protocol.messages import Greeting, Link, Peer, Severed
 from kvrelay.runtime.recent import Recent
-from kvrelay.worker.outbox import Outbox
 
-DATA_PATH_PATIENCE = 8
+LINK_PATIENCE = 8
 """In heartbeat timeouts. The mover's probes can queue behind large writes."""
 
 
 @dataclass(slots=True)
-class _Link:
+class _Contact:
     peer: Peer
     heard_s: float
     linked_s: float
-    path: Link | None = None
+    link: Link | None = None
     """None until the data path has carried a round trip."""
 
 
@@ -29,41 +28,41 @@ class Peers:
         self._timeout_s = timeout_s
         self._outbox = outbox
         self._restarts = restarts
-        self._links: dict[str, _Link] = {}
+        self._contacts: dict[str, _Contact] = {}
         self._gone: Recent[str, None] = Recent(4096)
         self.severed = False
         """A peer lives on although the data path to it broke. Only a restart can reconnect."""
 
-    def meet(self, peer: Peer, now_s: float) -> bool:
+    def track(self, peer: Peer, now_s: float) -> bool:
         """Keep in touch with a peer from now on. False if it is gone."""
         if peer.id in self._gone:
             self._outbox.send(peer, Severed())
             return False
-        if peer.id not in self._links:
-            self._links[peer.id] = _Link(peer, heard_s=now_s, linked_s=now_s)
+        if peer.id not in self._contacts:
+            self._contacts[peer.id] = _Contact(peer, heard_s=now_s, linked_s=now_s)
             self._outbox.send(peer, self._greeting)
         return True
 
     def is_linked(self, peer_id: str) -> bool:
-        return peer_id in self._links and self._links[peer_id].path is not None
+        return peer_id in self._contacts and self._contacts[peer_id].link is not None
 
-    def paths(self) -> tuple[Link, ...]:
-        return tuple(link.path for link in self._links.values() if link.path)
+    def links(self) -> tuple[Link, ...]:
+        return tuple(contact.link for contact in self._contacts.values() if contact.link)
 
     def on_greeting(self, sender: Peer, greeting: Greeting, now_s: float) -> bool:
         """False if the sender's blocks cannot be ours."""
         if greeting.fingerprint != self._greeting.fingerprint:
             return False
-        if self.meet(sender, now_s):
-            link = self._links[sender.id]
-            link.heard_s = now_s
-            if link.path is None:
+        if self.track(sender, now_s):
+            contact = self._contacts[sender.id]
+            contact.heard_s = now_s
+            if contact.link is None:
                 self._outbox.do(Connect(sender.id, greeting.agent))
         return True
 
     def on_severed(self, sender: Peer) -> bool:
         """False if the sender is a stranger."""
-        if sender.id not in self._links and sender.id not in self._gone:
+        if sender.id not in self._contacts and sender.id not in self._gone:
             return False
         if self._restarts:
             self.severed = True
@@ -72,25 +71,25 @@ class Peers:
         return True
 
     def on_linked(self, event: Linked, now_s: float) -> None:
-        if link := self._links.get(event.peer_id):
-            link.path = Link(event.peer_id, event.transport, event.bytes_per_s)
-            link.linked_s = now_s
+        if contact := self._contacts.get(event.peer_id):
+            contact.link = Link(event.peer_id, event.transport, event.bytes_per_s)
+            contact.linked_s = now_s
 
     def on_gone(self, peer_id: str) -> None:
         self._gone[peer_id] = None
-        if link := self._links.pop(peer_id, None):
-            self._outbox.send(link.peer, Severed())
+        if contact := self._contacts.pop(peer_id, None):
+            self._outbox.send(contact.peer, Severed())
 
     def tick(self, now_s: float) -> dict[str, str]:
         """Greet everyone, and return the peers that have just been lost, with the reasons."""
         lost = {}
-        for peer_id, link in self._links.items():
-            if now_s - link.heard_s > self._timeout_s:
+        for peer_id, contact in self._contacts.items():
+            if now_s - contact.heard_s > self._timeout_s:
                 lost[peer_id] = f"worker {peer_id} stopped answering"
-            elif now_s - link.linked_s > DATA_PATH_PATIENCE * self._timeout_s:
+            elif now_s - contact.linked_s > LINK_PATIENCE * self._timeout_s:
                 lost[peer_id] = f"NIXL cannot reach worker {peer_id}"
             else:
-                self._outbox.send(link.peer, self._greeting)
+                self._outbox.send(contact.peer, self._greeting)
         for peer_id in lost:
-            del self._links[peer_id]
+            del self._contacts[peer_id]
         return lost

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from kvrelay.protocol.actions import Closed, Landed, Written
+from kvrelay.protocol.actions import Closed, Landed, Outbox, Written
 from kvrelay.protocol.messages import Failure, Handoff, Peer, Submit, WorkerInfo
 from kvrelay.runtime.recent import Recent
 from kvrelay.scheduling.scheduler import Scheduler
 from kvrelay.scheduling.sequence import Sequence
 from kvrelay.scheduling.step import ChunkResult
-from kvrelay.worker.outbox import Outbox
 from kvrelay.worker.peers import Peers
 
 
@@ -21,7 +20,7 @@ class Traffic:
 
 
 @dataclass(frozen=True, slots=True)
-class Parts:
+class Engine:
     info: WorkerInfo
     scheduler: Scheduler
     outbox: Outbox
@@ -32,7 +31,7 @@ class Parts:
     tombstones: Recent[int, int]
     """Rooms that must never start again, and how many writes each made."""
 
-    def close(self, room: int, failure: Failure | None = None, writes: int = 0) -> None:
+    def close_room(self, room: int, failure: Failure | None = None, writes: int = 0) -> None:
         """Strike a room from the open ones, and tell its frontend if it failed."""
         self.tombstones[room] = writes
         frontend = self.owners.pop(room, None)
@@ -43,9 +42,9 @@ class Parts:
 
 
 class Role(Protocol):
-    """A pure policy on top of the engine. Every room that it takes ends in `Parts.close`."""
+    """A pure policy on top of the engine. Every room that it takes ends in `Engine.close_room`."""
 
-    def submit(self, order: Submit, now_s: float) -> None:
+    def on_submit(self, submit: Submit, now_s: float) -> None:
         """Take a room, or close it as declined."""
 
     def end(self, room: int, failure: Failure | None = None) -> None:

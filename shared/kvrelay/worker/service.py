@@ -23,21 +23,21 @@ from kvrelay.runtime.settings import WorkerSettings
 from kvrelay.state.store import LEASE_S, Store, StoreError
 from kvrelay.worker.probes import probe_app
 from kvrelay.worker.ranks.wire import RankError
-from kvrelay.worker.role import Parts, Role
+from kvrelay.worker.role import Engine, Role
 
 if TYPE_CHECKING:
-    from kvrelay.worker.loop import Worker
+    from kvrelay.worker.loop import WorkerLoop
 
 log = logging.getLogger(__name__)
 
 EXIT_FOR_RESTART = 75
-_LAST_WORDS_S = 3 * HEARTBEAT_S
+_DRAIN_NOTICE_S = 3 * HEARTBEAT_S
 """Long enough for every frontend to ping once more, and so to learn that this is a drain."""
 
 
 def serve_worker(
     role_name: RoleName,
-    role: Callable[[Parts], Role],
+    role: Callable[[Engine], Role],
     settings: WorkerSettings,
     max_prompt_tokens: int,
 ) -> None:
@@ -52,9 +52,9 @@ def serve_worker(
         store = await Store.connect(settings.redis_url) if settings.redis_url else None
         # Importing torch takes seconds, so it comes after every check that can fail without it.
         with uncollected():
-            from kvrelay.worker.loop import Worker
+            from kvrelay.worker.loop import WorkerLoop
 
-        worker = Worker(own_id, role_name, role, settings, advertise_host, max_prompt_tokens)
+        worker = WorkerLoop(own_id, role_name, role, settings, advertise_host, max_prompt_tokens)
         # The compute thread takes the GIL back after every kernel, and should not wait long.
         sys.setswitchinterval(0.001)
         gc.freeze()
@@ -93,7 +93,7 @@ def _configure_ucx(host: str) -> None:
 
 
 async def _work(
-    worker: "Worker", settings: WorkerSettings, store: Store | None, listener: socket.socket
+    worker: "WorkerLoop", settings: WorkerSettings, store: Store | None, listener: socket.socket
 ) -> int:
     stop = stop_signal()
     server = HttpServer(probe_app(worker.core, worker.channel, worker.observer), listener)
@@ -129,7 +129,7 @@ async def _stay_registered(store: Store, worker_id: str, address: str) -> None:
 
 
 async def _wait_for_end(
-    worker: "Worker", settings: WorkerSettings, store: Store | None, stop: asyncio.Event
+    worker: "WorkerLoop", settings: WorkerSettings, store: Store | None, stop: asyncio.Event
 ) -> int:
     """Return the exit code once there is a reason to stop."""
     core, moving_s = worker.core, worker.clock.now_s()
@@ -144,22 +144,22 @@ async def _wait_for_end(
             return EXIT_FOR_RESTART
         if reason := core.restart_reason(now_s):
             with contextlib.suppress(StoreError):
-                if not store or await store.take_restart_turn(core.info.role, core.info.peer.id):
+                if not store or await store.take_restart_lease(core.info.role, core.info.peer.id):
                     log.error("exiting to be restarted: %s", reason)
                     return EXIT_FOR_RESTART
 
 
-async def _drain(worker: "Worker", timeout_s: float) -> None:
+async def _drain(worker: "WorkerLoop", timeout_s: float) -> None:
     core = worker.core
     log.info("draining %d rooms", core.open_rooms)
     core.drain()
     started_s = time.monotonic()
     # Rooms can still come until every frontend has learnt of the drain.
     while core.state != "stuck" and (spent_s := time.monotonic() - started_s) < timeout_s:
-        if not core.open_rooms and spent_s > _LAST_WORDS_S:
+        if not core.open_rooms and spent_s > _DRAIN_NOTICE_S:
             break
         await asyncio.sleep(HEARTBEAT_S / 4)
     core.hand_back()
     worker.flush()
     # A write that is still in flight after this ends with the connection, which frees its blocks.
-    await asyncio.sleep(_LAST_WORDS_S)
+    await asyncio.sleep(_DRAIN_NOTICE_S)

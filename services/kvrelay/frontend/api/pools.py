@@ -12,7 +12,15 @@ from kvrelay.frontend.api.responses import invalid, json_response
 from kvrelay.frontend.dispatch.cluster import Cluster
 from kvrelay.frontend.errors import ApiError
 from kvrelay.protocol.messages import ROLES, takes_work
-from kvrelay.state.pools import ORDER_TTL_S, Board, FolderBoard, Order, RedisBoard, Report, Sizes
+from kvrelay.state.pools import (
+    ORDER_TTL_S,
+    ControllerReport,
+    FolderScalingStore,
+    RedisScalingStore,
+    ResizeOrder,
+    ScalingStore,
+    Sizes,
+)
 from kvrelay.state.store import Store, StoreError
 
 _POLL_S = 0.05
@@ -24,7 +32,9 @@ _NO_CONTROLLER = (
 
 
 def add_routes(app: FastAPI, cluster: Cluster, store: Store | None, bodies: BodyReader) -> None:
-    board: Board | None = RedisBoard(store) if store else FolderBoard.inherited()
+    board: ScalingStore | None = (
+        RedisScalingStore(store) if store else FolderScalingStore.inherited()
+    )
 
     @app.get("/pools")
     async def show_pools() -> Response:
@@ -60,9 +70,9 @@ def _sizes(fields: dict[str, Any]) -> Sizes:
     return sizes
 
 
-async def _order(board: Board, sizes: Sizes) -> Report:
+async def _order(board: ScalingStore, sizes: Sizes) -> ControllerReport:
     """Return once the controller has carried the order out."""
-    order = Order(f"{time.time_ns()}-{secrets.token_hex(4)}", sizes)
+    order = ResizeOrder(f"{time.time_ns()}-{secrets.token_hex(4)}", sizes)
     await board.submit(order)
     deadline_s = time.monotonic() + ORDER_TTL_S
     while time.monotonic() < deadline_s:
@@ -76,7 +86,7 @@ async def _order(board: Board, sizes: Sizes) -> Report:
     raise ApiError(504, message, code="controller_silent")
 
 
-def _view(cluster: Cluster, report: Report | None) -> dict[str, Any]:
+def _view(cluster: Cluster, report: ControllerReport | None) -> dict[str, Any]:
     workers = cluster.workers()
     pools = {}
     for role in ROLES:

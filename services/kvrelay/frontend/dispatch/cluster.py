@@ -10,10 +10,10 @@ from typing import Any
 import msgspec
 from prometheus_client import generate_latest
 
-from kvrelay.frontend.dispatch.dispatcher import Dispatcher, Policy
+from kvrelay.frontend.dispatch.dispatcher import DispatchConfig, Dispatcher
 from kvrelay.frontend.dispatch.prompt import Listener, Prompt
-from kvrelay.frontend.dispatch.records import Ledger
-from kvrelay.frontend.dispatch.request import Job
+from kvrelay.frontend.dispatch.records import RecordKeeper
+from kvrelay.frontend.dispatch.request import Request
 from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.telemetry.metrics import FrontendMetrics
 from kvrelay.frontend.telemetry.observer import Observer
@@ -23,7 +23,7 @@ from kvrelay.protocol.messages import ROLES, Message, Peer
 from kvrelay.runtime.clock import HEARTBEAT_S, AwakeClock
 from kvrelay.runtime.metrics import new_registry
 from kvrelay.runtime.settings import FrontendSettings
-from kvrelay.state.pools import Board, FolderBoard, RedisBoard
+from kvrelay.state.pools import FolderScalingStore, RedisScalingStore, ScalingStore
 from kvrelay.state.records import RequestRecord
 from kvrelay.state.store import Store, StoreError
 from kvrelay.transport.channel import Channel
@@ -33,7 +33,7 @@ class Cluster:
     def __init__(
         self, own_id: str, settings: FrontendSettings, tokenizer: str, store: Store | None
     ) -> None:
-        policy = Policy(
+        config = DispatchConfig(
             max_attempts=settings.max_attempts,
             max_pending=settings.max_pending,
             heartbeat_timeout_s=settings.heartbeat_timeout_s,
@@ -42,20 +42,24 @@ class Cluster:
             disaggregate=settings.disaggregate,
         )
         self._clock = AwakeClock()
-        self._dispatcher = Dispatcher(tokenizer, policy, lambda: secrets.randbits(63))
+        self._dispatcher = Dispatcher(tokenizer, config, lambda: secrets.randbits(63))
         self._channel = Channel(own_id, settings.cluster_secret, self._on_message)
-        self._ledger = Ledger(own_id, store, self._dispatcher.jobs, self._abort_own, self.not_ready)
+        self._records = RecordKeeper(
+            own_id, store, self._dispatcher.requests, self._abort_own, self.not_ready
+        )
         self._static_addresses = settings.worker_address
-        self._embedded = FolderBoard.inherited()
-        self._board: Board | None = RedisBoard(store) if store else self._embedded
-        self._unplaced: dict[Job, asyncio.Event] = {}
+        self._embedded = FolderScalingStore.inherited()
+        self._scaling_store: ScalingStore | None = (
+            RedisScalingStore(store) if store else self._embedded
+        )
+        self._unplaced: dict[Request, asyncio.Event] = {}
         self._observer, self._pressure, self._trends = Observer(), Pressure(), Trends()
-        self.tallies = self._observer.tallies
+        self.stats = self._observer.stats
         self._registry = new_registry(own_id)
         self._registry.register(self._channel.dropped_metric())
-        redis_up = (lambda: self._ledger.reachable) if store else None
+        redis_up = (lambda: self._records.reachable) if store else None
         self._registry.register(
-            FrontendMetrics(self.tallies, self._dispatcher, self._pressure, redis_up)
+            FrontendMetrics(self.stats, self._dispatcher, self._pressure, redis_up)
         )
 
     async def run(self) -> None:
@@ -63,40 +67,40 @@ class Cluster:
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._channel.run())
-                tasks.create_task(self._ledger.run())
-                if self._board:
-                    tasks.create_task(self._learn_if_prefill_is_off(self._board))
+                tasks.create_task(self._records.run())
+                if self._scaling_store:
+                    tasks.create_task(self._learn_if_prefill_is_off(self._scaling_store))
                 while True:
-                    addresses = [*self._static_addresses, *self._ledger.worker_addresses]
+                    addresses = [*self._static_addresses, *self._records.worker_addresses]
                     addresses += await self._embedded.worker_addresses() if self._embedded else []
                     self._dispatcher.tick(addresses, self._clock.now_s())
                     self._flush()
                     self._sample()
                     await asyncio.sleep(HEARTBEAT_S)
         finally:
-            await self._ledger.close()
+            await self._records.close()
 
     async def submit(
         self, request_id: str, prompts: Sequence[Prompt], listener: Listener, traceparent: str = ""
     ) -> None:
         """Return once the request is on workers. Whatever happens, `release` must follow."""
-        watch = self._observer.watch(request_id, prompts, listener, traceparent)
+        timer = self._observer.begin(request_id, prompts, listener, traceparent)
         try:
-            job = self._dispatcher.submit(
-                request_id, prompts, watch, self._clock.now_s(), trace=watch.span.traceparent
+            request = self._dispatcher.submit(
+                request_id, prompts, timer, self._clock.now_s(), trace=timer.span.traceparent
             )
         except ApiError as error:
-            self._observer.refused(request_id, watch, error)
+            self._observer.refused(request_id, timer, error)
             raise
-        self._observer.accepted(job, watch)
-        placed = self._unplaced[job] = asyncio.Event()
+        self._observer.accepted(request, timer)
+        placed = self._unplaced[request] = asyncio.Event()
         self._flush()
         try:
             await placed.wait()
         finally:
-            del self._unplaced[job]
-        if job.error:
-            raise job.error
+            del self._unplaced[request]
+        if request.error:
+            raise request.error
 
     def release(self, request_id: str) -> None:
         self._dispatcher.release(request_id)
@@ -109,10 +113,10 @@ class Cluster:
         return max(1, max(longest) - prompt_len) if longest else None
 
     async def describe(self, request_id: str) -> RequestRecord | None:
-        return await self._ledger.read(request_id)
+        return await self._records.read(request_id)
 
     async def abort(self, request_id: str) -> RequestRecord | None:
-        return await self._ledger.abort(request_id)
+        return await self._records.abort(request_id)
 
     def workers(self) -> list[dict[str, Any]]:
         return [
@@ -138,7 +142,7 @@ class Cluster:
             "window_s": WINDOW_S,
             "pools": {role: pressure.pool(role) for role in ROLES},
             "workers": [each | {"pace": pressure.pace(each["id"])} for each in self.workers()],
-            "requests": self.tallies.requests,
+            "requests": self.stats.requests,
             "retries": self._dispatcher.retries.total(),
             "trends": self._trends.view(now_s),
             "subrequests": self._observer.timeline.rows(now_s),
@@ -151,18 +155,18 @@ class Cluster:
         return generate_latest(self._registry)
 
     def abort_all(self, reason: str) -> None:
-        for request_id in list(self._dispatcher.jobs):
+        for request_id in list(self._dispatcher.requests):
             self._dispatcher.abort(request_id, reason)
         self._flush()
 
-    async def _learn_if_prefill_is_off(self, board: Board) -> None:
+    async def _learn_if_prefill_is_off(self, scaling_store: ScalingStore) -> None:
         """With no word from a controller, the last one stands."""
         roster = self._dispatcher.roster
         while True:
             with contextlib.suppress(StoreError):
                 # While the pool has workers and is meant to, the answer changes nothing.
                 moot = roster.fingerprints("prefill") and not roster.prefill_is_off
-                report = None if moot else await board.read()
+                report = None if moot else await scaling_store.read()
                 if report and (desired := report.pools["prefill"].desired) is not None:
                     roster.prefill_is_off = desired == 0
             await asyncio.sleep(2 * HEARTBEAT_S)
@@ -180,16 +184,16 @@ class Cluster:
         now_s = time.monotonic()
         workers = self._dispatcher.roster.workers.values()
         self._pressure.sample((worker for worker in workers if worker.compatible), now_s)
-        self._trends.sample(self.tallies, now_s)
+        self._trends.sample(self.stats, now_s)
 
     def _flush(self) -> None:
         for send in self._dispatcher.take_sends():
             self._channel.send(send.to, send.message)
-        for move in self._dispatcher.take_moves():
-            self._observer.moved(move)
-        for job in self._dispatcher.take_changed():
-            self._ledger.note(job)
-            if job.outcome:
-                self._observer.ended(job)
-            if job in self._unplaced and (job.placed or job.outcome):
-                self._unplaced[job].set()
+        for event in self._dispatcher.take_room_events():
+            self._observer.on_room_event(event)
+        for request in self._dispatcher.take_changed():
+            self._records.note(request)
+            if request.outcome:
+                self._observer.ended(request)
+            if request in self._unplaced and (request.placed or request.outcome):
+                self._unplaced[request].set()

@@ -11,7 +11,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 
-from kvrelay.frontend.dispatch.request import Job
+from kvrelay.frontend.dispatch.request import Request
 from kvrelay.frontend.errors import ApiError
 from kvrelay.runtime.clock import HEARTBEAT_S
 from kvrelay.state.records import FINAL_STATES, RequestRecord
@@ -27,18 +27,18 @@ _DISCOVERY_S = 0.5
 """How long the workers' addresses are kept while no pool is short of a worker."""
 
 
-class Ledger:
+class RecordKeeper:
     def __init__(
         self,
         own_id: str,
         store: Store | None,
-        jobs: Mapping[str, Job],
+        requests: Mapping[str, Request],
         abort: Callable[[str], None],
         shortage: Callable[[], object] = lambda: None,
     ) -> None:
         self._own_id = own_id
         self._store = store
-        self._jobs = jobs
+        self._requests = requests
         self._abort = abort
         self._shortage = shortage
         self._discovered_s = float("-inf")
@@ -51,14 +51,14 @@ class Ledger:
         self._unsaved: set[str] = set()
         self._changed = asyncio.Event()
 
-    def note(self, job: Job) -> None:
+    def note(self, request: Request) -> None:
         """A request's record has changed."""
         if self._store:
-            self._unsaved.add(job.id)
+            self._unsaved.add(request.id)
             self._changed.set()
-        if job.outcome and job.id not in self._ended:
-            self._ended[job.id] = job.record()
-            self._ended_subrequests += len(job.subrequests)
+        if request.outcome and request.id not in self._ended:
+            self._ended[request.id] = request.record()
+            self._ended_subrequests += len(request.subrequests)
             while self._ended_subrequests > KEPT_SUBREQUESTS:
                 request_id, oldest = self._ended.popitem(last=False)
                 self._ended_subrequests -= len(oldest.subrequests)
@@ -95,7 +95,7 @@ class Ledger:
         while True:
             if time.monotonic() - refreshed_s > RECORD_TTL_S / 4:
                 refreshed_s = time.monotonic()
-                self._unsaved.update(self._jobs)
+                self._unsaved.update(self._requests)
             try:
                 await self._sync(self._store)
             except StoreError as error:
@@ -110,7 +110,7 @@ class Ledger:
             await asyncio.sleep(_COALESCE_S)
             with contextlib.suppress(TimeoutError):
                 # With no request of its own, it has no abort to expect.
-                async with asyncio.timeout(HEARTBEAT_S if self._jobs else _IDLE_SYNC_S):
+                async with asyncio.timeout(HEARTBEAT_S if self._requests else _IDLE_SYNC_S):
                     await self._changed.wait()
 
     async def close(self) -> None:
@@ -125,10 +125,12 @@ class Ledger:
         try:
             had_lease, aborts = await store.sync_frontend(self._own_id, records)
         except BaseException:
-            self._unsaved.update(key for key in saving if key in self._jobs or key in self._ended)
+            self._unsaved.update(
+                key for key in saving if key in self._requests or key in self._ended
+            )
             raise
         if not had_lease:  # Redis may have restarted empty.
-            self._unsaved.update(self._jobs)
+            self._unsaved.update(self._requests)
         for request_id in aborts:
             self._abort(request_id)
         if self._shortage() or time.monotonic() - self._discovered_s >= _DISCOVERY_S:
@@ -136,8 +138,8 @@ class Ledger:
             self._discovered_s = time.monotonic()
 
     def _own_record(self, request_id: str) -> RequestRecord | None:
-        job = self._jobs.get(request_id)
-        return job.record() if job else self._ended.get(request_id)
+        request = self._requests.get(request_id)
+        return request.record() if request else self._ended.get(request_id)
 
 
 def _unavailable() -> ApiError:

@@ -7,17 +7,17 @@ from msgspec.structs import replace
 
 from kvrelay.frontend.dispatch.prompt import Listener, Prompt
 from kvrelay.frontend.dispatch.roster import Worker
-from kvrelay.frontend.dispatch.routing import Need, Route
+from kvrelay.frontend.dispatch.routing import Requirements, Route
 from kvrelay.frontend.errors import ApiError
 from kvrelay.kv.prefix import Prefix
-from kvrelay.protocol.messages import Delta, Opening, Submit
+from kvrelay.protocol.messages import Delta, PromptResult, Submit
 from kvrelay.state.records import RequestRecord, State, SubrequestRecord
 
 _STAGES: tuple[State, ...] = ("queued", "prefilling", "transferring", "decoding")
 
 
 @dataclass(slots=True, eq=False)
-class Job:
+class Request:
     id: str
     listener: Listener
     deadline_s: float
@@ -45,7 +45,7 @@ class Job:
 
 @dataclass(slots=True, eq=False)
 class Subrequest:
-    job: Job
+    request: Request
     index: int
     prompt: Prompt
     accepted: list[list[int]]
@@ -53,7 +53,7 @@ class Subrequest:
     unfinished: set[int]
     latest: "Room | None" = None
     """The room that the record shows."""
-    opened: bool = False
+    prompt_done: bool = False
     outcome: State | None = None
     reason: str | None = None
 
@@ -85,12 +85,12 @@ class Room:
     losses: int = 0
     """Attempts lost since these choices last made progress."""
     avoid: frozenset[str] = frozenset()
-    may_cut_short: bool = False
+    may_shortcut: bool = False
     route: Route = field(default_factory=Route)
     prefix: Prefix = field(init=False)
     stage: State = "queued"
     gap_since_s: float | None = None
-    _ahead: dict[tuple[int, int], Delta] = field(default_factory=dict)
+    _early: dict[tuple[int, int], Delta] = field(default_factory=dict)
     """Deltas that overtook an earlier one, by (choice, position)."""
 
     def __post_init__(self) -> None:
@@ -98,8 +98,8 @@ class Room:
         self.prefix = Prefix(prompt.tokens + self.generated, prompt.cache_salt)
 
     @property
-    def job(self) -> Job:
-        return self.subrequest.job
+    def request(self) -> Request:
+        return self.subrequest.request
 
     @property
     def prefill(self) -> Worker | None:
@@ -113,40 +113,42 @@ class Room:
     def workers(self) -> list[Worker]:
         return [worker for worker in (self.prefill, self.decode) if worker]
 
-    def need(self) -> Need:
-        job, prompt = self.job, self.subrequest.prompt
-        return Need(
-            known=len(prompt.tokens) + len(self.generated),
-            to_come=prompt.sampling.max_tokens - len(self.generated),
+    def needs(self) -> Requirements:
+        request, prompt = self.request, self.subrequest.prompt
+        return Requirements(
+            known_tokens=len(prompt.tokens) + len(self.generated),
+            max_new_tokens=prompt.sampling.max_tokens - len(self.generated),
             choices=len(self.choices),
             resumed=bool(self.generated),
-            fingerprint=job.fingerprint if job.answered or job.placed else None,
+            fingerprint=request.fingerprint if request.answered or request.placed else None,
             avoid=self.avoid,
             home=prompt.home,
-            beside=job.retried_on if self.losses else frozenset(),
+            prefer=request.retried_on if self.losses else frozenset(),
             prefix=self.prefix,
-            scoring=prompt.sampling.score_prompt and not self.subrequest.opened,
-            may_cut_short=self.may_cut_short,
+            scoring=prompt.sampling.score_prompt and not self.subrequest.prompt_done,
+            may_shortcut=self.may_shortcut,
         )
 
-    def order(self) -> Submit:
+    def to_submit(self) -> Submit:
         prompt, sampling = self.subrequest.prompt, self.subrequest.prompt.sampling
         return Submit(
             room=self.id,
             prompt=prompt.tokens,
             generated=self.generated,
             choices=tuple(sorted(self.choices)),
-            sampling=replace(sampling, score_prompt=False) if self.subrequest.opened else sampling,
+            sampling=replace(sampling, score_prompt=False)
+            if self.subrequest.prompt_done
+            else sampling,
             prefill=self.prefill.info.peer if self.prefill else None,
             decode=self.decode.info.peer if self.decode else None,
             cache_salt=prompt.cache_salt,
-            request=f"{self.job.id}-p{self.subrequest.index}",
-            trace=self.job.trace,
+            request=f"{self.request.id}-p{self.subrequest.index}",
+            trace=self.request.trace,
             retry=self.attempt > 1 or bool(self.generated),
             shortcut=self.route.shortcut,
         )
 
-    def note_answer(self) -> None:
+    def note_answer_cached(self) -> None:
         """Decode has cached the answer too, and a chat's next prompt will repeat it."""
         if self.decode and len(self.subrequest.accepted) == 1:
             self.prefix.extend(tuple(self.subrequest.accepted[0][len(self.generated) : -1]))
@@ -159,15 +161,15 @@ class Room:
         self.stage = stage
         return True
 
-    def accept(self, report: Opening | Delta, now_s: float) -> list[int]:
+    def accept(self, report: PromptResult | Delta, now_s: float) -> list[int]:
         """Pass on each position once, in order. Return the choices that the listener has ended."""
         if isinstance(report, Delta):
             # Position 0 counts only in an opening, so that no token precedes its prompt.
             return self._accept_delta(report, now_s) if report.position else []
         subrequest = self.subrequest
-        if not subrequest.opened:
-            subrequest.opened = self.job.answered = True
-            self.job.listener.on_prompt(subrequest.index, report.cached_tokens, report.scores)
+        if not subrequest.prompt_done:
+            subrequest.prompt_done = self.request.answered = True
+            self.request.listener.on_prompt(subrequest.index, report.cached_tokens, report.scores)
         if subrequest.prompt.sampling.max_tokens == 0:
             subrequest.unfinished.clear()
             self.choices.clear()
@@ -179,7 +181,7 @@ class Room:
             return []
         accepted = subrequest.accepted[choice]
         if delta.position > len(accepted):
-            self._ahead[choice, delta.position] = delta
+            self._early[choice, delta.position] = delta
             if self.gap_since_s is None:
                 self.gap_since_s = now_s
         stopped = []
@@ -189,20 +191,22 @@ class Room:
             # The first token comes from prefill, so only a later one shows that both workers cope.
             if due.position > len(self.generated):
                 self.losses = 0
-            stop = subrequest.job.listener.on_token(subrequest.index, choice, due.token, due.finish)
+            stop = subrequest.request.listener.on_token(
+                subrequest.index, choice, due.token, due.finish
+            )
             if stop or due.finish:
                 self.choices.remove(choice)
                 subrequest.unfinished.remove(choice)
-                self._ahead = {key: late for key, late in self._ahead.items() if key[0] != choice}
+                self._early = {key: late for key, late in self._early.items() if key[0] != choice}
                 stopped = [] if due.finish else [choice]
-            due = self._ahead.pop((choice, len(accepted)), None) if self._ahead else None
-        if not self._ahead:
+            due = self._early.pop((choice, len(accepted)), None) if self._early else None
+        if not self._early:
             self.gap_since_s = None
         return stopped
 
 
 @dataclass(frozen=True, slots=True)
-class Move:
+class RoomEvent:
     """A room has been made (`queued`), has reached a stage, or has closed."""
 
     room: Room

@@ -13,7 +13,7 @@ Disaggregate = Literal["auto", "always", "never"]
 
 
 @dataclass(slots=True)
-class Account:
+class LoadByRoom:
     """One kind of load that this frontend's rooms put on a worker."""
 
     total: int = 0
@@ -33,7 +33,7 @@ class Worker:
     heard_s: float
     compatible: bool
     cache: CacheMap
-    doubted_s: float = float("-inf")
+    suspected_s: float = float("-inf")
     """A room failed here then. No new one comes until a later ping has been answered."""
     draining_since_s: float | None = None
     severed_s: dict[str, float] = field(default_factory=dict)
@@ -41,9 +41,9 @@ class Worker:
     is what keeps telling the two that one must restart."""
     confirmed_s: dict[int, float] = field(default_factory=dict)
     """The rooms that it should have, and when it was last known to have each."""
-    prompt_tokens: Account = field(default_factory=Account)
-    choices: Account = field(default_factory=Account)
-    last_turn: int = 0
+    prompt_tokens: LoadByRoom = field(default_factory=LoadByRoom)
+    choices: LoadByRoom = field(default_factory=LoadByRoom)
+    last_chosen: int = 0
 
     @property
     def id(self) -> str:
@@ -54,12 +54,12 @@ class Worker:
         return self.status.state if self.compatible else "incompatible"
 
     @property
-    def doubted(self) -> bool:
-        return self.status.ping_s < self.doubted_s
+    def suspected(self) -> bool:
+        return self.status.ping_s < self.suspected_s
 
     @property
     def available(self) -> bool:
-        return self.state == "ready" and not self.doubted
+        return self.state == "ready" and not self.suspected
 
     def pairs_with(self, other: "Worker") -> bool:
         severed = other.id in self.severed_s or self.id in other.severed_s
@@ -68,12 +68,12 @@ class Worker:
     @property
     def queued_tokens(self) -> int:
         """Prompt tokens that it has yet to compute, for any frontend."""
-        return self.prompt_tokens.total + self.status.others.prompt_tokens
+        return self.prompt_tokens.total + self.status.other_frontends.prompt_tokens
 
     @property
     def streams(self) -> int:
         """Of a decode worker. Another frontend's room counts as one."""
-        return self.choices.total + self.status.others.rooms
+        return self.choices.total + self.status.other_frontends.rooms
 
 
 class Roster:
@@ -86,7 +86,7 @@ class Roster:
         self.prefill_is_off = False
         """The pools' controller has been told to run no prefill worker."""
         self.workers: dict[str, Worker] = {}
-        self._turns = 0
+        self._times_chosen = 0
 
     def update(self, status: Status, now_s: float) -> Worker | None:
         """Take in a heartbeat. None if it is out of date."""
@@ -104,8 +104,8 @@ class Roster:
         elif status.ping_s < worker.status.ping_s:
             return None
         worker.status, worker.heard_s = status, now_s
-        for marks in status.others.prefixes:
-            worker.cache.add_marks(marks)
+        for hashes in status.other_frontends.prefixes:
+            worker.cache.add_hashes(hashes)
         if status.state == "draining" and worker.draining_since_s is None:
             worker.draining_since_s = now_s
         return worker
@@ -163,7 +163,7 @@ class Roster:
             return "no prefill worker has the same weights and KV layout as a decode worker"
         return None
 
-    def give_turn(self, worker: Worker) -> None:
+    def note_chosen(self, worker: Worker) -> None:
         """Put it behind its equals."""
-        self._turns += 1
-        worker.last_turn = self._turns
+        self._times_chosen += 1
+        worker.last_chosen = self._times_chosen

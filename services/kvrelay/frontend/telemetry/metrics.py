@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvrelay.frontend.dispatch.dispatcher import Dispatcher
 from kvrelay.frontend.dispatch.routing import Path
-from kvrelay.frontend.telemetry.pressure import Part, Pressure
+from kvrelay.frontend.telemetry.pressure import Bottleneck, Pressure
 from kvrelay.protocol.messages import ROLES, WorkerState
 from kvrelay.runtime.metrics import Durations, counters, gauges, histogram, histograms
 from kvrelay.state.records import FINAL_STATES, State
@@ -22,7 +22,7 @@ _USUAL_ERRORS = ("overloaded", "no_workers", "attempts_exhausted", "generation_f
 
 
 @dataclass(slots=True)
-class Tallies:
+class FrontendStats:
     requests: Counter[str] = field(default_factory=Counter)
     subrequests: Counter[str] = field(default_factory=Counter)
     errors: Counter[str] = field(default_factory=Counter)
@@ -49,26 +49,30 @@ class Tallies:
 
 @dataclass(eq=False)
 class FrontendMetrics(Collector):
-    tallies: Tallies
+    stats: FrontendStats
     dispatcher: Dispatcher
     pressure: Pressure
     redis_up: Callable[[], bool] | None
     """None where there is no Redis."""
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._counts(self.tallies)
-        yield from self._times(self.tallies)
+        yield from self._counts(self.stats)
+        yield from self._times(self.stats)
         yield from self._cluster()
 
-    def _counts(self, seen: Tallies) -> Iterator[Metric]:
+    def _counts(self, stats: FrontendStats) -> Iterator[Metric]:
         yield counters(
-            "kvrelay_requests", "Ended requests. A batch is one.", "state", seen.requests, _OUTCOMES
+            "kvrelay_requests",
+            "Ended requests. A batch is one.",
+            "state",
+            stats.requests,
+            _OUTCOMES,
         )
         yield counters(
-            "kvrelay_subrequests", "Ended sub-requests.", "state", seen.subrequests, _OUTCOMES
+            "kvrelay_subrequests", "Ended sub-requests.", "state", stats.subrequests, _OUTCOMES
         )
         yield counters(
-            "kvrelay_errors", "Requests refused or failed.", "code", seen.errors, _USUAL_ERRORS
+            "kvrelay_errors", "Requests refused or failed.", "code", stats.errors, _USUAL_ERRORS
         )
         retries = self.dispatcher.retries
         yield counters("kvrelay_retries", "Rooms retried.", "cause", retries, ("lost", "moved"))
@@ -77,34 +81,34 @@ class FrontendMetrics(Collector):
         responses = CounterMetricFamily(
             "kvrelay_http_responses", "Responses begun.", labels=["route", "status"]
         )
-        for (route, status), count in seen.responses.items():
+        for (route, status), count in stats.responses.items():
             responses.add_metric([route, str(status)], count)
         yield responses
-        yield CounterMetricFamily("kvrelay_prompt_tokens", "Prompt tokens.", seen.prompt_tokens)
+        yield CounterMetricFamily("kvrelay_prompt_tokens", "Prompt tokens.", stats.prompt_tokens)
         yield CounterMetricFamily(
-            "kvrelay_cached_tokens", "Those not computed.", seen.cached_tokens
+            "kvrelay_cached_tokens", "Those not computed.", stats.cached_tokens
         )
-        yield CounterMetricFamily("kvrelay_generated_tokens", "New tokens.", seen.generated_tokens)
+        yield CounterMetricFamily("kvrelay_generated_tokens", "New tokens.", stats.generated_tokens)
 
-    def _times(self, seen: Tallies) -> Iterator[Metric]:
+    def _times(self, stats: FrontendStats) -> Iterator[Metric]:
         yield histogram(
             "kvrelay_request_first_token_seconds",
             "Time to a request's first token. A batch is one.",
-            seen.first_token,
+            stats.first_token,
         )
         yield histogram(
             "kvrelay_subrequest_first_token_seconds",
             "Time to each prompt's first token.",
-            seen.subrequest_first_token,
+            stats.subrequest_first_token,
         )
-        yield histogram("kvrelay_token_gap_seconds", "Between a choice's tokens.", seen.token_gap)
-        yield histogram("kvrelay_request_seconds", "A whole answer.", seen.whole_request)
-        yield histograms("kvrelay_state_seconds", "A room's time in one.", "state", seen.in_state)
+        yield histogram("kvrelay_token_gap_seconds", "Between a choice's tokens.", stats.token_gap)
+        yield histogram("kvrelay_request_seconds", "A whole answer.", stats.whole_request)
+        yield histograms("kvrelay_state_seconds", "A room's time in one.", "state", stats.in_state)
 
     def _cluster(self) -> Iterator[Metric]:
         roster, pending = self.dispatcher.roster, self.dispatcher.pending
         yield GaugeMetricFamily("kvrelay_pending_choices", "Choices being answered.", pending)
-        rooms = [([state], self.tallies.rooms[state]) for state in OPEN_STATES]
+        rooms = [([state], self.stats.rooms[state]) for state in OPEN_STATES]
         yield gauges("kvrelay_rooms", "Open rooms.", ["state"], rooms)
         states = (*get_args(WorkerState), "incompatible")
         workers = Counter({(role, state): 0 for role in ROLES for state in states})
@@ -112,19 +116,19 @@ class FrontendMetrics(Collector):
         yield gauges("kvrelay_workers", "Workers that answer.", ["role", "state"], workers.items())
         yield GaugeMetricFamily("kvrelay_ready", "1 if /ready is 200.", roster.shortage() is None)
         slowest = self.pressure.bottlenecks()
-        parts = [([part], part in slowest) for part in get_args(Part)]
+        parts = [([part], part in slowest) for part in get_args(Bottleneck)]
         yield gauges("kvrelay_bottleneck", "1 for a part that holds requests up.", ["part"], parts)
         if self.redis_up:
             yield GaugeMetricFamily("kvrelay_redis_up", "1 if Redis answers.", self.redis_up())
 
 
-def count_responses(app: ASGIApp, tallies: Tallies) -> ASGIApp:
+def count_responses(app: ASGIApp, stats: FrontendStats) -> ASGIApp:
     async def counting(scope: Scope, receive: Receive, send: Send) -> None:
         def count_and_send(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
                 # The route's pattern: paths are the client's to choose, and so without bound.
                 route = getattr(scope.get("route"), "path", "other")
-                tallies.responses[route, message["status"]] += 1
+                stats.responses[route, message["status"]] += 1
             return send(message)
 
         await app(scope, receive, count_and_send)

@@ -22,7 +22,7 @@ LONG_WAIT_S = 0.1
 LONG_QUEUE = 0.5
 """A queue counts if its mean length is at least this, and the mean wait at least `LONG_WAIT_S`."""
 
-Part = Literal["prefill", "decode", "transfer"]
+Bottleneck = Literal["prefill", "decode", "transfer"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,9 +113,9 @@ class Pressure:
             saturated=backlogged and waiting_on_steps > BUSY_SHARE * waiting,
         )
 
-    def bottlenecks(self) -> list[Part]:
+    def bottlenecks(self) -> list[Bottleneck]:
         backlogged = {role: load for role in ROLES if (load := self.pool(role)).backlogged}
-        full: list[Part] = [role for role, load in backlogged.items() if load.saturated]
+        full: list[Bottleneck] = [role for role, load in backlogged.items() if load.saturated]
         # A burst that fills part of the window leaves a long mean queue and a low mean of `busy`.
         # Only a queue that was there throughout shows that workers had room for work which
         # they could not start.

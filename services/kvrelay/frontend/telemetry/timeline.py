@@ -4,12 +4,12 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvrelay.frontend.dispatch.request import Move, Subrequest
+from kvrelay.frontend.dispatch.request import RoomEvent, Subrequest
 
 RECENT = 100
 TROUBLED = 50
 """So many retried or failed ones are kept besides, since under load the recent ones soon pass."""
-MARKS = 64
+MAX_HISTORY = 64
 """The most states, and the most retries, kept of one sub-request. The oldest go first."""
 
 
@@ -20,8 +20,8 @@ class _Row:
     """None once it has ended, so that no prompt is kept."""
     facts: dict[str, Any] = field(default_factory=dict)
     """As they were at the end."""
-    states: deque[tuple[str, float]] = field(default_factory=lambda: deque(maxlen=MARKS))
-    retries: deque[tuple[str, float]] = field(default_factory=lambda: deque(maxlen=MARKS))
+    states: deque[tuple[str, float]] = field(default_factory=lambda: deque(maxlen=MAX_HISTORY))
+    retries: deque[tuple[str, float]] = field(default_factory=lambda: deque(maxlen=MAX_HISTORY))
     """Both with the time since the start. A retry has its reason."""
     duration_s: float | None = None
     troubled: bool = False
@@ -37,16 +37,16 @@ class Timeline:
         row = self._open[subrequest] = _Row(now_s, subrequest)
         self._recent.append(row)
 
-    def note(self, move: Move, now_s: float) -> bool:
+    def note(self, event: RoomEvent, now_s: float) -> bool:
         """True if this ends the sub-request. One with several rooms shows that of its record."""
-        subrequest = move.room.subrequest
+        subrequest = event.room.subrequest
         row = self._open.get(subrequest)
         if row is None:
             return False
         at_s = now_s - row.started_s
-        if move.state == "retried":
-            row.retries.append((move.reason or "", at_s))
-        if (move.state == "retried" or subrequest.outcome == "failed") and not row.troubled:
+        if event.state == "retried":
+            row.retries.append((event.reason or "", at_s))
+        if (event.state == "retried" or subrequest.outcome == "failed") and not row.troubled:
             row.troubled = True
             self._troubled.append(row)
         if subrequest.outcome:
@@ -76,7 +76,7 @@ class Timeline:
 def _facts(subrequest: Subrequest) -> dict[str, Any]:
     record = subrequest.record()
     return {
-        "request": subrequest.job.id,
+        "request": subrequest.request.id,
         "prompt_index": subrequest.index,
         "room": record.room,
         "state": record.state,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from kvrelay.frontend.telemetry.metrics import Tallies
+from kvrelay.frontend.telemetry.metrics import FrontendStats
 from kvrelay.runtime.metrics import quantile_s
 
 STEP_S = 2.0
@@ -25,10 +25,10 @@ class Trends:
     def __init__(self) -> None:
         self._totals: deque[_Totals] = deque(maxlen=int(SPAN_S / STEP_S) + 1)
 
-    def sample(self, seen: Tallies, now_s: float) -> None:
+    def sample(self, stats: FrontendStats, now_s: float) -> None:
         if not self._totals or now_s - self._totals[-1].at_s >= STEP_S:
-            counts = tuple(seen.first_token.counts), tuple(seen.token_gap.counts)
-            self._totals.append(_Totals(now_s, *counts, seen.generated_tokens, dict(seen.rooms)))
+            counts = tuple(stats.first_token.counts), tuple(stats.token_gap.counts)
+            self._totals.append(_Totals(now_s, *counts, stats.generated_tokens, dict(stats.rooms)))
 
     def view(self, now_s: float) -> dict[str, Any]:
         """A point for each step, oldest first, and the same figures over all of them."""

@@ -3,31 +3,31 @@
 from collections import deque
 from itertools import accumulate
 
-from kvrelay.kv.prefix import MOST_MARKS, Prefix, stride_of
+from kvrelay.kv.prefix import MAX_PREFIX_HASHES, Prefix, stride_of
 from kvrelay.protocol.messages import Peer, Submit, WorkerInfo
 
-_MOST_PROMPTS = 256
+_MAX_PROMPTS = 256
 """Between two heartbeats. News is only a hint, so the oldest is dropped and none is repeated."""
 
 
-class News:
+class PrefixFeed:
     def __init__(self, info: WorkerInfo) -> None:
         self._stride = stride_of(info)
         self._unread: dict[Peer, deque[tuple[int, ...]]] = {}
 
-    def add(self, sender: Peer, order: Submit) -> None:
+    def add(self, sender: Peer, submit: Submit) -> None:
         if readers := [unread for peer, unread in self._unread.items() if peer != sender]:
-            prefix = Prefix(order.prompt + order.generated, order.cache_salt)
-            if marks := tuple(prefix.marks(self._stride)):
+            prefix = Prefix(submit.prompt + submit.generated, submit.cache_salt)
+            if hashes := tuple(prefix.hashes(self._stride)):
                 for unread in readers:
-                    unread.append(marks)
+                    unread.append(hashes)
 
     def take(self, frontend: Peer) -> tuple[tuple[int, ...], ...]:
         """The latest prompts, up to as many marks as a map holds. The first call subscribes."""
         unread = tuple(self._unread.get(frontend, ()))
-        self._unread[frontend] = deque(maxlen=_MOST_PROMPTS)
+        self._unread[frontend] = deque(maxlen=_MAX_PROMPTS)
         totals = accumulate(map(len, reversed(unread)))
-        return unread[sum(total > MOST_MARKS for total in totals) :]
+        return unread[sum(total > MAX_PREFIX_HASHES for total in totals) :]
 
     def forget(self, frontend: Peer) -> None:
         self._unread.pop(frontend, None)

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
-class Seat:
+class GpuSlice:
     gpus: range
     """A worker's ranks take consecutive GPUs."""
     share: float
     """Its part, from 0 to 1, of what `--gpu-memory-utilization` allows on each of them."""
 
 
-def spread(sizes: Sequence[int], gpus: range) -> list[Seat]:
+def spread(sizes: Sequence[int], gpus: range) -> list[GpuSlice]:
     """A seat for each worker, given its tensor-parallel size. They share only if they must."""
     users: Counter[int] = Counter()
     taken: dict[int, range] = {}
@@ -25,22 +25,22 @@ def spread(sizes: Sequence[int], gpus: range) -> list[Seat]:
         )
         users.update(taken[index])
     return [
-        Seat(taken[index], 1 / max(users[gpu] for gpu in taken[index]))
+        GpuSlice(taken[index], 1 / max(users[gpu] for gpu in taken[index]))
         for index in range(len(sizes))
     ]
 
 
-def free_seat(size: int, gpus: range, seats: Iterable[Seat]) -> Seat | None:
+def free_slice(size: int, gpus: range, slices: Iterable[GpuSlice]) -> GpuSlice | None:
     """For a worker that comes later: it takes what is left, as a running one gives up nothing."""
     left = dict.fromkeys(gpus, 1.0)
-    seats = list(seats)
-    for seat in seats:
-        for gpu in seat.gpus:
-            left[gpu] -= seat.share
-    offers = [Seat(window, min(left[gpu] for gpu in window)) for window in _windows(size, gpus)]
+    slices = list(slices)
+    for gpu_slice in slices:
+        for gpu in gpu_slice.gpus:
+            left[gpu] -= gpu_slice.share
+    offers = [GpuSlice(window, min(left[gpu] for gpu in window)) for window in _windows(size, gpus)]
     best = max(offers, key=lambda offer: offer.share)
     # A sliver, such as rounding leaves, would not hold the model.
-    smallest = min((seat.share for seat in seats), default=1.0)
+    smallest = min((gpu_slice.share for gpu_slice in slices), default=1.0)
     return best if best.share >= smallest - 1e-9 else None
 
 
