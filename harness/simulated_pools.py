@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from kvrelay.frontend.dispatch.dispatcher import DRAIN_GRACE_S
+from kvrelay.frontend.dispatch.retries import DRAIN_GRACE_S
 from kvrelay.operator.planner import Planner
 from kvrelay.operator.policy import ScalingPolicy, Sizes
 from kvrelay.protocol.messages import Blocks, Load, Peer, RoleName, Status, Work, WorkerInfo

@@ -93,10 +93,10 @@ def _events(reply, call, sent_s):
 
 
 def _answer(events):
-    """Every piece of every choice, as it came. Only the order between choices is left out."""
-    pieces, usage = defaultdict(list), None
+    """Every part of every choice, as it came. Only the order between choices is left out."""
+    parts, usage = defaultdict(list), None
     for event in events:
         usage = event.get("usage") or usage
         for choice in event["choices"]:
-            pieces[choice["index"]].append(choice)
-    return sorted(pieces.items()), usage["prompt_tokens"], usage["completion_tokens"]
+            parts[choice["index"]].append(choice)
+    return sorted(parts.items()), usage["prompt_tokens"], usage["completion_tokens"]

@@ -100,6 +100,11 @@ def test_only_blocks_that_decode_lacks_are_moved(smol):
         wait_until(lambda: moved() == expected, f"{blocks} blocks to be reported")  # noqa: B023
 
 
+def test_workers_list_their_capabilities(smol):
+    listed = {worker["role"]: worker["capabilities"] for worker in smol.workers()}
+    assert listed == {"prefill": ["grammar"], "decode": ["grammar", "local_prefill"]}
+
+
 def test_each_service_is_a_process_and_the_frontend_has_no_torch(smol):
     children = psutil.Process(smol.service.pid).children()
     by_command = {child.cmdline()[-1]: child for child in children if "python" in child.name()}

@@ -14,10 +14,10 @@ BLOCK_SIZE = 4
 DRAWN = 7
 
 
-def info(peer, *, num_blocks=1000, fingerprint="weights", node=""):
+def info(peer, *, num_blocks=1000, fingerprint="weights", node="", capabilities=None):
     role = "prefill" if peer.id.startswith("prefill") else "decode"
     return WorkerInfo(
-        peer, role, 0, fingerprint, "words", 50, 4000, BLOCK_SIZE, 1, num_blocks, node
+        peer, role, 0, fingerprint, "words", 50, 4000, BLOCK_SIZE, 1, num_blocks, node, capabilities
     )
 
 

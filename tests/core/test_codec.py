@@ -120,4 +120,4 @@ def test_a_frontend_with_an_open_room_takes_any_messages(frames):
         dispatcher.tick([], 0.1)
     dispatcher.release("r")
     assert len(listener.ends) == 1
-    assert dispatcher.pending == 0
+    assert dispatcher.admission.pending == 0

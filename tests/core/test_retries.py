@@ -5,13 +5,13 @@ import itertools
 import pytest
 
 from kvrelay.decode.role import DecodeRole
+from kvrelay.frontend.dispatch.admission import UNREAD_FACTOR
 from kvrelay.frontend.dispatch.dispatcher import (
-    DRAIN_GRACE_S,
-    UNREAD_FACTOR,
     DispatchConfig,
     Dispatcher,
 )
 from kvrelay.frontend.dispatch.prompt import Prompt
+from kvrelay.frontend.dispatch.retries import DRAIN_GRACE_S
 from kvrelay.frontend.errors import ApiError
 from kvrelay.prefill.role import PrefillRole
 from kvrelay.protocol.actions import Linked, Send
@@ -146,7 +146,7 @@ def test_a_declined_shortcut_goes_through_prefill_at_once_and_is_no_retry():
     assert pairs(frontend) == [(None, DECODE), (PREFILL, DECODE)]
     events = [event.state for event in frontend.dispatcher.take_room_events()]
     assert events == ["queued", "rerouted", "queued"]
-    assert not frontend.retries() and not frontend.dispatcher.retries
+    assert not frontend.retries() and not frontend.dispatcher.retry_counts
 
 
 def test_a_burst_of_short_prompts_gives_decode_one_step_s_worth():

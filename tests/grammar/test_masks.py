@@ -127,6 +127,7 @@ def test_a_tokenizer_that_llguidance_cannot_read_fails_only_grammars(folder, tmp
     file = shutil.copytree(folder, tmp_path / "model") / "tokenizer.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"decoder": None}))
     grammars = Grammars(file.parent, MODEL_VOCAB)
+    assert grammars.problem and Grammars(folder, MODEL_VOCAB).problem is None
     grammars.prepare(RECORDS)
     with pytest.raises(SamplingError, match="tokenizer"):
         allowed(grammars, RECORDS)

@@ -1,6 +1,7 @@
 """What must hold of a worker or a dispatcher. Only this file looks at their private tables."""
 
 from kvrelay.prefill.role import PrefillRole
+from kvrelay.protocol.capabilities import GRAMMAR, LOCAL_PREFILL
 from tests.simulation.violation import Violation
 
 
@@ -52,6 +53,14 @@ def check_pause(core, step):
         raise Violation(f"streams waited for {prompt_tokens} prompt tokens")
 
 
+def check_capable(info, submit):
+    """A worker that lists its capabilities is sent no room that needs another."""
+    needs = {GRAMMAR: submit.sampling.grammar, LOCAL_PREFILL: submit.prefill is None}
+    for name, needed in needs.items():
+        if needed and info.capabilities is not None and name not in info.capabilities:
+            raise Violation(f"{info.peer.id} got a room that needs {name}, which it lacks")
+
+
 def check_granted(core, room_id, block):
     """A write may land only in a block that its room, and nothing else, still holds."""
     room = core._role._intake._granted.get(room_id)
@@ -83,13 +92,15 @@ def worker_leftovers(core, live_ids):
 
 def dispatcher_leftovers(dispatcher, live_ids):
     workers = dispatcher.roster.workers.values()
-    found = _filled_tables([dispatcher, *workers], but=("retries", "paths"))
+    admission, retries = dispatcher.admission, dispatcher._retries
+    owners = [dispatcher, admission, dispatcher._placement, retries, *workers]
+    found = _filled_tables(owners, but=("retry_counts", "path_counts"))
     found += [f"an entry for {worker.id}" for worker in workers if worker.id not in live_ids]
     found += [f"{worker.id} as {worker.state}" for worker in workers if worker.state != "ready"]
     charged = any(worker.prompt_tokens.total or worker.choices.total for worker in workers)
-    if dispatcher.pending or dispatcher._unread or charged:
+    if admission.pending or admission.unread or charged:
         found.append("load")
-    if dispatcher._on_probation:
+    if retries.on_probation:
         found.append("a request on probation")
     return found
 

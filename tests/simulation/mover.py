@@ -1,6 +1,6 @@
-"""The data path, as unkind as the real mover's guarantees allow.
+"""The links between workers, as unkind as the real mover's guarantees allow.
 
-A write cannot be cancelled. It reads each source block at the last moment, lands piece by piece,
+A write cannot be cancelled. It reads each source block at the last moment, lands block by block,
 may overtake other writes, and may outlive its sender until the receiver has reported `Gone`.
 """
 

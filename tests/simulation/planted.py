@@ -1,6 +1,7 @@
 """Bugs that the simulator must catch. Each takes pytest's monkeypatch and plants itself."""
 
 from kvrelay.decode.intake import Intake
+from kvrelay.frontend.dispatch import routing
 from kvrelay.frontend.dispatch.dispatcher import Dispatcher
 from kvrelay.frontend.dispatch.request import Room
 from kvrelay.prefill.role import PrefillRole
@@ -115,6 +116,14 @@ def a_cancelled_choice_ends_its_whole_room(patch):
     )
 
 
+def routing_ignores_what_the_sampling_needs(patch):
+    patch.setattr(routing.Requirements, "is_supported_by", lambda *_: True)
+
+
+def any_decode_worker_is_given_a_prompt(patch):
+    patch.setattr(routing, "_computes_prompts", lambda _: True)
+
+
 BUGS = {
     quarantine_ends_on_a_timer: "a write landed in block",
     a_missed_heartbeat_counts_as_gone: "a write landed in block",
@@ -130,5 +139,7 @@ BUGS = {
     the_first_token_is_sent_twice: "a token that was not due",
     a_lost_message_is_never_noticed: "never came to rest",
     a_cancelled_choice_ends_its_whole_room: "attempts were spent|failed on attempt",
+    routing_ignores_what_the_sampling_needs: "needs grammar",
+    any_decode_worker_is_given_a_prompt: "needs local_prefill",
 }
 """Each bug, and what the simulator should say of it."""

@@ -1,4 +1,4 @@
-"""The real cores, driven as their shells drive them, in processes that can freeze and die."""
+"""The real cores, driven as their I/O loops drive them, in processes that can freeze and die."""
 
 from collections import deque
 from dataclasses import replace
@@ -9,12 +9,12 @@ from kvrelay.frontend.dispatch.prompt import Home
 from kvrelay.frontend.errors import ApiError
 from kvrelay.prefill.role import PrefillRole
 from kvrelay.protocol.actions import Send
-from kvrelay.protocol.messages import Peer, Severed, WorkerInfo
+from kvrelay.protocol.messages import Peer, Severed, Submit, WorkerInfo
 from kvrelay.worker import core
 from tests.simulation import invariants
 from tests.simulation.model import VOCAB_SIZE, Model
 from tests.simulation.mover import Mover
-from tests.simulation.scenario import UNLIMITED
+from tests.simulation.scenario import EVERY_CAPABILITY, UNLIMITED
 from tests.simulation.violation import Violation
 
 TICK_S = 0.5
@@ -24,8 +24,9 @@ STEP_TIMEOUT_S = 1.0
 
 
 class Process:
-    def __init__(self, world, role, host, peer):
+    def __init__(self, world, role, host, peer, capabilities):
         self.world, self.role, self.host = world, role, host
+        self.capabilities = capabilities
         self.peer, self.id = peer, peer.id
         self.alive = True
         self.frozen = False
@@ -68,11 +69,24 @@ class Process:
 
 
 class Worker(Process):
-    def __init__(self, world, role, host, own_id):
-        super().__init__(world, role, host, Peer(own_id, f"tcp://{host}"))
+    def __init__(self, world, role, host, own_id, capabilities):
+        super().__init__(world, role, host, Peer(own_id, f"tcp://{host}"), capabilities)
         scenario = world.scenario
         size, blocks = scenario.block_size, scenario.num_blocks[role]
-        info = WorkerInfo(self.peer, role, 0, "weights", "words", VOCAB_SIZE, 64, size, 1, blocks)
+        info = WorkerInfo(
+            self.peer,
+            role,
+            0,
+            "weights",
+            "words",
+            VOCAB_SIZE,
+            64,
+            size,
+            1,
+            blocks,
+            "",
+            capabilities,
+        )
         config = core.WorkerConfig(
             scenario.limits, scenario.max_waiting, HEARTBEAT_TIMEOUT_S, STEP_TIMEOUT_S
         )
@@ -87,6 +101,13 @@ class Worker(Process):
         self._steps = deque()
         self._ever_quarantined = set()
         self.later(world.rng.random() * TICK_S, self._tick)
+
+    def on_message(self, sender, message):
+        if isinstance(message, Submit):
+            invariants.check_capable(self.core.info, message)
+            if self.capabilities not in (None, EVERY_CAPABILITY):
+                self.world.tally["rooms on workers that lack a capability"] += 1
+        super().on_message(sender, message)
 
     def on_mover(self, event):
         self.core.on_mover(event, self.now_s)
@@ -157,8 +178,8 @@ class Worker(Process):
 
 
 class Frontend(Process):
-    def __init__(self, world, role, host, own_id):
-        super().__init__(world, role, host, Peer(own_id))
+    def __init__(self, world, role, host, own_id, capabilities):
+        super().__init__(world, role, host, Peer(own_id), capabilities)
         config = dispatcher.DispatchConfig(
             max_attempts=world.scenario.max_attempts,
             max_pending=UNLIMITED,
@@ -199,8 +220,8 @@ class Frontend(Process):
         return invariants.dispatcher_leftovers(self.core, live_ids)
 
     def statistics(self):
-        retries = {f"retries: {cause}": count for cause, count in self.core.retries.items()}
-        return retries | {f"paths: {path}": count for path, count in self.core.paths.items()}
+        retries = {f"retries: {cause}": count for cause, count in self.core.retry_counts.items()}
+        return retries | {f"paths: {path}": count for path, count in self.core.path_counts.items()}
 
     def _tick(self):
         self.later(TICK_S, self._tick)

@@ -4,11 +4,17 @@ from dataclasses import dataclass
 
 from kvrelay.frontend.dispatch.prompt import Prompt
 from kvrelay.kv.pool import blocks_needed
+from kvrelay.protocol.capabilities import GRAMMAR, LOCAL_PREFILL
 from kvrelay.protocol.sampling import Sampling
 from kvrelay.scheduling.scheduler import Limits
 from tests.simulation.model import POISON
 
 UNLIMITED = 1_000_000
+
+EVERY_CAPABILITY = frozenset({GRAMMAR, LOCAL_PREFILL})
+_CAPABLE = (EVERY_CAPABILITY, None)
+"""What a worker lists. One of the last release lists nothing, and can do all of it."""
+_LIMITED = (frozenset({GRAMMAR}), frozenset({LOCAL_PREFILL}), frozenset())
 
 _FAULTS = ("kill",) * 4 + ("freeze", "partition") * 3 + ("drain", "stall")
 _FAULTS_BY_WEATHER = {
@@ -61,6 +67,15 @@ class Scenario:
         self.disaggregate = rng.choice(("auto", "auto", "always"))
         if self.disaggregate == "auto" and rng.random() < 0.15:
             self.counts["prefill"] = 0
+        self.mixed = rng.random() < 0.3
+        """Whether some workers may lack a capability. The first of each pool never does."""
+        self.capabilities = {
+            role: [
+                rng.choice(_LIMITED if self.mixed and number else _CAPABLE)
+                for number in range(self.counts[role])
+            ]
+            for role in ("prefill", "decode")
+        }
         self.block_size = rng.choice((1, 2, 2, 3, 4))
         self.num_blocks = {
             "prefill": rng.randint(8, 28) // self.block_size + 1,
@@ -107,6 +122,7 @@ class Scenario:
                 presence_penalty=rng.choice((0, 1, 1)),  # With it, steps carry the whole answer.
                 stop_token_ids=_tokens(rng, rng.choice((0, 0, 1, 3))),
                 score_prompt=rng.random() < 0.15,
+                grammar=rng.choice(("", "", "any")),  # It steers only the routing.
             )
             if all(
                 blocks_needed(role, len(tokens), sampling.max_tokens, n, self.block_size) <= blocks

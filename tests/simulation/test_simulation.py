@@ -52,6 +52,8 @@ def test_every_promise_holds_and_every_transition_is_taken(monkeypatch):
         "steps planned ahead on decode",
         "prompts with several choices computed on decode",
         "paths: rerouted",
+        "rooms on workers that lack a capability",
+        "requests: missing_capability",
         *(f"rooms taken back from the path {path}" for path in get_args(Path)),
         *(f"faults: {kind}" for kind in faults),
     )

@@ -36,9 +36,11 @@ class World:
 
     def run(self):
         scenario = self.scenario
-        for role, count in scenario.counts.items():
-            for _ in range(count):
-                self._start(role)
+        for role, pool in scenario.capabilities.items():
+            for capabilities in pool:
+                self._start(role, capabilities)
+        for _ in range(scenario.counts["frontend"]):
+            self._start("frontend", None)
         excused = ["overloaded"] if scenario.max_waiting < UNLIMITED else []
         if scenario.weather == "storm with few attempts":
             excused.append("attempts_exhausted")
@@ -55,7 +57,8 @@ class World:
 
         self._submit(Request(0, (Prompt((1, 2, 3), Sampling(max_tokens=2)),)), excused=())
         self._come_to_rest()
-        lost = sum(p.core.retries["lost"] for p in self.everyone.values() if p.role == "frontend")
+        frontends = (each for each in self.everyone.values() if each.role == "frontend")
+        lost = sum(frontend.core.retry_counts["lost"] for frontend in frontends)
         if lost and not scenario.stormy:
             raise Violation(f"{lost} attempts were spent with no fault to explain them")
         self.tally["events"] = self.timeline.scheduled
@@ -71,21 +74,23 @@ class World:
         if restart_after_s is not None:
             self._starts_due += 1
             host = process.host if self.rng.random() < 0.7 else None
-            self.timeline.after(restart_after_s, self._restart, process.role, host)
+            self.timeline.after(restart_after_s, self._restart, process, host)
 
-    def _restart(self, role, host):
+    def _restart(self, process, host):
         self._starts_due -= 1
-        self._start(role, host)
+        self._start(process.role, process.capabilities, host)
 
-    def _start(self, role, host=None):
+    def _start(self, role, capabilities, host=None):
         own_id = f"{role}-{len(self.everyone)}"
-        kind = Frontend if role == "frontend" else Worker
-        process = self.everyone[own_id] = kind(self, role, host or f"host-of-{own_id}", own_id)
+        kind, host = Frontend if role == "frontend" else Worker, host or f"host-of-{own_id}"
+        process = self.everyone[own_id] = kind(self, role, host, own_id, capabilities)
         self.network.routes[process.peer.address or own_id] = process
 
     def _submit(self, request, excused):
         if frontends := self.live("frontend"):
             frontend = self.rng.choice(frontends)
+            if self.scenario.mixed and any(each.sampling.grammar for each in request.prompts):
+                excused = [*excused, "missing_capability"]  # The capable worker may be away.
             self._clients.append(Client(str(len(self._clients)), request, frontend, excused))
             frontend.handle(frontend.submit, self._clients[-1])
 
@@ -113,7 +118,7 @@ class World:
                 replaced = rng.random() < 0.5
                 worker.handle(worker.drain, rng.choice((0, 0.5, PATIENCE_S / 2)), replaced)
                 if replaced:
-                    self._start(worker.role)
+                    self._start(worker.role, worker.capabilities)
         self.tally[f"faults: {fault.kind}"] += 1
 
     def _come_to_rest(self):

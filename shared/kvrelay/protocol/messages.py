@@ -131,6 +131,9 @@ class WorkerInfo(Struct, frozen=True):
     block_bytes: int
     num_blocks: Count
     node: str = ""
+    """The machine that it runs on, if it was told."""
+    capabilities: frozenset[str] | None = None
+    """None from a worker that is too old to list them. Read it with `capabilities.of_worker`."""
 
 
 class Blocks(Struct, frozen=True):

@@ -54,6 +54,11 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
         return bool(penalties or self.grammar or self.repetition_penalty != 1)
 
 
+CAPABILITY_FIELDS = ("grammar",)
+"""The fields of `Sampling` that not every worker honours. List each new field here: it becomes a
+capability of the same name, which a room needs if the field is not at its default."""
+
+
 class Token(Struct, frozen=True, array_like=True, gc=False):
     """A token, with logprobs of the model's own distribution: before penalties and temperature."""
 

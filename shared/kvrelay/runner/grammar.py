@@ -42,6 +42,11 @@ class Grammars:
         self._cursors: Recent[tuple[str, tuple[int, ...]], LLMatcher] = Recent(MAX_CURSORS)
         """(grammar, tokens) -> a matcher that has read those tokens."""
 
+    @property
+    def problem(self) -> str | None:
+        """Why no grammar works with this tokenizer, if that is so."""
+        return self._tokenizer if isinstance(self._tokenizer, str) else None
+
     def is_prepared(self, grammar: str) -> bool:
         return self._find(grammar) is not None
 

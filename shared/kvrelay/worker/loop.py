@@ -10,6 +10,7 @@ import os
 import queue
 from collections.abc import Callable
 
+from kvrelay.protocol import capabilities
 from kvrelay.protocol.actions import Closed, Refused, Send
 from kvrelay.protocol.messages import (
     PROTOCOL_VERSION,
@@ -58,6 +59,10 @@ class WorkerLoop:
         self.runner = runner = self.ranks.runner
         self._fanout = Fanout(self.ranks.agents, self.ranks.kv_heads, sends=sends)
         self._refused: Recent[str, None] = Recent(4096)
+        offered = capabilities.offered_by(role_name)
+        if problem := runner.grammars.problem:
+            log.warning("this worker takes no request with a grammar: %s", problem)
+            offered -= {capabilities.GRAMMAR}
         info = WorkerInfo(
             peer=self.channel.peer,
             role=role_name,
@@ -70,6 +75,7 @@ class WorkerLoop:
             block_bytes=self.ranks.block_bytes,
             num_blocks=runner.num_blocks,
             node=settings.node,
+            capabilities=offered,
         )
         config = WorkerConfig(
             Limits(settings.max_num_seqs, settings.max_num_batched_tokens, max_prompt_tokens),

@@ -1,4 +1,7 @@
-"""The frontend's view of the cluster: the dispatcher, wired to ZeroMQ, Redis and the clock."""
+"""The frontend's view of the cluster: the pure dispatcher, wired to ZeroMQ, Redis and the clock.
+
+Every call into the dispatcher is followed by `_flush`, which carries out what it has decided.
+"""
 
 import asyncio
 import contextlib
@@ -53,6 +56,7 @@ class Cluster:
             RedisScalingStore(store) if store else self._embedded
         )
         self._unplaced: dict[Request, asyncio.Event] = {}
+        """The requests whose `submit` waits for a first room to be placed."""
         self._observer, self._pressure, self._trends = Observer(), Pressure(), Trends()
         self.stats = self._observer.stats
         self._registry = new_registry(own_id)
@@ -103,6 +107,7 @@ class Cluster:
             raise request.error
 
     def release(self, request_id: str) -> None:
+        """The response is over. A request that is still running is aborted."""
         self._dispatcher.release(request_id)
         self._flush()
 
@@ -127,6 +132,7 @@ class Cluster:
                 "state": worker.state,
                 "node": worker.info.node,
                 "fingerprint": worker.info.fingerprint,
+                "capabilities": sorted(worker.capabilities),
                 **msgspec.to_builtins(worker.status.load),
             }
             for worker in self._dispatcher.roster.workers.values()
@@ -143,7 +149,7 @@ class Cluster:
             "pools": {role: pressure.pool(role) for role in ROLES},
             "workers": [each | {"pace": pressure.pace(each["id"])} for each in self.workers()],
             "requests": self.stats.requests,
-            "retries": self._dispatcher.retries.total(),
+            "retries": self._dispatcher.retry_counts.total(),
             "trends": self._trends.view(now_s),
             "subrequests": self._observer.timeline.rows(now_s),
         }
@@ -160,13 +166,13 @@ class Cluster:
         self._flush()
 
     async def _learn_if_prefill_is_off(self, scaling_store: ScalingStore) -> None:
-        """With no word from a controller, the last one stands."""
+        """Follow whether prefill was scaled to zero. Without a report, the last answer stands."""
         roster = self._dispatcher.roster
         while True:
             with contextlib.suppress(StoreError):
                 # While the pool has workers and is meant to, the answer changes nothing.
-                moot = roster.fingerprints("prefill") and not roster.prefill_is_off
-                report = None if moot else await scaling_store.read()
+                irrelevant = roster.fingerprints("prefill") and not roster.prefill_is_off
+                report = None if irrelevant else await scaling_store.read()
                 if report and (desired := report.pools["prefill"].desired) is not None:
                     roster.prefill_is_off = desired == 0
             await asyncio.sleep(2 * HEARTBEAT_S)

@@ -1,7 +1,13 @@
-"""A request inside the frontend: its sub-requests, their rooms, and the tokens accepted. Pure."""
+"""A request inside the frontend. Pure.
 
+A request has a sub-request for each of its prompts, and a sub-request has `n` choices. A room is
+one attempt to run some of those choices on a prefill and a decode worker, or on just one of them.
+If all goes well, a sub-request needs one room.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Self
 
 from msgspec.structs import replace
 
@@ -10,6 +16,7 @@ from kvrelay.frontend.dispatch.roster import Worker
 from kvrelay.frontend.dispatch.routing import Requirements, Route
 from kvrelay.frontend.errors import ApiError
 from kvrelay.kv.prefix import Prefix
+from kvrelay.protocol import capabilities
 from kvrelay.protocol.messages import Delta, PromptResult, Submit
 from kvrelay.state.records import RequestRecord, State, SubrequestRecord
 
@@ -22,20 +29,39 @@ class Request:
     listener: Listener
     deadline_s: float
     size: int
-    """Prompts times n."""
+    """How many choices it has, over all its prompts."""
     subrequests: list["Subrequest"] = field(default_factory=list)
     rooms: dict[int, "Room"] = field(default_factory=dict)
-    """The open ones."""
+    """Its open rooms, by id."""
     placed: int = 0
     """How many of them are on workers."""
     fingerprint: str | None = None
-    """Of the first workers used. One answer never mixes two sets of weights."""
+    """That of its workers. It binds later rooms, so that no answer mixes two sets of weights."""
     retried_on: frozenset[str] = frozenset()
     """The workers that last took one of its rooms after a loss."""
     answered: bool = False
+    """Whether the listener has heard of any prompt."""
     trace: str = ""
+    """A W3C traceparent, if the request is traced."""
     outcome: State | None = None
+    """None until it ends."""
     error: ApiError | None = None
+
+    @classmethod
+    def new(
+        cls,
+        request_id: str,
+        prompts: Sequence[Prompt],
+        listener: Listener,
+        deadline_s: float,
+        trace: str = "",
+    ) -> Self:
+        request = cls(request_id, listener, deadline_s, sum(p.n for p in prompts), trace=trace)
+        for index, prompt in enumerate(prompts):
+            choices = range(prompt.n)
+            subrequest = Subrequest(request, index, prompt, [[] for _ in choices], set(choices))
+            request.subrequests.append(subrequest)
+        return request
 
     def record(self) -> RequestRecord:
         records = tuple(subrequest.record() for subrequest in self.subrequests)
@@ -51,11 +77,29 @@ class Subrequest:
     accepted: list[list[int]]
     """Each choice's tokens so far."""
     unfinished: set[int]
+    """The choices that have not ended."""
     latest: "Room | None" = None
     """The room that the record shows."""
     prompt_done: bool = False
+    """Whether the prompt has been computed, and the listener told."""
     outcome: State | None = None
     reason: str | None = None
+
+    def first_room(self, room_id: int, now_s: float) -> "Room":
+        # A batch takes no shortcut: prefill computes it in fewer steps, and if it kills its worker
+        # there, no stream is interrupted.
+        single = len(self.request.subrequests) == 1
+        return Room(room_id, self, set(self.unfinished), (), now_s, may_shortcut=single)
+
+    def on_room_done(self, room: "Room") -> None:
+        """A room has run its choices to their ends, and is closed. The request may be done too."""
+        open_rooms = self.request.rooms.values()
+        if not self.unfinished:
+            self.outcome = "done"
+        elif self.latest is room:
+            self.latest = next(each for each in open_rooms if each.subrequest is self)
+        if not open_rooms:
+            self.request.outcome = "done"
 
     def record(self) -> SubrequestRecord:
         room = self.latest
@@ -80,16 +124,20 @@ class Room:
     choices: set[int]
     """Those that have not ended."""
     generated: tuple[int, ...]
+    """The tokens that earlier rooms delivered, from which this one goes on."""
     waiting_since_s: float
     attempt: int = 1
     losses: int = 0
     """Attempts lost since these choices last made progress."""
     avoid: frozenset[str] = frozenset()
+    """The workers that lost the last attempt."""
     may_shortcut: bool = False
     route: Route = field(default_factory=Route)
+    """Empty until the room is placed."""
     prefix: Prefix = field(init=False)
     stage: State = "queued"
     gap_since_s: float | None = None
+    """Since when a token has been missing although a later one has come."""
     _early: dict[tuple[int, int], Delta] = field(default_factory=dict)
     """Deltas that overtook an earlier one, by (choice, position)."""
 
@@ -119,6 +167,7 @@ class Room:
             known_tokens=len(prompt.tokens) + len(self.generated),
             max_new_tokens=prompt.sampling.max_tokens - len(self.generated),
             choices=len(self.choices),
+            capabilities=capabilities.needed_for(prompt.sampling),
             resumed=bool(self.generated),
             fingerprint=request.fingerprint if request.answered or request.placed else None,
             avoid=self.avoid,
@@ -131,14 +180,14 @@ class Room:
 
     def to_submit(self) -> Submit:
         prompt, sampling = self.subrequest.prompt, self.subrequest.prompt.sampling
+        if self.subrequest.prompt_done:
+            sampling = replace(sampling, score_prompt=False)
         return Submit(
             room=self.id,
             prompt=prompt.tokens,
             generated=self.generated,
             choices=tuple(sorted(self.choices)),
-            sampling=replace(sampling, score_prompt=False)
-            if self.subrequest.prompt_done
-            else sampling,
+            sampling=sampling,
             prefill=self.prefill.info.peer if self.prefill else None,
             decode=self.decode.info.peer if self.decode else None,
             cache_salt=prompt.cache_salt,
@@ -149,7 +198,7 @@ class Room:
         )
 
     def note_answer_cached(self) -> None:
-        """Decode has cached the answer too, and a chat's next prompt will repeat it."""
+        """Remember that decode has cached the answer too: a chat's next prompt will repeat it."""
         if self.decode and len(self.subrequest.accepted) == 1:
             self.prefix.extend(tuple(self.subrequest.accepted[0][len(self.generated) : -1]))
             self.decode.cache.add(self.prefix)
@@ -162,9 +211,12 @@ class Room:
         return True
 
     def accept(self, report: PromptResult | Delta, now_s: float) -> list[int]:
-        """Pass on each position once, in order. Return the choices that the listener has ended."""
+        """Give the listener each token once and in order, however reports repeat or overtake.
+
+        Return the choices that the listener has ended, and that decode is still generating.
+        """
         if isinstance(report, Delta):
-            # Position 0 counts only in an opening, so that no token precedes its prompt.
+            # Position 0 counts only in a PromptResult, so that no token precedes its prompt.
             return self._accept_delta(report, now_s) if report.position else []
         subrequest = self.subrequest
         if not subrequest.prompt_done:
@@ -179,7 +231,7 @@ class Room:
         subrequest, choice = self.subrequest, delta.choice
         if choice not in self.choices:
             return []
-        accepted = subrequest.accepted[choice]
+        accepted, listener = subrequest.accepted[choice], subrequest.request.listener
         if delta.position > len(accepted):
             self._early[choice, delta.position] = delta
             if self.gap_since_s is None:
@@ -191,13 +243,11 @@ class Room:
             # The first token comes from prefill, so only a later one shows that both workers cope.
             if due.position > len(self.generated):
                 self.losses = 0
-            stop = subrequest.request.listener.on_token(
-                subrequest.index, choice, due.token, due.finish
-            )
+            stop = listener.on_token(subrequest.index, choice, due.token, due.finish)
             if stop or due.finish:
                 self.choices.remove(choice)
                 subrequest.unfinished.remove(choice)
-                self._early = {key: late for key, late in self._early.items() if key[0] != choice}
+                self._early = {key: each for key, each in self._early.items() if key[0] != choice}
                 stopped = [] if due.finish else [choice]
             due = self._early.pop((choice, len(accepted)), None) if self._early else None
         if not self._early:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from kvrelay.frontend.dispatch.cache_map import CacheMap
+from kvrelay.protocol import capabilities
 from kvrelay.protocol.messages import RoleName, Status, WorkerInfo, takes_work
 
 log = logging.getLogger(__name__)
@@ -20,7 +21,7 @@ class LoadByRoom:
     by_room: dict[int, int] = field(default_factory=dict)
 
     def charge(self, room: int, amount: int) -> None:
-        """Set what a room adds. 0 takes it off."""
+        """Set a room's part of the total. 0 removes it."""
         self.total += amount - self.by_room.pop(room, 0)
         if amount:
             self.by_room[room] = amount
@@ -30,20 +31,25 @@ class LoadByRoom:
 class Worker:
     info: WorkerInfo
     status: Status
+    """Its latest heartbeat."""
     heard_s: float
     compatible: bool
+    """Whether it has this frontend's tokenizer. If not, it gets no work."""
+    capabilities: frozenset[str]
     cache: CacheMap
     suspected_s: float = float("-inf")
-    """A room failed here then. No new one comes until a later ping has been answered."""
+    """When a room was last taken from it. It gets no new one until it answers a later ping."""
     draining_since_s: float | None = None
     severed_s: dict[str, float] = field(default_factory=dict)
-    """Workers that it has just said it cannot reach, and when. Trying a pair again after a while
-    is what keeps telling the two that one must restart."""
+    """The workers that it has said it cannot reach, and when. Entries expire, because trying the
+    pair again is what tells the two that one of them must restart."""
     confirmed_s: dict[int, float] = field(default_factory=dict)
     """The rooms that it should have, and when it was last known to have each."""
     prompt_tokens: LoadByRoom = field(default_factory=LoadByRoom)
+    """Those that it has yet to compute for this frontend."""
     choices: LoadByRoom = field(default_factory=LoadByRoom)
     last_chosen: int = 0
+    """Higher is more recent. Among equal workers, the lowest is chosen."""
 
     @property
     def id(self) -> str:
@@ -72,7 +78,7 @@ class Worker:
 
     @property
     def streams(self) -> int:
-        """Of a decode worker. Another frontend's room counts as one."""
+        """The choices on a decode worker. A room of another frontend counts as one."""
         return self.choices.total + self.status.other_frontends.rooms
 
 
@@ -95,7 +101,8 @@ class Roster:
         if worker is None:
             if now_s - status.ping_s > self._timeout_s:
                 return None
-            worker = Worker(info, status, now_s, info.tokenizer == self._tokenizer, CacheMap(info))
+            compatible, offered = info.tokenizer == self._tokenizer, capabilities.of_worker(status)
+            worker = Worker(info, status, now_s, compatible, offered, CacheMap(info))
             self.workers[worker.id] = worker
             if worker.compatible:
                 log.info("worker %s joined at %s", worker.id, info.peer.address)
@@ -133,26 +140,27 @@ class Roster:
         return {worker.state for worker in self.pool(role)} == {"draining"}
 
     def fingerprints(self, role: RoleName) -> set[str]:
-        """Of the workers that take work."""
+        """Those of the pool's workers that take work."""
         return {worker.info.fingerprint for worker in self.pool(role) if takes_work(worker.state)}
 
     def does_without_prefill(self, fingerprint: str | None) -> bool:
-        """Whether decode workers compute every prompt, of these weights if any are named."""
+        """Whether decode workers compute every prompt: for these weights, or with None for any."""
         if self.disaggregate != "auto":
             return self.disaggregate == "never"
         present = self.fingerprints("prefill")
         return fingerprint not in present if fingerprint else not present
 
     def expects_prefill(self) -> bool:
+        """Whether the cluster is meant to have prefill workers, even if it has none now."""
         return self.disaggregate == "always" or (
             self.disaggregate == "auto" and not self.prefill_is_off
         )
 
     def shortage(self) -> str | None:
-        """What the pools that were asked for lack, if anything."""
+        """Why the cluster is not ready, or None if it is."""
         prefills, decodes = self.fingerprints("prefill"), self.fingerprints("decode")
         alone = self.does_without_prefill(None)
-        # News that the pool was scaled to nothing can come after its last worker began to drain.
+        # A draining pool may have been scaled to zero, which the controller has yet to tell us.
         excused = alone and (not self.expects_prefill() or self.is_draining("prefill"))
         if not prefills and not excused:
             carrying_on = ", so decode workers compute the prompts" if alone and decodes else ""
@@ -164,6 +172,5 @@ class Roster:
         return None
 
     def note_chosen(self, worker: Worker) -> None:
-        """Put it behind its equals."""
         self._times_chosen += 1
         worker.last_chosen = self._times_chosen

@@ -1,4 +1,7 @@
-"""Which workers a room is given: by what they have cached, and by what they have queued. Pure."""
+"""Chooses a room's workers. Pure.
+
+Of the workers that are able to run it, the best have most of its prompt cached and least queued.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -7,20 +10,23 @@ from kvrelay.frontend.dispatch.prompt import Home
 from kvrelay.frontend.dispatch.roster import Roster, Worker
 from kvrelay.kv.pool import fits
 from kvrelay.kv.prefix import Prefix
+from kvrelay.protocol.capabilities import LOCAL_PREFILL
 from kvrelay.protocol.messages import ROLES, RoleName, Shortcut
 
 MISS_WEIGHT = 8
-"""A token to compute counts as this many queued ones. It also delays every prompt behind it, and
-evicts what another could have reused."""
+"""An uncached token weighs as much as this many queued ones, since computing it also delays every
+prompt behind it, and evicts what another could have reused."""
 DECODE_SKEW, DECODE_SLACK = 1.25, 2
-"""A decode worker's cache counts up to this many times the least load, plus this many choices."""
+"""A decode worker's cache is ignored once it has over SKEW * (the fewest streams) + SLACK."""
 SHORT_PIECE_TOKENS = 512
-"""Decode itself computes a session's piece that adds at most this, or as much as it holds."""
+"""The decode worker that has a session's context computes its next piece, if that is no
+longer than this or than the context."""
 NEARBY_TOKENS = 2048
-"""A prefill worker on decode's node is preferred until it costs this much more."""
+"""A prefill worker on decode's node is preferred until it costs this many more queued tokens."""
 
 Path = Literal["prefill", "shortcut", "alone"]
-"""Through the prefill pool; past it, to save a handoff; or past it, as it cannot take the room."""
+"""Who computes the prompt: a prefill worker; decode, to save a handoff; or decode, because the
+prefill pool cannot take the room."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,25 +34,38 @@ class Requirements:
     """What a room asks of its workers."""
 
     known_tokens: int
+    """The prompt, and what earlier rooms generated."""
     max_new_tokens: int
     choices: int
+    capabilities: frozenset[str] = frozenset()
+    """What each of its workers must have."""
     resumed: bool = False
+    """Whether earlier rooms generated anything."""
     fingerprint: str | None = None
+    """The weights that it is bound to, if any."""
     avoid: frozenset[str] = frozenset()
+    """Workers to use only if there is no other."""
     home: Home | None = None
     prefer: frozenset[str] = frozenset()
     """Where the request's other lost rooms went. If it kills workers, it kills only these."""
     prefix: Prefix | None = None
     scoring: bool = False
-    """Then every token is computed, cached or not."""
+    """The prompt's logprobs are wanted, so every token is computed, cached or not."""
     may_shortcut: bool = True
 
     @property
     def roles(self) -> tuple[RoleName, ...]:
+        """The pools that it normally uses. Prefill draws the first token, which may be all."""
         return ROLES if self.max_new_tokens > 1 else ("prefill",)
 
     def fits(self, worker: Worker) -> bool:
         return fits(worker.info, self.known_tokens, self.max_new_tokens, self.choices)
+
+    def is_supported_by(self, worker: Worker) -> bool:
+        return self.capabilities <= worker.capabilities
+
+    def can_run_on(self, worker: Worker) -> bool:
+        return self.is_supported_by(worker) and self.fits(worker)
 
     def preference(self, worker: Worker) -> tuple[bool, bool, bool]:
         """What counts before cache and load. Lower is better."""
@@ -54,14 +73,14 @@ class Requirements:
         return worker.id in self.avoid, worker.id not in self.prefer, not at_home
 
     def uncached(self, worker: Worker) -> int:
-        """The tokens that a worker would probably have to compute. The last is always one."""
+        """How many tokens a worker would probably compute. It always computes the last."""
         if self.prefix is None or self.scoring:
             return self.known_tokens
         size = worker.info.block_size
         reusable = (self.known_tokens - 1) // size * size
         return self.known_tokens - min(reusable, worker.cache.cached_tokens(self.prefix))
 
-    def hit(self, worker: Worker) -> int:
+    def useful_hit(self, worker: Worker) -> int:
         """The cached tokens that are worth going there for.
 
         A common prefix is not. It would draw all of a light load to one worker, and leave the other
@@ -72,8 +91,8 @@ class Requirements:
         return self.known_tokens - self.uncached(worker)
 
     def cost(self, worker: Worker) -> int:
-        """Of computing the prompt there, in queued tokens."""
-        return worker.queued_tokens + MISS_WEIGHT * (self.known_tokens - self.hit(worker))
+        """What it costs to compute the prompt there, in units of one queued token."""
+        return worker.queued_tokens + MISS_WEIGHT * (self.known_tokens - self.useful_hit(worker))
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,20 +111,32 @@ def roles_for(roster: Roster, needs: Requirements) -> tuple[RoleName, ...]:
     return ("decode",) if roster.does_without_prefill(needs.fingerprint) else needs.roles
 
 
+def missing_capabilities(
+    roster: Roster, role: RoleName, needs: Requirements, *, alone: bool
+) -> str:
+    """The names of those that the most capable worker of a pool lacks, for an error message.
+
+    Empty if it lacks none, or the pool is empty. `alone` is for a room with no prefill worker.
+    """
+    wanted = needs.capabilities | {LOCAL_PREFILL} if alone else needs.capabilities
+    lacking = (wanted - worker.capabilities for worker in roster.pool(role))
+    return ", ".join(sorted(min(lacking, key=len, default=())))
+
+
 def choose(roster: Roster, needs: Requirements) -> Route | None:
     """The best workers that can take a room now."""
     if roster.does_without_prefill(needs.fingerprint):
-        # An older worker states no budget, and cannot fork a prompt of its own.
-        able = [w for w in _candidates(roster, "decode", needs) if w.status.load.step_prompt_tokens]
+        able = list(filter(_computes_prompts, _candidates(roster, "decode", needs)))
         decodes = _sort_decodes(able, needs, computing=True)
         return Route(decode=decodes[0]) if decodes else None
     decodes = _sort_decodes(_candidates(roster, "decode", needs), needs, computing=False)
     if decodes and (shortcut := _piece_at_home(decodes[0], needs)):
         return Route(decode=decodes[0], shortcut=shortcut)
     pool = roster.pool("prefill")
-    if needs.resumed and pool and not any(map(needs.fits, pool)):
-        # The answer has outgrown the prefill pool, so decode recomputes it.
-        return Route(decode=decodes[0]) if decodes else None
+    if needs.resumed and pool and not any(map(needs.can_run_on, pool)):
+        # No prefill worker can take it, as when the answer has outgrown them. Decode recomputes it.
+        decode = next(filter(_computes_prompts, decodes), None)
+        return Route(decode=decode) if decode else None
     prefills = sorted(
         _candidates(roster, "prefill", needs),
         key=lambda w: (*needs.preference(w), needs.cost(w), w.last_chosen),
@@ -113,10 +144,10 @@ def choose(roster: Roster, needs: Requirements) -> Route | None:
     if "decode" not in needs.roles:
         return Route(prefills[0]) if prefills else None
     for decode in decodes:
-        if alike := [w for w in prefills if w.pairs_with(decode)]:
+        if partners := [w for w in prefills if w.pairs_with(decode)]:
             if roster.disaggregate == "auto" and (shortcut := _in_one_step(decode, needs)):
                 return Route(decode=decode, shortcut=shortcut)
-            return Route(_nearest(alike, decode, needs), decode)
+            return Route(_nearest(partners, decode, needs), decode)
     return None
 
 
@@ -139,17 +170,22 @@ def _candidates(roster: Roster, role: RoleName, needs: Requirements) -> list[Wor
         for worker in roster.pool(role)
         if worker.available
         and needs.fingerprint in (None, worker.info.fingerprint)
-        and needs.fits(worker)
+        and needs.can_run_on(worker)
     ]
 
 
+def _computes_prompts(decode: Worker) -> bool:
+    return LOCAL_PREFILL in decode.capabilities
+
+
 def _sort_decodes(decodes: list[Worker], needs: Requirements, *, computing: bool) -> list[Worker]:
+    """Best first. With `computing`, the worker will also compute the prompt."""
     if len(decodes) < 2:
         return decodes
     bound = DECODE_SKEW * min(worker.streams for worker in decodes) + DECODE_SLACK
 
     def key(worker: Worker) -> tuple[int, ...]:
-        cost = needs.cost(worker) if computing else -needs.hit(worker)
+        cost = needs.cost(worker) if computing else -needs.useful_hit(worker)
         crowded = worker.streams > bound
         return (
             *needs.preference(worker),
@@ -163,31 +199,32 @@ def _sort_decodes(decodes: list[Worker], needs: Requirements, *, computing: bool
 
 
 def _piece_at_home(decode: Worker, needs: Requirements) -> Shortcut | None:
+    """A shortcut for a session's short piece, if this worker has the session's context."""
     home = needs.home
     if not (home and home.decode == decode.id and needs.choices == 1 and needs.may_shortcut):
         return None
     added = needs.known_tokens - home.decode_tokens
-    if added > max(SHORT_PIECE_TOKENS, home.decode_tokens):
+    if added > max(SHORT_PIECE_TOKENS, home.decode_tokens) or not _computes_prompts(decode):
         return None
     return Shortcut(max(SHORT_PIECE_TOKENS, added) + decode.info.block_size, at_once=False)
 
 
 def _in_one_step(decode: Worker, needs: Requirements) -> Shortcut | None:
+    """A shortcut for a prompt whose uncached part fits into this worker's next step."""
     load = decode.status.load
     short = decode.queued_tokens + needs.uncached(decode) <= load.step_prompt_tokens
     seated = decode.streams + needs.choices <= load.max_running
-    if needs.may_shortcut and short and seated:
+    if needs.may_shortcut and short and seated and _computes_prompts(decode):
         return Shortcut(load.step_prompt_tokens, at_once=True)
     return None
 
 
 def _nearest(prefills: list[Worker], decode: Worker, needs: Requirements) -> Worker:
-    """The first, unless one that is nearly as good spares the blocks a trip between nodes."""
+    """The first of `prefills`, unless one that is nearly as good is on decode's node."""
     best = prefills[0]
     for prefill in prefills if decode.info.node else ():
-        near = prefill.info.node == decode.info.node and needs.preference(
-            prefill
-        ) == needs.preference(best)
-        if near and needs.cost(prefill) <= needs.cost(best) + NEARBY_TOKENS:
+        near = prefill.info.node == decode.info.node
+        as_wanted = needs.preference(prefill) == needs.preference(best)
+        if near and as_wanted and needs.cost(prefill) <= needs.cost(best) + NEARBY_TOKENS:
             return prefill
     return best

@@ -74,10 +74,10 @@ class FrontendMetrics(Collector):
         yield counters(
             "kvrelay_errors", "Requests refused or failed.", "code", stats.errors, _USUAL_ERRORS
         )
-        retries = self.dispatcher.retries
+        retries = self.dispatcher.retry_counts
         yield counters("kvrelay_retries", "Rooms retried.", "cause", retries, ("lost", "moved"))
         paths = (*get_args(Path), "rerouted")
-        yield counters("kvrelay_paths", "Rooms placed.", "path", self.dispatcher.paths, paths)
+        yield counters("kvrelay_paths", "Rooms placed.", "path", self.dispatcher.path_counts, paths)
         responses = CounterMetricFamily(
             "kvrelay_http_responses", "Responses begun.", labels=["route", "status"]
         )
@@ -106,7 +106,7 @@ class FrontendMetrics(Collector):
         yield histograms("kvrelay_state_seconds", "A room's time in one.", "state", stats.in_state)
 
     def _cluster(self) -> Iterator[Metric]:
-        roster, pending = self.dispatcher.roster, self.dispatcher.pending
+        roster, pending = self.dispatcher.roster, self.dispatcher.admission.pending
         yield GaugeMetricFamily("kvrelay_pending_choices", "Choices being answered.", pending)
         rooms = [([state], self.stats.rooms[state]) for state in OPEN_STATES]
         yield gauges("kvrelay_rooms", "Open rooms.", ["state"], rooms)

@@ -1,0 +1,93 @@
+"""Decides whether a new request is taken at all. Pure.
+
+Contract:
+- `admit` counts a request in, or raises ApiError and changes nothing. It gives 400 if no worker of
+  a pool could ever serve a prompt, and 429 if this frontend or a whole pool is full.
+- An empty pool refuses nothing, since a worker may yet join. Placement bounds that wait.
+- Each admitted request gets `on_end` once, when nothing of it is left on workers, and then
+  `on_release` once, when its response is over.
+- A frontend with nothing pending takes a request of any size.
+"""
+
+from kvrelay.frontend.dispatch.prompt import Prompt
+from kvrelay.frontend.dispatch.request import Request
+from kvrelay.frontend.dispatch.roster import Roster, Worker
+from kvrelay.frontend.dispatch.routing import Requirements, missing_capabilities, roles_for
+from kvrelay.frontend.errors import ApiError
+from kvrelay.kv.pool import blocks_needed
+from kvrelay.protocol import capabilities
+from kvrelay.protocol.messages import RoleName
+
+UNREAD_FACTOR = 4
+"""The limit on `Admission.unread`, as a multiple of --max-pending."""
+
+
+class Admission:
+    def __init__(self, roster: Roster, max_pending: int) -> None:
+        self._roster = roster
+        self._max_pending = max_pending
+        self.pending = 0
+        """Choices of the requests that have not ended."""
+        self.unread = 0
+        """Choices of ended requests whose clients are still reading. They have a limit of their
+        own, so that a slow reader does not keep new requests out."""
+
+    def admit(self, request: Request) -> None:
+        for subrequest in request.subrequests:
+            self._check_pools(subrequest.prompt)
+        if self.pending and self.pending + request.size > self._max_pending:
+            raise _overloaded(f"{self.pending} choices are already pending")
+        if self.unread >= UNREAD_FACTOR * self._max_pending:
+            raise _overloaded(f"clients have yet to read {self.unread} choices")
+        self.pending += request.size
+
+    def on_end(self, request: Request) -> None:
+        self.pending -= request.size
+        self.unread += request.size
+
+    def on_release(self, request: Request) -> None:
+        self.unread -= request.size
+
+    def _check_pools(self, prompt: Prompt) -> None:
+        roster, sampling = self._roster, prompt.sampling
+        needs = Requirements(
+            len(prompt.tokens), sampling.max_tokens, prompt.n, capabilities.needed_for(sampling)
+        )
+        for role in roles_for(roster, needs):
+            # Decode may be standing in for an absent prefill pool, which could still come back.
+            if role in needs.roles or not roster.expects_prefill():
+                self._check_servable(role, needs)
+            if roster.is_full(role):
+                raise pool_is_full(role)
+
+    def _check_servable(self, role: RoleName, needs: Requirements) -> None:
+        roster = self._roster
+        alone = roster.does_without_prefill(None) and not roster.expects_prefill()
+        if missing := missing_capabilities(roster, role, needs, alone=alone):
+            message = f"No {role} worker has a capability that this request needs: {missing}."
+            raise ApiError(400, message, code="missing_capability")
+        capable = [worker for worker in roster.pool(role) if needs.is_supported_by(worker)]
+        if capable and not any(map(needs.fits, capable)):
+            raise _too_long(needs, capable)
+
+
+def pool_is_full(role: RoleName) -> ApiError:
+    return _overloaded(f"the queue of every {role} worker is full")
+
+
+def _overloaded(cause: str) -> ApiError:
+    return ApiError(429, f"The server is overloaded: {cause}.", code="overloaded")
+
+
+def _too_long(needs: Requirements, pool: list[Worker]) -> ApiError:
+    largest = max((worker.info for worker in pool), key=lambda info: info.num_blocks)
+    prompt_tokens, max_tokens, n = needs.known_tokens, needs.max_new_tokens, needs.choices
+    blocks = blocks_needed(largest.role, prompt_tokens, max_tokens, n, largest.block_size)
+    return ApiError(
+        400,
+        f"The prompt ({prompt_tokens} tokens), max_tokens ({max_tokens}) and n ({n}) need "
+        f"{blocks} KV blocks, and a {largest.role} worker has {largest.num_blocks}, with a "
+        f"context of {largest.context_len} tokens.",
+        param="max_tokens" if max_tokens > prompt_tokens else "prompt",
+        code="context_length_exceeded",
+    )

@@ -1,0 +1,102 @@
+"""Keeps track of where each open room is: waiting in this frontend, or on its workers. Pure.
+
+Contract:
+- A room is `add`ed once, placed at most once, and `remove`d once. To go elsewhere it is replaced
+  by a new room, so a late message about the old one can never be taken for news of the new one.
+- Rooms wait in the order in which they were added. `routing.choose` picks their workers.
+- A worker is charged for a room's prompt until that is computed, and for its choices until the
+  room is removed.
+- No room waits for longer than `pool_wait_s`. The time in which its pool drains does not count.
+"""
+
+from collections.abc import Iterator
+
+from kvrelay.frontend.dispatch.admission import pool_is_full
+from kvrelay.frontend.dispatch.request import Room
+from kvrelay.frontend.dispatch.roster import Roster, Worker
+from kvrelay.frontend.dispatch.routing import assign, choose, missing_capabilities, roles_for
+from kvrelay.frontend.errors import ApiError
+from kvrelay.protocol.messages import ROLES
+
+
+class Placement:
+    def __init__(self, roster: Roster, pool_wait_s: float) -> None:
+        self._roster = roster
+        self._pool_wait_s = pool_wait_s
+        self.waiting: dict[int, Room] = {}
+        self.placed: dict[int, Room] = {}
+
+    def add(self, room: Room) -> None:
+        self.waiting[room.id] = room.request.rooms[room.id] = room.subrequest.latest = room
+
+    def place(self, room: Room, now_s: float) -> bool:
+        """Give a waiting room its workers. False, with nothing changed, if none can take it."""
+        needs, request = room.needs(), room.request
+        route = choose(self._roster, needs)
+        if route is None:
+            return False
+        room.route = route
+        self.placed[room.id] = self.waiting.pop(room.id)
+        request.placed += 1
+        request.fingerprint = room.workers[0].info.fingerprint
+        if room.losses:
+            request.retried_on = frozenset(worker.id for worker in room.workers)
+        assign(self._roster, route, needs, room.id, now_s)
+        return True
+
+    def on_stage(self, room: Room) -> None:
+        """Release a room's workers from the part of it that is now done."""
+        if room.stage != "prefilling":
+            room.workers[0].prompt_tokens.charge(room.id, 0)
+        if room.prefill and room.stage == "decoding":
+            del room.prefill.confirmed_s[room.id]
+
+    def remove(self, room: Room) -> list[Worker]:
+        """Forget a room. Return the workers that may still have it."""
+        del room.request.rooms[room.id]
+        if self.waiting.pop(room.id, None):
+            return []
+        del self.placed[room.id]
+        room.request.placed -= 1
+        holders = []
+        for worker in room.workers:
+            worker.prompt_tokens.charge(room.id, 0)
+            worker.choices.charge(room.id, 0)
+            if worker.confirmed_s.pop(room.id, None) is not None:
+                holders.append(worker)
+        return holders
+
+    def rooms_on(self, worker: Worker) -> list[Room]:
+        return [self.placed[room_id] for room_id in worker.confirmed_s]
+
+    def confirm(self, worker: Worker, now_s: float) -> list[int]:
+        """Note the rooms that a worker's heartbeat lists. Return those that it should not have."""
+        strays = []
+        for room_id in worker.status.rooms:
+            if room_id in worker.confirmed_s:
+                worker.confirmed_s[room_id] = now_s
+            elif room_id not in self.placed:
+                strays.append(room_id)
+        return strays
+
+    def overdue(self, now_s: float) -> Iterator[tuple[Room, ApiError]]:
+        """The rooms that have waited for too long, each with the error for its client."""
+        draining = {role for role in ROLES if self._roster.is_draining(role)}
+        for room in list(self.waiting.values()):
+            needs = room.needs()
+            if not draining.isdisjoint((*needs.roles, *roles_for(self._roster, needs))):
+                room.waiting_since_s = now_s  # A new worker may start only when the drain ends.
+            elif now_s - room.waiting_since_s > self._pool_wait_s:
+                yield room, self._why_unplaced(room)
+
+    def _why_unplaced(self, room: Room) -> ApiError:
+        roster, needs = self._roster, room.needs()
+        alone = roster.does_without_prefill(needs.fingerprint)
+        cause = roster.shortage() or "no worker has its weights and enough KV blocks"
+        for role in roles_for(roster, needs):
+            if roster.is_full(role):
+                return pool_is_full(role)
+            if missing := missing_capabilities(roster, role, needs, alone=alone):
+                cause = f"no {role} worker has a capability that it needs: {missing}"
+        message = f"The request waited {self._pool_wait_s:g} s, and {cause}."
+        return ApiError(503, message, code="no_workers")
