@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kvrelay.kernels.ops import Placement
 from kvrelay.loading.loader import load_model
-from kvrelay.models.decoder import Batch
+from kvrelay.models.decoder import Rows
 from kvrelay.runtime.settings import DEFAULT_MODEL, EngineSettings
 
 Logits = Callable[[list[int]], torch.Tensor]
@@ -35,11 +35,12 @@ def ours(model: str, length: int, **options: Any) -> Logits:
     loaded = load_model(EngineSettings(model=model, kv_blocks=blocks, **options))
     rows, table = np.arange(length, dtype=np.int32), np.arange(blocks, dtype=np.int32)[None]
     placement = Placement(table, np.zeros_like(rows), rows)
+    out = loaded.backend.empty(length, loaded.card.vocab_size)
 
     def logits(tokens: list[int]) -> torch.Tensor:
-        batch = Batch(np.array(tokens, np.int32), placement, rows)
-        states = loaded.decoder.forward(batch, loaded.cache)
-        return torch.stack([torch.tensor(row) for row in loaded.decoder.logits(states)])
+        batch = Rows(np.array(tokens, np.int32), placement, rows, rows)
+        loaded.decoder.head(loaded.decoder.forward(batch, loaded.cache, None), out)
+        return torch.tensor(out)
 
     return logits
 

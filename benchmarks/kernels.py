@@ -18,15 +18,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from harness.ops import GivenLogits
 from kvrelay.kernels import pages
 from kvrelay.kernels.cpu import _cpu
 from kvrelay.kernels.cpu.backend import NativeBackend
-from kvrelay.kernels.ops import Floats, Placement, block_shape
-from kvrelay.loading.checkpoint import locate
+from kvrelay.kernels.ops import Floats, Placement
 from kvrelay.models.config import read_config
+from kvrelay.models.table import WHOLE, matrix_shapes
 from kvrelay.protocol.sampling import Sampling
 from kvrelay.runner.runner import Runner
-from kvrelay.runner.sampler import Distribution
 from kvrelay.runtime.settings import DEFAULT_MODEL, EngineSettings
 from kvrelay.scheduling.step import Chunk, Draw, Step
 
@@ -53,18 +53,14 @@ class Bench:
             private_weights=True,
         )
         self.runner = Runner(self.settings)
-        assert isinstance(self.runner.backend, NativeBackend)
-        self.ops: NativeBackend = self.runner.backend
-        self.model = m = read_config(locate(arguments.model, None, weights=False)).architecture
+        assert isinstance(self.runner.model.backend, NativeBackend)
+        self.ops: NativeBackend = self.runner.model.backend
+        self.model = self.runner.model.decoder.spec
+        self.heads, self.kv = self.model.attention[0], self.runner.cache.layout
         self.random = np.random.default_rng(0)
-        q, kv = m.heads * m.head_dim, m.kv_heads * m.head_dim
-        self.layer_shapes = {
-            "qkv": (q + 2 * kv, m.hidden_size),
-            "output": (m.hidden_size, q),
-            "gate_up": (2 * m.intermediate_size, m.hidden_size),
-            "down": (m.hidden_size, m.intermediate_size),
-        }
-        for block in self.runner.cache:
+        shapes = matrix_shapes(read_config(self.runner.model.folder).table, WHOLE)
+        self.layer_shapes = {slot[2:]: shape for slot, shape in shapes.items() if slot[:2] == "0."}
+        for block in self.runner.cache.tensor:
             block.normal_()
         self.memory = pages.reserve(STREAM_BYTES)
         self.memory[:] = 1
@@ -141,10 +137,9 @@ class Bench:
 
     def attention_cost(self, rows: int, context: int) -> tuple[float, float]:
         """FLOPs and bytes, for one layer of one sequence."""
-        m = self.model
         pairs = rows * (context - (rows - 1) / 2)
-        block = math.prod(block_shape(m.kv_heads, 1, context, m.head_dim))
-        return 4 * pairs * m.heads * m.head_dim, 2 * block
+        size = self.kv.block_bytes / self.kv.layers * context / self.kv.block_size
+        return 4 * pairs * self.heads.heads * self.heads.head_dim, size
 
     def linear(self) -> None:
         head = {"head": (self.model.vocab_size, self.model.hidden_size)}
@@ -161,7 +156,7 @@ class Bench:
                 self.report_op(label, op, some, 2 * rows * weight.numel(), size)
 
     def attention(self) -> None:
-        width, layers = self.model.heads * self.model.head_dim, list(range(self.model.layers))
+        width, layers = self.heads.heads * self.heads.head_dim, list(range(self.kv.layers))
         for sequences, rows, context in (
             (16, 1, 330),
             (1, 1, 8000),
@@ -171,7 +166,9 @@ class Bench:
         ):
             q, out = self.noise(sequences * rows, width), self.ops.empty(sequences * rows, width)
             paging = self.paging(sequences, rows, context)
-            op = partial(self.ops.attend, q, paging, window=None, out=out)
+            op = partial(
+                self.ops.attend, q, paging, window=None, scale=self.kv.head_dim**-0.5, out=out
+            )
             flops, size = self.attention_cost(rows, context)
             label = f"attention {sequences} x {rows} rows, context {context}"
             some = layers if rows * context < 1e6 else layers[:4]
@@ -180,13 +177,13 @@ class Bench:
     def rows(self) -> None:
         m, ops = self.model, self.ops
         residual, hidden = self.noise(CHUNK, m.hidden_size), self.noise(CHUNK, m.hidden_size)
-        gate_up = self.noise(CHUNK, 2 * m.intermediate_size)
-        gated = ops.empty(CHUNK, m.intermediate_size)
+        gate_up = self.noise(CHUNK, 2 * m.layers[0].feed_forward.width)
+        gated = ops.empty(CHUNK, m.layers[0].feed_forward.width)
         qkv, q = (
             self.noise(CHUNK, self.layer_shapes["qkv"][0]),
-            ops.empty(CHUNK, m.heads * m.head_dim),
+            ops.empty(CHUNK, self.heads.heads * self.heads.head_dim),
         )
-        cos_sin, paging = self.noise(CHUNK, m.head_dim), self.paging(1, CHUNK, CHUNK)
+        cos_sin, paging = self.noise(CHUNK, self.kv.head_dim), self.paging(1, CHUNK, CHUNK)
         norm = np.ones(m.hidden_size, np.float32)
         kernels: dict[str, Callable[[int], None]] = {
             "add_rms_norm": lambda _: ops.add_rms_norm(residual, hidden, norm, 1e-5, hidden),
@@ -196,14 +193,15 @@ class Bench:
             ),
         }
         for name, op in kernels.items():
-            self.report_op(f"{name}, {CHUNK} rows", op, list(range(m.layers)))
+            self.report_op(f"{name}, {CHUNK} rows", op, list(range(self.kv.layers)))
 
     def sampler(self) -> None:
-        logits, draw = 3 * self.noise(1, self.model.vocab_size)[0], Draw(0, (1,), ())
+        logits, draw = 3 * self.noise(1, self.model.vocab_size), Draw(0, (1,), ())
+        sampler = GivenLogits(self.model.vocab_size)
 
         def sample(sampling: Sampling) -> None:
             for _ in range(100):
-                Distribution(logits).draw(sampling, draw)
+                sampler.draw([(sampling, draw)], logits)
 
         for name, sampling in {
             "greedy": GREEDY,
@@ -226,11 +224,11 @@ class Bench:
         m = self.model
         layer = sum(math.prod(shape) for shape in self.layer_shapes.values())
         head = m.vocab_size * m.hidden_size
-        weights = m.layers * layer + head
+        weights = self.kv.layers * layer + head
         for sequences, context in ((1, 128), (8, 330), (16, 330)):
             tables = self.tables(sequences, context)
             step = Step(tuple(self.chunk(t, context - 1, context, draws=True) for t in tables))
-            flops, size = (sequences * m.layers * x for x in self.attention_cost(1, context))
+            flops, size = (sequences * self.kv.layers * x for x in self.attention_cost(1, context))
             size += weights * self.ops.weight_bytes(torch.bfloat16)
             label = f"decode step, {sequences} sequences, context {context}"
             flops += 2 * sequences * weights
@@ -242,8 +240,11 @@ class Bench:
                 for at in range(0, length, CHUNK)
             ]
             # Only the last row goes through the last layer, beyond its keys and values.
-            products = (m.layers - 1) * layer + math.prod(self.layer_shapes["qkv"])
-            flops = 2 * length * products + (m.layers - 1) * self.attention_cost(length, length)[0]
+            products = (self.kv.layers - 1) * layer + math.prod(self.layer_shapes["qkv"])
+            flops = (
+                2 * length * products
+                + (self.kv.layers - 1) * self.attention_cost(length, length)[0]
+            )
             label = f"prompt of {length} tokens, chunks of {CHUNK}"
             self.report(label, partial(self.run_steps, steps), 1, flops + 2 * head)
 

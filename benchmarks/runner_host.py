@@ -12,31 +12,20 @@ import os
 import statistics
 import tempfile
 import time
-from itertools import repeat
 from pathlib import Path
 from unittest.mock import patch
 
 os.environ["TRITON_INTERPRET"] = "1"
 
 from harness.gpu.rig import TINY, Rig
+from kvrelay.kernels.host_sampler import HostSampler
 from kvrelay.kernels.triton import sampling
 from kvrelay.models.decoder import Decoder
-from kvrelay.protocol.sampling import Sampling, Token
-from kvrelay.runner import host_steps
+from kvrelay.protocol.sampling import Sampling
 from kvrelay.runner.runner import Runner
 from kvrelay.scheduling.step import Chunk, Draw, Step
 
 STEPS = 200
-
-
-class Certain:
-    """In place of the host's sampler."""
-
-    def __init__(self, logits: object) -> None:
-        pass
-
-    def draw(self, *arguments: object) -> Token:
-        return Token(1)
 
 
 def median_step_s(rig: Rig, backend: str, seqs: int, context: int) -> float:
@@ -46,7 +35,7 @@ def median_step_s(rig: Rig, backend: str, seqs: int, context: int) -> float:
     sizes = {"max_num_seqs": seqs, "max_num_batched_tokens": seqs, "kv_blocks": seqs * width}
     runner = Runner(rig.settings(config, backend=backend, **sizes))
     samplings, times_s = [Sampling(STEPS, seed) for seed in range(seqs)], []
-    pool = list(range(runner.num_blocks))
+    pool = list(range(runner.cache.num_blocks))
     for step in range(STEPS):
         chunks = []
         for index, own in enumerate(samplings):
@@ -79,7 +68,6 @@ def main() -> None:
             forward=nothing,
             compute=lambda self, inputs: self.states(1),
             head=nothing,
-            logits=lambda self, states: repeat(None),
         ),
         patch.multiple(
             sampling,
@@ -88,7 +76,9 @@ def main() -> None:
             choose=lambda logits, adjusted, rules, tokens: tokens.fill_(1),
             report=nothing,
         ),
-        patch.object(host_steps, "Distribution", Certain),
+        patch.object(
+            HostSampler, "sample", lambda self, _, __, picks, ___: self.hold(0 * picks.rows)
+        ),
     ):
         for backend in ("native", "triton"):
             step_s = median_step_s(Rig(True, Path(folder)), backend, **vars(arguments))

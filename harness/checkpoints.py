@@ -51,6 +51,7 @@ def write_tiny_checkpoint(
         "max_position_embeddings": 2048,
         "tie_word_embeddings": False,
         "bos_token_id": SPECIAL_TOKENS.index("<|im_start|>"),
+        "pad_token_id": None,
         "eos_token_id": EOS_TOKEN_ID,
     }
     if architecture == "qwen3":

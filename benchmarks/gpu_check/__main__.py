@@ -11,7 +11,13 @@ import traceback
 import warnings
 from pathlib import Path
 
-PARTS = ("kernels", "sampling", "engine", "handoff", "speed")
+PARTS = {
+    "kernels": "harness.gpu.kernels",
+    "sampling": "harness.gpu.sampling",
+    "engine": "benchmarks.gpu_check.engine",
+    "handoff": "benchmarks.gpu_check.handoff",
+    "speed": "benchmarks.gpu_check.speed",
+}
 
 
 def main() -> int:
@@ -41,7 +47,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         rig = Rig(arguments.rehearse, Path(folder))
         for part in arguments.only:
-            for label, check in importlib.import_module(f"benchmarks.gpu_check.{part}").checks(rig):
+            for label, check in importlib.import_module(PARTS[part]).checks(rig):
                 try:
                     outcome, detail = "ok", check()
                 except Skipped as reason:

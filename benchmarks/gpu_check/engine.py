@@ -28,7 +28,7 @@ from kvrelay.loading.loader import load_model
 from kvrelay.protocol.sampling import Sampling, Token
 from kvrelay.runner.runner import Runner
 from kvrelay.scheduling.step import Chunk, Step
-from kvrelay.worker.ranks.collective import join_team
+from kvrelay.worker.ranks.collective import join_group
 
 SMALL = LLAMA_3_8B | {
     "vocab_size": 4096,
@@ -63,10 +63,10 @@ def _requests(rig: Rig) -> list[Request]:
 def _serve(rig: Rig, clients: int = 99, rank: int | None = None, **changes: Any) -> Served:
     fields = {"kv_blocks": 600, "max_num_seqs": 24, "max_num_batched_tokens": 512} | changes
     settings = rig.settings(rig.pick(SMALL, TINY), **fields)
-    team = None
+    group = None
     if rank is not None:
-        team = join_team(settings, rank, os.open(rig.folder / "ranks", os.O_RDWR | os.O_CREAT))
-    runner = Runner(settings, load_model(settings, team))
+        group = join_group(settings, rank, os.open(rig.folder / "ranks", os.O_RDWR | os.O_CREAT))
+    runner = Runner(settings, load_model(settings, group))
     with _no_hidden_waits(rig):
         served = serve(runner, settings, _requests(rig), clients, keep_steps=True)
     assert any(chunk.follows is not None for step in served.steps for chunk in step.chunks)

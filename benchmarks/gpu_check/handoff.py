@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from harness.gpu.rig import TIMEOUT_S, Checks, Rig, Skipped, hear, spawn
-from kvrelay.kernels.ops import block_shape
+from harness.ops import kv_cache
 from kvrelay.protocol.actions import Connect, Landed, Linked, Write, Written
 
 _ROUNDS = 3
@@ -27,7 +27,7 @@ def check_handoff(rig: Rig) -> str:
     if not importlib.util.find_spec("nixl"):
         raise Skipped("NIXL is not installed")
     devices = rig.pick(("cuda:0", f"cuda:{min(1, torch.cuda.device_count() - 1)}"), ("cpu", "cpu"))
-    shape = rig.pick((256, *block_shape(8, 32, 16, 128)), (8, *block_shape(2, 2, 16, 16)))
+    shape = rig.pick((256, 8, 32, 2, 16, 128), (8, 2, 2, 2, 16, 16))
     sides = ("sender", devices[0], shape), ("receiver", devices[1], shape)
     with spawn(_side, *sides) as pipes:
         for pipe, agent in zip(pipes, [hear(pipe) for pipe in reversed(pipes)], strict=True):
@@ -66,7 +66,7 @@ def _side(name: str, device: str, shape: tuple[int, ...], pipe: Connection) -> N
             pass
         return event
 
-    mover = Mover(name, cache, events.put, sends=name == "sender")
+    mover = Mover(name, kv_cache(cache), events.put, sends=name == "sender")
     threading.Thread(target=mover.run, daemon=True).start()
     pipe.send(mover.agent)
     mover.do(Connect("receiver" if name == "sender" else "sender", pipe.recv()))

@@ -9,7 +9,7 @@ import torch
 
 from harness.gpu.rig import LLAMA_3_8B, TINY, Checks, Rig, random_prompt, serve
 from kvrelay.kernels.ops import Placement
-from kvrelay.kernels.triton.link import Link
+from kvrelay.kernels.triton.stream import Stream
 from kvrelay.protocol.sampling import Sampling
 from kvrelay.runner.runner import Runner
 from kvrelay.scheduling.step import Chunk, Draw, Step
@@ -59,7 +59,9 @@ class Bench:
     @cached_property
     def _runner(self) -> Runner:
         runner = Runner(self._settings)
-        for blocks in runner.cache.split(1024):  # Zeros would draw less power, and so run faster.
+        for blocks in runner.cache.tensor.split(
+            1024
+        ):  # Zeros would draw less power, and so run faster.
             blocks.normal_()
         return runner
 
@@ -138,18 +140,19 @@ class Bench:
 
     def _attention_s(self, placement: Placement) -> float:
         """Through every layer, so that the keys come from memory and not from L2."""
-        ops = self._runner.backend
+        ops = self._runner.model.backend
+        scale = self._runner.cache.layout.head_dim**-0.5
         paging = ops.page(self._runner.cache, placement)
         q, out = (ops.empty(len(placement.positions), self._width).normal_() for _ in range(2))
 
         def every_layer() -> None:
             for layer in range(self._layers):
-                ops.attend(q, paging, layer, None, out)
+                ops.attend(q, paging, layer, None, scale, out)
 
-        return self._time_s(Link(ops.device).capture(every_layer))
+        return self._time_s(Stream(ops.device).capture(every_layer))
 
     def _tables(self, seqs: int, context: int) -> np.ndarray:
-        width, blocks = -(-context // self._settings.block_size), self._runner.num_blocks
+        width, blocks = -(-context // self._settings.block_size), self._runner.cache.num_blocks
         assert seqs * width <= blocks, f"this needs {seqs * width} KV blocks, and only {blocks} fit"
         order = np.random.default_rng(0).permutation(blocks).astype(np.int32)
         return order[: seqs * width].reshape(seqs, width)

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from harness.gpu.rig import Checks, Rig
-from kvrelay.kernels.ops import Indices, Placement, block_shape
+from harness.ops import kv_cache
+from kvrelay.kernels.ops import Indices, Placement
 from kvrelay.kernels.reference import TorchBackend
 from kvrelay.kernels.triton import TritonBackend
 
@@ -42,6 +43,7 @@ def checks(rig: Rig) -> Checks:
         for shape in rig.pick((llama, Heads(9, 3, 64, 16), odd), (Heads(2, 1, 16, 16),)):
             name = f"{shape}, {dtype}"
             yield f"rotary and KV write, {name}", partial(check_store, ops, shape, lengths, True)
+            yield f"partial rotary, {name}", partial(check_store, ops, shape, lengths, True, 12)
             for window in rig.pick((None, 200), (None,)):
                 check = partial(check_attention, ops, shape, lengths, window)
                 yield f"attention, window {window}, {name}", check
@@ -126,12 +128,16 @@ def check_silu_mul(ops: TritonBackend, rows: int, width: int) -> None:
 class Sequences:
     """Random queries, keys and values, in scattered blocks of a pool that is otherwise NaN."""
 
-    def __init__(self, ops: TritonBackend, shape: Heads, lengths: Sequence[int]) -> None:
+    def __init__(
+        self, ops: TritonBackend, shape: Heads, lengths: Sequence[int], rotated: int = 0
+    ) -> None:
+        """`rotated` is how many of a head's dimensions turn, if not all do."""
         heads, kv_heads, head_dim, block_size = shape
         self.ops, self.width = ops, heads * head_dim
+        self.scale = 0.9 * head_dim**-0.5
         width = -(-max(lengths) // block_size)
         blocks = np.random.default_rng(0).permutation(len(lengths) * width).astype(np.int32)
-        size = (len(blocks), *block_shape(kv_heads, LAYERS, block_size, head_dim))
+        size = (len(blocks), kv_heads, LAYERS, 2, block_size, head_dim)
         self.cache = torch.full(size, torch.nan, dtype=ops.kv_dtype, device=ops.device)
         self.placement = Placement(
             blocks.reshape(-1, width),
@@ -141,11 +147,11 @@ class Sequences:
         self.rows = np.arange(sum(lengths), dtype=np.int32)
         self.last_rows = np.cumsum(lengths, dtype=np.int32) - 1
         self.qkv = noise(ops, len(self.rows), (heads + 2 * kv_heads) * head_dim, scale=1.2)
-        angles = noise(ops, len(self.rows), head_dim // 2).float()
+        angles = noise(ops, len(self.rows), (rotated or head_dim) // 2).float()
         self.cos_sin = torch.hstack((angles.cos(), angles.sin()))
 
     def store(self, q: Tensor, norms: tuple[Tensor | None, ...] = (None, None)) -> Tensor:
-        paging = self.ops.page(self.cache, self.placement)
+        paging = self.ops.page(kv_cache(self.cache), self.placement)
         self.ops.rotate_and_store(self.qkv, self.cos_sin, *norms, 0.1, paging, LAYER, q)
         return q
 
@@ -154,26 +160,30 @@ class Sequences:
 
     def attend(self, q: Tensor, rows: Indices, window: int | None) -> Output:
         out = Output(self.ops, len(rows), self.width)
-        paging = self.ops.page(self.cache, self.placement.select(rows))
-        self.ops.attend(q[rows.tolist()], paging, LAYER, window, out.ours)
+        paging = self.ops.page(kv_cache(self.cache), self.placement.select(rows))
+        self.ops.attend(q[rows.tolist()], paging, LAYER, window, self.scale, out.ours)
         return out
 
     def check_attend(self, q: Tensor, rows: Indices, window: int | None) -> Tensor:
         out, theirs = self.attend(q, rows, window), reference(self.ops)
-        paging = theirs.page(self.cache.cpu(), self.placement.select(rows))
-        theirs.attend(exact(q[rows.tolist()]), paging, LAYER, window, out.theirs)
+        paging = theirs.page(kv_cache(self.cache.cpu()), self.placement.select(rows))
+        theirs.attend(exact(q[rows.tolist()]), paging, LAYER, window, self.scale, out.theirs)
         out.check()
         return out.ours
 
 
-def check_store(ops: TritonBackend, shape: Heads, lengths: Sequence[int], norm: bool) -> None:
-    data, theirs = Sequences(ops, shape, lengths), reference(ops)
+def check_store(
+    ops: TritonBackend, shape: Heads, lengths: Sequence[int], norm: bool, rotated: int = 0
+) -> None:
+    data, theirs = Sequences(ops, shape, lengths, rotated), reference(ops)
     data.qkv[0, -3:] = torch.tensor((torch.inf, -torch.inf, torch.nan))
     norms = tuple(noise(ops, shape.head_dim, seed=s).float() if norm else None for s in (1, 2))
     cache, out = data.cache.to("cpu", copy=True), Output(ops, len(data.rows), data.width)
     data.store(out.ours, norms)
     arrays = map(exact, (data.qkv, data.cos_sin, *norms))
-    theirs.rotate_and_store(*arrays, 0.1, theirs.page(cache, data.placement), LAYER, out.theirs)
+    theirs.rotate_and_store(
+        *arrays, 0.1, theirs.page(kv_cache(cache), data.placement), LAYER, out.theirs
+    )
     out.check()
     compare(data.cache, cache)
 

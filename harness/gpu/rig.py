@@ -128,8 +128,10 @@ def serve(
 ) -> Served:
     """Both roles on one runner: the real scheduler, two steps in flight, and no network."""
     budget = settings.max_num_batched_tokens
-    limits = Limits(settings.max_num_seqs, budget, budget)
-    scheduler = Scheduler(BlockPool(runner.num_blocks), settings.block_size, limits)
+    limits = Limits(
+        settings.max_num_seqs, budget, budget, runner.model.decoder.spec.long_rope_after
+    )
+    scheduler = Scheduler(BlockPool(runner.cache.num_blocks), settings.block_size, limits)
     served, waiting, flights = Served(), deque(requests), deque()
     last_s: dict[int, float] = {}
     while waiting or scheduler.waiting or scheduler.running or flights:

@@ -6,14 +6,12 @@ from functools import partial
 import numpy as np
 import torch
 from msgspec.structs import replace
-from torch import Tensor
 
-from harness.gpu.rig import TINY, Checks, Rig
-from kvrelay.loading.loader import load_model
+from harness.gpu.rig import Checks, Rig
+from harness.ops import GivenLogits
+from kvrelay.kernels.triton import TritonBackend
 from kvrelay.protocol.sampling import Sampling, Token
-from kvrelay.runner.runner import Runner
-from kvrelay.runner.sampler import Distribution, SamplingError
-from kvrelay.scheduling.step import Chunk, ChunkResult, Draw, Step
+from kvrelay.scheduling.step import Chunk, ChunkResult, Draw
 
 
 def checks(rig: Rig) -> Checks:
@@ -23,46 +21,28 @@ def checks(rig: Rig) -> Checks:
     )
 
 
-class Scripted:
-    """A runner whose model computes nothing, and gives each pick the next of some logits."""
-
-    def __init__(self, rig: Rig, vocab_size: int, **settings: object) -> None:
-        self.vocab_size = vocab_size
-        fields = {"kv_blocks": 2, "enforce_eager": True, "max_num_batched_tokens": 256} | settings
-        engine = rig.settings(TINY | {"vocab_size": vocab_size}, **fields)
-        loaded = load_model(engine)
-        self._logits = loaded.backend.empty(2, vocab_size)
-        loaded.decoder.compute = lambda inputs: loaded.decoder.states(
-            len(inputs.tokens if inputs.wanted is None else inputs.wanted)
-        )
-        loaded.decoder.head = self._head
-        self.runner = Runner(engine, loaded)
-
-    def _head(self, states: Tensor, out: Tensor) -> None:
-        out.copy_(self._logits[: len(out)])
-        self._logits = self._logits[len(out) :]
+class BothSamplers:
+    def __init__(self, rig: Rig, vocab_size: int, max_seqs: int) -> None:
+        self._device = GivenLogits(vocab_size, TritonBackend(rig.device, torch.bfloat16), max_seqs)
+        self._host = GivenLogits(vocab_size)
 
     def run(self, chunks: Sequence[Chunk], logits: np.ndarray) -> list[ChunkResult]:
-        self._logits = torch.from_numpy(logits).to(self._logits)
-        return self.runner.run(Step(tuple(chunks)))
+        """The device's results, which must be the host's. The logits must be exact in bf16."""
+        results = self._device.run(chunks, logits)
+        for chunk, ours, theirs in zip(
+            chunks, results, self._host.run(chunks, logits), strict=True
+        ):
+            pairs = zip(ours.scores + ours.drawn, theirs.scores + theirs.drawn, strict=True)
+            same = ours.error == theirs.error and all(agree(*pair) for pair in pairs)
+            assert same, (chunk.sampling, ours, theirs)
+        return results
 
     def check(
         self, cases: Sequence[tuple[Sampling, Draw]], logits: np.ndarray
     ) -> list[ChunkResult]:
-        """Draw each case from its row. The logits must be exact in bf16."""
-        chunks = [Chunk((0,), 0, (0,), sampling, (draw,)) for sampling, draw in cases]
-        results = self.run(chunks, logits)
-        for (sampling, draw), row, result in zip(cases, logits, results, strict=True):
-            try:
-                expected = Distribution(row).draw(sampling, draw)
-            except SamplingError as error:
-                assert result.error == str(error), (sampling, result)
-            else:
-                assert result.drawn and agree(result.drawn[0], expected), (
-                    sampling,
-                    result,
-                    expected,
-                )
+        """Draw each case from its row."""
+        results = self.run([Chunk((0,), 0, (0,), own, (draw,)) for own, draw in cases], logits)
+        assert all(result.drawn or result.error for result in results)
         return results
 
 
@@ -111,4 +91,4 @@ def check_options(rig: Rig, vocab_size: int, seeds: int) -> None:
     cases += [cases[4], cases[0]]
     logits, _ = tied_logits(len(cases), vocab_size)
     logits[-2, -1], logits[-1, 0] = np.nan, -np.inf
-    Scripted(rig, vocab_size, max_num_seqs=8).check(cases, logits)
+    BothSamplers(rig, vocab_size, max_seqs=8).check(cases, logits)

@@ -94,6 +94,7 @@ struct AttentionTask {
   const int32_t* positions;  // [tokens], ascending
   int tokens, heads;
   int window;
+  float scale;  // of the scores, times log2(e)
 };
 
 // Each thread has one.
@@ -116,9 +117,10 @@ struct Kernels {
   // The rest work on one row, or on one head of one row.
   void (*quantize)(const float* x, Index n, WeightType type, Inputs& inputs, Index row);
   void (*add)(float* x, const float* delta, Index n);
+  void (*scale)(float* x, float factor, Index n);
   void (*rms_norm)(const float* x, const float* weight, float eps, float* out, Index n);
   void (*silu_mul)(const float* gate, const float* up, float* out, Index n);
-  void (*rotate)(const float* x, const float* cos_sin, float* out, int head_dim);
+  void (*rotate)(const float* x, const float* cos_sin, float* out, int dims);
   void (*store_kv)(const float* k, const float* v, const HeadCache& cache, int position);
   void (*widen)(const Half* halves, float* out, Index n);
   // For measuring the machine's limits. They return the FLOPs done and the bytes read.

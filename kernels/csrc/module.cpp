@@ -148,6 +148,10 @@ class Queue {
     });
   }
 
+  void scale(Floats x, float factor) {
+    queue_.push_back([=] { ops_.scale(rows_of(x), factor); });
+  }
+
   void silu_mul(Floats gate_up, Floats out) {
     require_shape(gate_up, out.shape(0), 2 * out.shape(1));
     queue_.push_back([=] { ops_.silu_mul(rows_of(gate_up), rows_of(out)); });
@@ -158,7 +162,9 @@ class Queue {
                         int layer, Floats q) {
     paging.require_queries(q, layer);
     require_shape(qkv, paging.rows, q.shape(1) + 2 * paging.kv_heads * paging.head_dim);
-    require_shape(cos_sin, paging.rows, paging.head_dim);
+    require_shape(cos_sin, paging.rows, cos_sin.shape(1));
+    require(cos_sin.shape(1) % 2 == 0 && int(cos_sin.shape(1)) <= paging.head_dim,
+            "the angles do not match the heads");
     for (const auto& norm : {q_norm, k_norm}) {
       require(!norm || int(norm->size()) == paging.head_dim, "a norm does not match the heads");
     }
@@ -169,12 +175,12 @@ class Queue {
   }
 
   void attend(Floats q, const OwnedPaging& paging, int layer, std::optional<int> window,
-              Floats out) {
+              double scale, Floats out) {
     paging.require_queries(q, layer);
     require_shape(out, q.shape(0), q.shape(1));
     require(window.value_or(1) > 0, "a window must hold a position");
     queue_.push_back([=, &paging, alive = nb::find(paging)] {
-      ops_.attend(rows_of(q), paging, layer, window.value_or(INT_MAX), rows_of(out));
+      ops_.attend(rows_of(q), paging, layer, window.value_or(INT_MAX), scale, rows_of(out));
     });
   }
 
@@ -291,12 +297,13 @@ NB_MODULE(_cpu, module) {
       .def("linear", Queue::bind(&Queue::linear), exact("x"), exact("matrix"), exact("out"))
       .def("add_rms_norm", Queue::bind(&Queue::add_rms_norm), exact("residual"), exact("delta").none(),
            exact("weight"), nb::arg("eps"), exact("out"))
+      .def("scale", Queue::bind(&Queue::scale), exact("x"), nb::arg("factor"))
       .def("silu_mul", Queue::bind(&Queue::silu_mul), exact("gate_up"), exact("out"))
       .def("rotate_and_store", Queue::bind(&Queue::rotate_and_store), exact("qkv"), exact("cos_sin"),
            exact("q_norm").none(), exact("k_norm").none(), nb::arg("eps"), exact("paging"),
            exact("layer"), exact("q"))
       .def("attend", Queue::bind(&Queue::attend), exact("q"), exact("paging"), exact("layer"),
-           exact("window").none(), exact("out"))
+           exact("window").none(), nb::arg("scale"), exact("out"))
       .def("keep_rows", &Queue::keep_rows, exact("x"), exact("rows"))
       .def("share_cores", &Queue::share_cores, exact("slots"), nb::arg("own"), nb::arg("cores"))
       .def("run", &Queue::run, nb::arg("threads"))

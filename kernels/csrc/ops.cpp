@@ -1,6 +1,7 @@
 #include "ops.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 namespace kvrelay {
@@ -81,6 +82,10 @@ void Ops::add_rms_norm(Rows residual, const float* delta, const float* weight, f
   });
 }
 
+void Ops::scale(Rows x, float factor) {
+  for_each_row(x, [&](Index row) { kernels.scale(x[row], factor, x.width); });
+}
+
 void Ops::silu_mul(Rows gate_up, Rows out) {
   for_each_row(out, [&](Index row) {
     kernels.silu_mul(gate_up[row], gate_up[row] + out.width, out[row], out.width);
@@ -93,7 +98,8 @@ void Ops::rotate_and_store(Rows qkv, Rows cos_sin, HeadNorms norms, const Paging
   for_each_row(qkv, [&](Index row) {
     const auto rotate = [&](const float* head, const float* norm, float* out) {
       if (norm) kernels.rms_norm(head, norm, norms.eps, out, dim);
-      kernels.rotate(norm ? out : head, cos_sin[row], out, dim);
+      else if (cos_sin.width < dim) std::memcpy(out, head, dim * sizeof(float));
+      kernels.rotate(norm ? out : head, cos_sin[row], out, cos_sin.width);
     };
     for (Index at = 0; at < q.width; at += dim) rotate(qkv[row] + at, norms.q, q[row] + at);
     for (int head = 0; head < paging.kv_heads; ++head) {
@@ -106,7 +112,9 @@ void Ops::rotate_and_store(Rows qkv, Rows cos_sin, HeadNorms norms, const Paging
   });
 }
 
-void Ops::attend(Rows q, const Paging& paging, int layer, int window, Rows out) {
+void Ops::attend(Rows q, const Paging& paging, int layer, int window, double scale, Rows out) {
+  // Rounded as a division by sqrt(head_dim) is. Another rounding would change every answer's bits.
+  const float base_2_scale = float(M_LOG2E) / float(1 / scale);
   const int dim = paging.head_dim, group = q.width / dim / paging.kv_heads;
   const int heads = std::min(group, kMaxQueries), most_tokens = kMaxQueries / heads;
   tasks_.clear();
@@ -120,7 +128,7 @@ void Ops::attend(Rows q, const Paging& paging, int layer, int window, Rows out) 
         const Index at = Index{kv_head * group + head} * dim;
         tasks_.push_back({paging.head(row, kv_head, layer), q[row] + at, out[row] + at, q.width,
                           paging.positions + row, int(end - row), std::min(heads, group - head),
-                          window});
+                          window, base_2_scale});
       }
     }
   }

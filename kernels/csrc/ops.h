@@ -28,9 +28,9 @@ struct Paging {
   const int32_t* positions;  // [row]
 
   HeadCache head(Index row, int kv_head, int layer) const {
-    const Index piece = Index{2} * block_size * head_dim;
-    return {cache + (kv_head * layers + layer) * piece, tables + sequences[row] * table_width,
-            kv_heads * layers * piece, block_size, head_dim};
+    const Index planes = Index{2} * block_size * head_dim;
+    return {cache + (kv_head * layers + layer) * planes, tables + sequences[row] * table_width,
+            kv_heads * layers * planes, block_size, head_dim};
   }
 };
 
@@ -50,10 +50,11 @@ class Ops {
   void embed(const Matrix& table, const int32_t* ids, Rows out);
   void linear(Rows x, const Matrix& matrix, Rows out);
   void add_rms_norm(Rows residual, const float* delta, const float* weight, float eps, Rows out);
+  void scale(Rows x, float factor);
   void silu_mul(Rows gate_up, Rows out);
   void rotate_and_store(Rows qkv, Rows cos_sin, HeadNorms norms, const Paging& paging, int layer,
                         Rows q);
-  void attend(Rows q, const Paging& paging, int layer, int window, Rows out);
+  void attend(Rows q, const Paging& paging, int layer, int window, double scale, Rows out);
   void keep_rows(Rows x, const int32_t* rows, Index count);
 
   const Kernels& kernels;

@@ -43,8 +43,10 @@ def parse_options():
 
 
 def block_bytes(model):
-    shape = read_config(locate(str(model), None, weights=False)).architecture
-    return shape.layers * shape.kv_heads * shape.head_dim * 2 * 16 * 2  # K and V, tokens, fp16.
+    layers = read_config(locate(str(model), None, weights=False)).spec.attention
+    return (
+        sum(each.kv_heads * each.head_dim for each in layers) * 2 * 16 * 2
+    )  # K and V, tokens, fp16.
 
 
 def rounds(requests, enough):

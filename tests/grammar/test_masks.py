@@ -11,10 +11,11 @@ from llguidance import LLParserLimits
 from tokenizers import Tokenizer
 
 from harness.checkpoints import EOS_TOKEN_ID, VOCAB_SIZE, write_tiny_checkpoint
+from harness.ops import GivenLogits
+from kvrelay.models.config import read_config
 from kvrelay.protocol.sampling import Sampling
 from kvrelay.runner import grammar as grammar_module
-from kvrelay.runner.grammar import Grammars
-from kvrelay.runner.sampler import Distribution, SamplingError
+from kvrelay.runner.grammar import GrammarError, Grammars
 from kvrelay.scheduling.step import Draw
 
 MODEL_VOCAB = VOCAB_SIZE + 13
@@ -33,9 +34,13 @@ def tokenizer(folder):
     return Tokenizer.from_file(str(folder / "tokenizer.json"))
 
 
+def grammars_of(folder):
+    return Grammars(folder, read_config(folder).card)
+
+
 @pytest.fixture
 def grammars(folder):
-    return Grammars(folder, MODEL_VOCAB)
+    return grammars_of(folder)
 
 
 def allowed(grammars, grammar, tokens=(), **sampling):
@@ -48,15 +53,15 @@ def allowed(grammars, grammar, tokens=(), **sampling):
 def test_interleaved_answers_get_the_masks_of_a_new_worker(folder, monkeypatch, capacity):
     monkeypatch.setattr(grammar_module, "MAX_CURSORS", capacity)
     monkeypatch.setattr(grammar_module, "MAX_COMPILED", capacity // 2)
-    grammars, generator = Grammars(folder, MODEL_VOCAB), random.Random(0)
+    grammars, generator = grammars_of(folder), random.Random(0)
     answers = [(grammar, []) for grammar in (RECORDS, "start: /(the|user| ){60}/") * 3]
     for _ in range(90):
         grammar, tokens = generator.choice(answers)
         if tokens and generator.random() < 0.3:
-            with pytest.raises(SamplingError, match="does not match"):
+            with pytest.raises(GrammarError, match="does not match"):
                 allowed(grammars, grammar, [*tokens, 1])
         ids = allowed(grammars, grammar, tokens)
-        assert ids == allowed(Grammars(folder, MODEL_VOCAB), grammar, tokens)
+        assert ids == allowed(grammars_of(folder), grammar, tokens)
         tokens.append(generator.choice(ids))
     assert len(grammars._cursors) <= capacity
 
@@ -90,10 +95,10 @@ def test_min_tokens_holds_until_the_grammar_has_nothing_left(grammars, tokenizer
     logits[EOS_TOKEN_ID] = 9
     grammar = f"start: /{pattern}/"
     sampling = Sampling(99, temperature=0, min_tokens=5, stop_token_ids=(*EOS,), grammar=grammar)
-    tokens = ()
+    sampler, tokens = GivenLogits(MODEL_VOCAB, grammars=grammars), ()
     while EOS_TOKEN_ID not in tokens:
-        draw = Draw(0, (), tokens)
-        tokens += (Distribution(logits).draw(sampling, draw, grammars.allowed(sampling, draw)).id,)
+        (result,) = sampler.draw([(sampling, Draw(0, (), tokens))], logits[None])
+        tokens += (result.drawn[0].id,)
     assert tokenizer.decode(tokens) == "q" * length
 
 
@@ -104,7 +109,7 @@ def test_a_dead_end_or_a_bad_grammar_is_a_sampling_error(grammars, grammar, caus
     assert not grammars.is_prepared(grammar)
     grammars.prepare(grammar)
     assert grammars.is_prepared(grammar)
-    with pytest.raises(SamplingError, match=cause):
+    with pytest.raises(GrammarError, match=cause):
         allowed(grammars, grammar)
 
 
@@ -126,8 +131,8 @@ def test_answers_do_not_use_up_each_others_lexer_budget(grammars, tokenizer, mon
 def test_a_tokenizer_that_llguidance_cannot_read_fails_only_grammars(folder, tmp_path):
     file = shutil.copytree(folder, tmp_path / "model") / "tokenizer.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"decoder": None}))
-    grammars = Grammars(file.parent, MODEL_VOCAB)
-    assert grammars.problem and Grammars(folder, MODEL_VOCAB).problem is None
+    grammars = grammars_of(file.parent)
+    assert grammars.problem and grammars_of(folder).problem is None
     grammars.prepare(RECORDS)
-    with pytest.raises(SamplingError, match="tokenizer"):
+    with pytest.raises(GrammarError, match="tokenizer"):
         allowed(grammars, RECORDS)

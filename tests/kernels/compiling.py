@@ -38,8 +38,8 @@ def compile_for(capability):
     return kernels.values()
 
 
-def attend(ops, shape, norm=None):
-    data = Sequences(ops, shape, (20, 300))
+def attend(ops, shape, norm=None, rotated=0):
+    data = Sequences(ops, shape, (20, 300), rotated)
     q = data.store(ops.empty(len(data.rows), data.width), (norm, norm))
     for rows in (data.rows, data.rows[:17], data.last_rows, data.last_rows[1:]):
         data.attend(q, rows, None if len(rows) > 1 else 64)
@@ -50,7 +50,7 @@ def launch_all():
     ops, fixed = TritonBackend(CPU, torch.bfloat16), TritonBackend(CPU, torch.bfloat16, True)
     attend(ops, Heads(32, 8, 128, 16))
     attend(fixed, Heads(32, 8, 128, 16))
-    attend(TritonBackend(CPU, torch.float16), Heads(9, 3, 64, 16), torch.ones(64))
+    attend(TritonBackend(CPU, torch.float16), Heads(9, 3, 64, 16), torch.ones(64), rotated=48)
     matrix = fixed.pack(torch.zeros(256, 4096), torch.zeros(256))
     for rows in (1, 3, 16):
         x, logits = ops.empty(rows, 4096), ops.empty(rows, 128256)

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 import torch
 
+from harness.ops import kv_cache
 from kvrelay.kernels.cpu.backend import NativeBackend
-from kvrelay.kernels.ops import Placement, block_shape
+from kvrelay.kernels.ops import Placement
 
 
 def zeros(*shape: int) -> Any:
@@ -24,7 +25,7 @@ def indices(*values: Any) -> Any:
 
 
 def page(ops: NativeBackend, table: list[int], *positions: int) -> Any:
-    cache = torch.zeros(3, *block_shape(1, 2, 4, 8), dtype=torch.float16)
+    cache = kv_cache(torch.zeros(3, 1, 2, 2, 4, 8, dtype=torch.float16))
     sequences = np.zeros(len(positions), np.int32)
     return ops.page(cache, Placement(indices(table), sequences, indices(*positions)))
 
@@ -46,7 +47,7 @@ def matrix(ops: NativeBackend) -> Any:
         (lambda ops: page(ops, [-1], 0), "outside the pool"),
         (lambda ops: page(ops, [0], 4), "outside its block table"),
         (lambda ops: page(ops, [0], 2, 1), "must ascend"),
-        (lambda ops: ops.attend(zeros(1, 8), page(ops, [0], 0), 2, None, zeros(1, 8)), "layer"),
+        (lambda ops: ops.attend(zeros(1, 8), page(ops, [0], 0), 2, None, 1, zeros(1, 8)), "layer"),
     ],
 )
 def test_a_bad_index_or_shape_never_reaches_a_kernel(

@@ -1,14 +1,16 @@
 """Each native op, on each instruction set of this machine, against the torch reference."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pytest
 import torch
 
+from harness.ops import kv_cache
 from kvrelay.kernels.cpu.backend import NativeBackend, instruction_sets
-from kvrelay.kernels.ops import AnyBackend, Floats, Placement, block_shape
+from kvrelay.kernels.ops import AnyBackend, Floats, Placement
 from kvrelay.kernels.reference import TorchBackend
 
 REFERENCE = TorchBackend(torch.device("cpu"), torch.float32, torch.float16)
@@ -113,7 +115,7 @@ class Sequences:
         self.ops, self.width, self.head_dim = ops, heads * head_dim, head_dim
         width = -(-max(self.LENGTHS) // block_size)
         blocks = np.random.default_rng(0).permutation(len(self.LENGTHS) * width)
-        shape = block_shape(kv_heads, LAYERS, block_size, head_dim)
+        shape = kv_heads, LAYERS, 2, block_size, head_dim
         self.cache = torch.full((len(blocks), *shape), torch.nan, dtype=torch.float16)
         self.placement = Placement(
             indices(blocks.reshape(-1, width)),
@@ -124,13 +126,13 @@ class Sequences:
         self.last_rows = indices(np.cumsum(self.LENGTHS) - 1)
         self.qkv = 1.5 * noise(len(self.rows), (heads + 2 * kv_heads) * head_dim)
 
-    def store(self, *, norms: bool = False) -> Floats:
-        ops, angles = self.ops, noise(len(self.rows), self.head_dim // 2)
+    def store(self, *, norms: bool = False, rotated: int = 0) -> Floats:
+        ops, angles = self.ops, noise(len(self.rows), (rotated or self.head_dim) // 2)
         qkv, cos_sin = ops.upload(self.qkv), ops.upload(np.hstack((np.cos(angles), np.sin(angles))))
         q_norm, k_norm = (
             ops.upload(noise(self.head_dim, seed=s)) if norms else None for s in (1, 2)
         )
-        paging = ops.page(self.cache, self.placement)
+        paging = ops.page(kv_cache(self.cache), self.placement)
 
         def op(q: Any) -> None:
             ops.rotate_and_store(qkv, cos_sin, q_norm, k_norm, 0.1, paging, LAYER, q)
@@ -138,10 +140,13 @@ class Sequences:
         return run(ops, op, len(self.rows), self.width)
 
     def attend(self, q: Floats, rows: Any, window: int | None = None) -> Floats:
-        ops, paging = self.ops, self.ops.page(self.cache, self.placement.select(rows))
-        queries = ops.upload(q[rows])
+        ops, paging = self.ops, self.ops.page(kv_cache(self.cache), self.placement.select(rows))
+        queries, scale = ops.upload(q[rows]), 0.9 * self.head_dim**-0.5
         return run(
-            ops, lambda out: ops.attend(queries, paging, LAYER, window, out), len(rows), self.width
+            ops,
+            lambda out: ops.attend(queries, paging, LAYER, window, scale, out),
+            len(rows),
+            self.width,
         )
 
 
@@ -151,9 +156,16 @@ SHAPES = [(9, 3, 64, 16), (2, 2, 8, 1), (7, 1, 128, 48), (4, 2, 22, 5), (2, 1, 2
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("norms", [False, True])
-def test_rotate_and_store(native: NativeBackend, shape: tuple[int, ...], norms: bool) -> None:
+@pytest.mark.parametrize("rotated", [0, 6], ids=["whole", "partial"])
+def test_rotate_and_store(
+    native: NativeBackend, shape: tuple[int, ...], norms: bool, rotated: int
+) -> None:
     ours, theirs = Sequences(native, *shape), Sequences(REFERENCE, *shape)
-    np.testing.assert_allclose(ours.store(norms=norms), theirs.store(norms=norms), atol=1e-5)
+    np.testing.assert_allclose(
+        ours.store(norms=norms, rotated=rotated),
+        theirs.store(norms=norms, rotated=rotated),
+        atol=1e-5,
+    )
     torch.testing.assert_close(ours.cache, theirs.cache, equal_nan=True)
 
 
@@ -213,3 +225,9 @@ def test_keep_rows(native: NativeBackend) -> None:
         with ops.queue():
             ops.keep_rows(x, indices([0, 2, 3, 8]))
         np.testing.assert_array_equal(ops.download(x)[:4], noise(9, 5)[[0, 2, 3, 8]])
+
+
+def test_scale(native: NativeBackend) -> None:
+    for ops in (native, REFERENCE):
+        scaled = run(ops, partial(ops.scale, factor=0.22), 3, 37)
+        np.testing.assert_array_equal(scaled, np.full((3, 37), 7 * np.float32(0.22)))

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 
 from harness.gpu import kernels as checks
 from harness.gpu.kernels import Heads, Sequences
+from harness.ops import kv_cache
 from kvrelay.kernels.ops import Placement
 from kvrelay.kernels.triton import TritonBackend, paging
-from kvrelay.kernels.triton.link import Link
+from kvrelay.kernels.triton.stream import Stream
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 DTYPES = pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
@@ -60,6 +61,10 @@ def test_triton_rotate_and_store(dtype, shape, norm):
     checks.check_store(backend(dtype), shape, (20, 1, 7), norm)
 
 
+def test_triton_partial_rotary_leaves_the_rest_of_a_head_alone():
+    checks.check_store(backend(FP32), Heads(4, 2, 22, 5), (20, 1, 7), norm=True, rotated=6)
+
+
 @pytest.mark.parametrize(
     ("dtype", "shape", "window"),
     [
@@ -81,9 +86,9 @@ def test_triton_attention_with_more_query_heads_to_a_kv_head_than_a_tile_holds()
 @pytest.mark.parametrize("window", [None, 200])
 def test_triton_decode_attention_merges_the_parts_of_a_long_context(window):
     ops = backend(FP32)
-    ops.link.processors = 4
+    ops.stream.processors = 4
     data = Sequences(ops, Heads(2, 1, 16, 16), (5, 2200, 130))
-    merges = ops.plan(data.cache, data.placement.select(data.last_rows)).merges
+    merges = ops.plan(kv_cache(data.cache), data.placement.select(data.last_rows)).merges
     assert merges.tolist() == [[1, 0, 18], [2, 18, 2]]
     assert data.check_attend(data.queries(), data.last_rows, window).isfinite().all()
 
@@ -108,7 +113,7 @@ def test_triton_results_are_awaited_on_their_own_gpu(monkeypatch):
     cuda.set_device = lambda device: setattr(thread, "gpu", device.index)
     cuda.Event().synchronize = lambda: used.append(getattr(thread, "gpu", 0))
     monkeypatch.setattr(torch, "cuda", cuda)
-    wait = Link(torch.device("cuda", 3)).receive([])
+    wait = Stream(torch.device("cuda", 3)).receive([])
     with ThreadPoolExecutor(1) as collector:
         collector.submit(wait).result()
     assert used == [3]
@@ -134,8 +139,8 @@ def test_triton_decode_plan_covers_each_context_once_and_fits_its_padding(contex
     merges = {row: (first, count) for row, first, count in plan.merges.tolist() if count}
     partials = []
     for row, context in enumerate(contexts):
-        pieces = plan.singles[(plan.singles[:, 0] == row) & (plan.singles[:, 1] == 1)]
-        begins, ends, own = pieces[:, 3:].T.tolist()
+        tasks = plan.singles[(plan.singles[:, 0] == row) & (plan.singles[:, 1] == 1)]
+        begins, ends, own = tasks[:, 3:].T.tolist()
         assert [*begins, context] == [0, *ends]
         assert all(begin % paging.SPAN_STEP == 0 for begin in begins)
         first, count = merges.get(row, (-1, 1))

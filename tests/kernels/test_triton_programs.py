@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 from collections import Counter
@@ -62,16 +63,12 @@ def test_triton_gpu_check_rehearses_every_part_without_the_servers_packages():
 
 @pytest.fixture
 def gpu_check(monkeypatch, capsys):
-    from benchmarks.gpu_check.__main__ import main
-
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["gpu_check", *arguments])
         monkeypatch.setenv("TRITON_INTERPRET", "1")
-        try:
-            code = main()
-        except SystemExit as stop:
-            code = stop.code
-        return code, "".join(capsys.readouterr())
+        with pytest.raises(SystemExit) as stop:
+            runpy.run_module("benchmarks.gpu_check", run_name="__main__")
+        return stop.value.code, "".join(capsys.readouterr())
 
     return run
 

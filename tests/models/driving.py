@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from harness.checkpoints import VOCAB_SIZE
+from harness.gpu.sampling import agree
 from kvrelay.protocol.sampling import Sampling, Token
 from kvrelay.runner.runner import Runner
 from kvrelay.runtime.settings import EngineSettings
@@ -37,15 +38,27 @@ def follower(chunk: Chunk, follows: int | None, token: int = 0) -> Chunk:
     return Chunk((token,), start, chunk.blocks, chunk.sampling, draws, follows=follows)
 
 
+def is_long(runner: Runner, tokens: tuple[int, ...]) -> bool:
+    limit = runner.model.decoder.spec.long_rope_after
+    return limit is not None and len(tokens) > limit
+
+
 def score(
     runner: Runner, tokens: tuple[int, ...], chunk_size: int, crowd: tuple[Chunk, ...] = ()
 ) -> list[Token]:
     """Score every token but the first, in the upper half of the pool. `crowd` joins every step."""
-    blocks = tuple(range(runner.num_blocks - 1, runner.num_blocks // 2, -1))
+    blocks = tuple(range(runner.cache.num_blocks - 1, runner.cache.num_blocks // 2, -1))
     scores: list[Token] = []
     for at in range(0, len(tokens) - 1, chunk_size):
         end = at + chunk_size
-        chunk = Chunk(tokens[at:end], at, blocks, SAMPLING, scored=tokens[at + 1 : end + 1])
+        chunk = Chunk(
+            tokens[at:end],
+            at,
+            blocks,
+            SAMPLING,
+            scored=tokens[at + 1 : end + 1],
+            long_rope=is_long(runner, tokens),
+        )
         results = runner.run(Step((*crowd[:1], chunk, *crowd[1:])))
         assert not any(result.error for result in results)
         scores += results[len(crowd[:1])].scores
@@ -55,13 +68,47 @@ def score(
 def generate(
     runner: Runner, prompt: tuple[int, ...], count: int, sampling: Sampling = SAMPLING
 ) -> list[Token]:
-    blocks = tuple(range(runner.num_blocks))
+    blocks = tuple(range(runner.cache.num_blocks))
     drawn: list[Token] = []
     for _ in range(count):
         ids = tuple(token.id for token in drawn)
         new = ids[-1:] or prompt
-        chunk = Chunk(new, len(prompt + ids) - len(new), blocks, sampling, (Draw(0, prompt, ids),))
+        chunk = Chunk(
+            new,
+            len(prompt + ids) - len(new),
+            blocks,
+            sampling,
+            (Draw(0, prompt, ids),),
+            long_rope=is_long(runner, prompt),
+        )
         (result,) = runner.run(Step((chunk,)))
         (token,) = result.drawn
         drawn.append(token)
     return drawn
+
+
+def check_drafts(runner: Runner, sampling: Sampling, lengths: Sequence[int]) -> None:
+    """A step gives a token for each right draft, up to the first wrong one, and then one more."""
+    prompt = random_tokens(14)
+    answer = generate(runner, prompt, max(lengths) + 2, sampling)
+    ids = tuple(token.id for token in answer)
+
+    def run(*chunks: Chunk) -> list[tuple[Any, ...]]:
+        results = runner.run(Step(chunks))
+        assert not any(result.error for result in results), results
+        return [result.drawn for result in results]
+
+    def same(tokens: Sequence[Token], expected: Sequence[Token]) -> bool:
+        if "native" in runner.model.description:
+            return list(tokens) == expected
+        return all(agree(*pair) for pair in zip(tokens, expected, strict=True))
+
+    neighbour = whole_prompt(random_tokens(3, seed=1), (0,))
+    for right in lengths:
+        for wrong in ((), (ids[right] ^ 1, ids[right + 1])):
+            chunk = whole_prompt(prompt, (2, 1), sampling=sampling, drafts=ids[:right] + wrong)
+            assert same(run(neighbour, chunk)[1], answer[: right + 1])
+        # The wrong drafts' KV is still in the blocks.
+        draw = Draw(0, prompt, ids[: right + 1])
+        after = Chunk(ids[right : right + 1], len(prompt) + right, (2, 1), sampling, (draw,))
+        assert same(run(after)[0], answer[right + 1 : right + 2])

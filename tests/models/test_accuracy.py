@@ -19,34 +19,11 @@ from kvrelay.loading.checkpoint import locate
 from kvrelay.protocol.sampling import Sampling, Token
 from kvrelay.runtime.settings import DEFAULT_MODEL
 from tests.models.driving import generate, random_tokens, score, start
+from tests.support.families import LLAMA3, VARIANTS, WINDOW
 
 TOKENS = random_tokens(200)
 # Transformers shares neither the fp16 KV cache's rounding nor that of 16-bit fixed point.
 TOLERANCE = 0.02
-LLAMA3 = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-WINDOW = {"use_sliding_window": True, "sliding_window": 21}
-VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
-    "llama": ("llama", {}),
-    "llama3 scaling": ("llama", {"rope_parameters": LLAMA3 | {"rope_theta": 5e4}}),
-    "llama biases": ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.01}),
-    "llama tied": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4}),
-    "llama odd sizes": ("llama", {"head_dim": 10, "vocab_size": 331, "intermediate_size": 601}),
-    "mistral": ("mistral", {"sliding_window": None}),
-    "mistral window": ("mistral", {"sliding_window": 21}),
-    "qwen2": ("qwen2", {"sliding_window": 21}),
-    "qwen2 window": ("qwen2", WINDOW | {"max_window_layers": 1}),
-    "qwen3": ("qwen3", {"tie_word_embeddings": True}),
-    "qwen3 window and biases": (
-        "qwen3",
-        WINDOW | {"layer_types": ["sliding_attention", "full_attention"], "attention_bias": True},
-    ),
-}
 
 
 def expected_logprobs(folder: Path, tokens: tuple[int, ...]) -> Any:
@@ -65,11 +42,12 @@ def worst_error(tokens: list[Token], expected: Any) -> float:
 
 
 def assert_matches_transformers(folder: Path) -> None:
-    expected = expected_logprobs(folder, TOKENS)
+    # Apart, because LongRoPE makes a short text differ from the start of a long one.
+    expected, expected_short = (expected_logprobs(folder, TOKENS[:end]) for end in (None, 40))
     for options in ({}, {"exact_weights": True}, {"backend": "torch"}):
         runner = start(folder, **options)
         assert worst_error(score(runner, TOKENS, 77), expected) < TOLERANCE
-        assert worst_error(score(runner, TOKENS[:40], 1), expected[:39]) < TOLERANCE
+        assert worst_error(score(runner, TOKENS[:40], 1), expected_short) < TOLERANCE
         (token,) = generate(runner, TOKENS[:-1], 1)
         assert worst_error([token], expected[-1:]) < TOLERANCE
 
@@ -97,7 +75,7 @@ def test_checkpoints_of_other_types_keep_their_precision(
     # Scaled so that bf16 cannot hold them.
     save_file({name: (t.float() * 1.003).to(dtype) for name, t in load_file(file).items()}, file)
     assert_matches_transformers(tmp_path)
-    assert str(dtype).removeprefix("torch.") + " weights" in start(tmp_path).description
+    assert str(dtype).removeprefix("torch.") + " weights" in start(tmp_path).model.description
     rounded = score(start(tmp_path, dtype="bfloat16"), TOKENS, 77)
     assert worst_error(rounded, expected_logprobs(tmp_path, TOKENS)) > TOLERANCE
 
@@ -148,7 +126,7 @@ def test_int8_raises_the_default_models_perplexity_by_under_two_percent() -> Non
     )
     tokens = tuple(tokenizer.encode((Path(__file__).parents[2] / "LICENSE").read_text()).ids[:1000])
     plain, int8 = start(DEFAULT_MODEL), start(DEFAULT_MODEL, quantization="int8")
-    assert int8.fingerprint != plain.fingerprint
+    assert int8.model.fingerprint != plain.model.fingerprint
     before, after = score(plain, tokens, 256), score(int8, tokens, 256)
     assert before != after
     assert (

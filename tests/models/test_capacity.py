@@ -3,8 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from kvrelay.loading.memory import free_host_bytes, size_gpu_pool, size_pool, usable_cores
+from kvrelay.loading.memory import size_gpu_pool, size_pool
 from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.machine import free_host_bytes, usable_cores
 
 
 def machine(root: Path, cgroups: str, files: dict[str, str]) -> Path:

@@ -28,8 +28,10 @@ def test_dummy_weights_are_the_same_in_every_worker_and_unlike_real_ones(tiny_ll
 
     assert answer == generate(second, random_tokens(20), 12)
     assert answer != generate(first, random_tokens(20, seed=1), 12)
-    assert first.fingerprint == second.fingerprint != start(tiny_llama).fingerprint
-    assert "dummy bfloat16 weights" in first.description
+    assert (
+        first.model.fingerprint == second.model.fingerprint != start(tiny_llama).model.fingerprint
+    )
+    assert "dummy bfloat16 weights" in first.model.description
 
 
 @pytest.mark.parametrize(
@@ -45,8 +47,8 @@ def test_logits_stay_moderate_at_the_depth_and_the_width_of_an_8b_model(tmp_path
 
 
 def test_no_two_rows_of_a_dummy_matrix_are_equal(tmp_path):
-    model = read_config(config_only(tmp_path, hidden_size=64)).architecture
-    head = DummyWeights(model, torch.float32, torch.device("cpu")).read("lm_head.weight")
+    config = read_config(config_only(tmp_path, hidden_size=64))
+    head = DummyWeights(config, torch.float32, torch.device("cpu")).read(config.table[-1])
     assert len((head.double() @ torch.rand(64, dtype=torch.float64)).unique()) == 128256
 
 

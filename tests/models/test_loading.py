@@ -12,9 +12,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kvrelay.loading import loader as loading
+from kvrelay.loading import memory
 from kvrelay.loading.checkpoint import locate, tokenizer_digest
+from kvrelay.loading.weights import Weights
 from kvrelay.models.config import SamplingDefaults, read_config
+from kvrelay.models.families import FAMILIES
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import DEFAULT_MODEL
 from tests.models.driving import start
@@ -51,7 +53,12 @@ def refusal(model: Path | str, **settings: Any) -> str:
         ({"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}, "Gemma2ForCausalLM"),
         ({"model_type": "qwen3_moe", "architectures": None}, "qwen3_moe"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "rope_type yarn"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 4}}, "rope_type dynamic"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": -4}}, "factor"),
+        (
+            {"rope_parameters": {"rope_type": "longrope", "short_factor": [1], "long_factor": [1]}},
+            "short_factor is not supported: it must have 32",
+        ),
         ({"rope_scaling": {"type": "linear", "factor": 4}}, "rope_type linear"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 4}}, "low_freq_factor"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 1}}}, "rope_parameters"),
@@ -124,8 +131,8 @@ def test_triton_on_the_cpu_needs_its_interpreter(
 def test_too_little_memory_is_noticed_before_any_weight_is_read(
     folder: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    monkeypatch.setattr(loading, "free_host_bytes", lambda: 100_000)
-    monkeypatch.delattr(loading.Weights, "read")
+    monkeypatch.setattr(memory, "free_host_bytes", lambda: 100_000)
+    monkeypatch.delattr(Weights, "read")
     assert "not enough memory" in refusal(folder, kv_blocks=None)
 
 
@@ -136,22 +143,33 @@ def test_a_folder_may_start_with_a_tilde(folder: Path, monkeypatch: pytest.Monke
 
 def test_the_generation_config_adds_eos_ids_and_defaults(folder: Path) -> None:
     (folder / "generation_config.json").write_text('{"eos_token_id": [9, 4], "top_p": 0.8}')
-    config = read_config(folder)
+    config = read_config(folder).card
     assert config.eos_token_ids == (2, 4, 9)
     assert config.sampling_defaults == SamplingDefaults(top_p=0.8)
     assert (config.context_len(None), config.context_len(100)) == (2048, 100)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_absent_keys_take_the_defaults_of_transformers(tmp_path: Path, family: str) -> None:
     from transformers import AutoConfig
 
-    sizes = {"vocab_size": 9, "hidden_size": 128, "intermediate_size": 8, "num_hidden_layers": 30}
+    sizes = {
+        "vocab_size": 200_000,
+        "hidden_size": 128,
+        "intermediate_size": 8,
+        "num_hidden_layers": 30,
+    }
     sizes |= {"num_attention_heads": 64, "use_sliding_window": True}
     (tmp_path / "config.json").write_text(json.dumps(sizes | {"model_type": family}))
     terse = read_config(tmp_path)
     AutoConfig.from_pretrained(tmp_path).to_json_file(tmp_path / "config.json", use_diff=False)
     assert read_config(tmp_path) == terse
+
+
+def test_yarn_lengthens_the_context(folder: Path) -> None:
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+    edit_config(folder, {"rope_scaling": yarn})
+    assert read_config(folder).card.context_len(None) == 4096
 
 
 def test_the_fingerprint_ignores_sharding_and_limits(tiny_llama: Path, folder: Path) -> None:
@@ -163,20 +181,20 @@ def test_the_fingerprint_ignores_sharding_and_limits(tiny_llama: Path, folder: P
         save_file({name: t for name, t in tensors.items() if shards[name] == shard}, folder / shard)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     other = start(folder, threads=2, kv_blocks=9, max_num_batched_tokens=7, dtype="bfloat16")
-    assert other.fingerprint == start(tiny_llama).fingerprint
-    assert other.tokenizer == tokenizer_digest(tiny_llama)
+    assert other.model.fingerprint == start(tiny_llama).model.fingerprint
+    assert other.model.tokenizer_digest == tokenizer_digest(tiny_llama)
     (folder / "part-1.safetensors").unlink()
     assert "has no part-1.safetensors" in refusal(folder)
 
 
 def test_the_fingerprint_sees_whatever_changes_a_block(folder: Path) -> None:
     changes = {"block_size": 32, "dtype": "float16", "exact_weights": True, "quantization": "int8"}
-    seen = [start(folder, **{name: value}).fingerprint for name, value in changes.items()]
-    seen.append(start(folder).fingerprint)
+    seen = [start(folder, **{name: value}).model.fingerprint for name, value in changes.items()]
+    seen.append(start(folder).model.fingerprint)
     edit_tensors(folder, lambda tensors: tensors[UP][50, 7].neg_())
-    seen.append(start(folder).fingerprint)
+    seen.append(start(folder).model.fingerprint)
     edit_config(folder, {"rope_theta": 5000}, without=("rope_parameters",))
-    seen.append(start(folder).fingerprint)
+    seen.append(start(folder).model.fingerprint)
     assert len(set(seen)) == len(seen)
 
 

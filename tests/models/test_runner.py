@@ -10,13 +10,14 @@ from msgspec.structs import replace
 
 from harness.checkpoints import write_tiny_checkpoint
 from kvrelay.kernels.cpu.backend import instruction_sets
-from kvrelay.loading.loader import Team, load_model
+from kvrelay.loading.loader import RankGroup, load_model
 from kvrelay.protocol.sampling import Sampling
 from kvrelay.runner.runner import Runner
 from kvrelay.runtime.settings import EngineSettings
 from kvrelay.scheduling.step import Chunk, ChunkResult, Draw, Step
 from tests.models.driving import (
     SAMPLING,
+    check_drafts,
     follower,
     generate,
     random_tokens,
@@ -35,7 +36,7 @@ def test_logprobs_have_the_same_bits_in_any_crowd_chunks_blocks_and_threads(
 ) -> None:
     monkeypatch.setenv("KVRELAY_CPU_ISA", instruction_set)
     runner = start(tiny_llama)
-    assert instruction_set in runner.description
+    assert instruction_set in runner.model.description
     alone = score(runner, TOKENS, len(TOKENS))
     crowd = tuple(
         whole_prompt(random_tokens(length, seed), range(40 * seed, 40 * seed + 40))
@@ -70,7 +71,7 @@ def test_an_answer_resumes_exactly_from_its_tokens_on_another_thread(tiny_llama:
 @pytest.mark.parametrize("garbage", [torch.nan, torch.inf, 6e4])
 def test_stale_blocks_never_show(tiny_llama: Path, backend: str, garbage: float) -> None:
     clean, stale = start(tiny_llama, backend=backend), start(tiny_llama, backend=backend)
-    stale.cache.fill_(garbage)
+    stale.cache.tensor.fill_(garbage)
     crowd = (whole_prompt(TOKENS[:1], [3]),)
     for chunk in (1, 37):
         assert score(stale, TOKENS[:50], chunk, crowd) == score(clean, TOKENS[:50], chunk, crowd)
@@ -87,8 +88,8 @@ def test_blocks_copied_by_address_or_by_a_step_carry_the_context(
     def last_token(*blocks: int) -> Chunk:
         return Chunk(prompt[-1:], 39, blocks, SAMPLING, (Draw(0, prompt, ()),))
 
-    source, destination = (r.cache.view(-1).view(torch.uint8) for r in (sender, receiver))
-    size = sender.block_bytes
+    source, destination = (r.cache.tensor.view(-1).view(torch.uint8) for r in (sender, receiver))
+    size = sender.cache.layout.block_bytes
     for to, block in enumerate((4, 9, 2)):
         destination[to * size : (to + 1) * size] = source[block * size : (block + 1) * size]
     assert receiver.run(Step((), copies=((2, 7),))) == []
@@ -137,6 +138,8 @@ def test_nan_logits_fail_only_their_chunk_and_spare_its_prefix(
         {"blocks": (400,)},
         {"blocks": ()},
         {"scored": (10**6,)},
+        {"drafts": (10**6,)},
+        {"drafts": (1,) * 8},
         {"sampling": Sampling(max_tokens=1, logit_bias=((10**6, 1.0),))},
     ],
 )
@@ -164,14 +167,25 @@ def test_a_chunk_takes_its_token_from_the_step_before(tiny_llama: Path, options:
     assert [*first()[1].drawn, *second()[0].drawn] == generate(runner, TOKENS[:9], 2, sampling)
 
 
+@BACKENDS
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"frequency_penalty": -9.0, "repetition_penalty": 3.0}, {"grammar": "start: /(a[0-9])+/"}],
+)
+def test_a_step_advances_by_the_drafts_that_are_right(
+    tiny_llama: Path, backend: str, options: Any
+) -> None:
+    check_drafts(start(tiny_llama, backend=backend), replace(SAMPLING, **options), (0, 1, 4))
+
+
 def test_an_exception_in_the_model_fails_one_request_but_the_whole_of_a_rank(
     tiny_llama: Path,
 ) -> None:
     settings = EngineSettings(model=str(tiny_llama), backend="torch", threads=1, kv_blocks=4)
     good, bad = whole_prompt(TOKENS[:3], [0]), whole_prompt((7,), [1])
 
-    def fragile(team: Team) -> Runner:
-        loaded = load_model(settings, team)
+    def fragile(group: RankGroup) -> Runner:
+        loaded = load_model(settings, group)
         embed = loaded.backend.embed
 
         def failing(table: Any, ids: Any, out: Any) -> None:
@@ -182,9 +196,9 @@ def test_an_exception_in_the_model_fails_one_request_but_the_whole_of_a_rank(
         loaded.backend.embed = failing
         return Runner(settings, loaded)
 
-    runner = fragile(Team())
+    runner = fragile(RankGroup())
     served, failed = runner.run(Step((good, bad)))
     assert failed.error == "the model failed on this request: MemoryError"
     assert [served] == runner.run(Step((good,)))
     with pytest.raises(MemoryError):
-        fragile(Team(reduce=lambda x: None)).run(Step((good, bad)))
+        fragile(RankGroup(reduce=lambda x: None)).run(Step((good, bad)))

@@ -1,13 +1,14 @@
 import math
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pytest
 
+from harness.ops import GivenLogits
 from kvrelay.protocol.sampling import MIN_LOGPROB, Sampling, Token
-from kvrelay.runner.sampler import Distribution, SamplingError
-from kvrelay.scheduling.step import Draw
+from kvrelay.scheduling.step import Chunk, Draw
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -15,17 +16,29 @@ PROBABILITIES = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
 LOGITS = np.log(PROBABILITIES) + 3
 
 
-def draw(
+class NoToken(Exception):
+    pass
+
+
+def draws(
     logits: Any,
+    seeds: Iterable[int],
     *,
     choice: int = 0,
     prompt: tuple[int, ...] = (),
     generated: tuple[int, ...] = (),
     **sampling: Any,
-) -> Token:
-    row = np.array(logits, np.float32)
-    row.flags.writeable = False  # Every choice of a prompt draws from the same row.
-    return Distribution(row).draw(Sampling(9, **sampling), Draw(choice, prompt, generated))
+) -> list[Token]:
+    cases = [(Sampling(9, seed, **sampling), Draw(choice, prompt, generated)) for seed in seeds]
+    rows = np.tile(np.array(logits, np.float32), (len(cases), 1))
+    results = GivenLogits(len(logits)).draw(cases, rows)
+    if results[0].error:
+        raise NoToken(results[0].error)
+    return [result.drawn[0] for result in results]
+
+
+def draw(logits: Any, seed: int = 0, **options: Any) -> Token:
+    return draws(logits, [seed], **options)[0]
 
 
 def greedy(logits: Any, **options: Any) -> int:
@@ -33,7 +46,7 @@ def greedy(logits: Any, **options: Any) -> int:
 
 
 def support(logits: Any, **options: Any) -> set[int]:
-    return {draw(logits, seed=seed, **options).id for seed in range(600)}
+    return {token.id for token in draws(logits, range(600), **options)}
 
 
 @pytest.mark.parametrize(
@@ -58,11 +71,11 @@ def test_draws_follow_the_distribution(options: dict[str, Any], weights: Any) ->
     ids = [0, 1, 2, 255, 600] if options.get("temperature", 1) <= 1 else list(range(5))
     logits = np.full(max(ids) + 1, -1e4)
     logits[ids] = LOGITS
-    draws = 3000
-    counts = Counter(draw(logits, seed=seed, **options).id for seed in range(draws))
+    total = 3000
+    counts = Counter(token.id for token in draws(logits, range(total), **options))
     assert set(counts) <= set(ids)
     for token_id, share in zip(ids, np.array(weights) / np.sum(weights), strict=True):
-        assert abs(counts[token_id] - draws * share) <= 4 * math.sqrt(draws * share * (1 - share))
+        assert abs(counts[token_id] - total * share) <= 4 * math.sqrt(total * share * (1 - share))
 
 
 @pytest.mark.parametrize("spread", [0.001, 1, 5])
@@ -124,7 +137,7 @@ def test_no_stop_token_comes_before_min_tokens() -> None:
     options = {"stop_token_ids": (0,), "min_tokens": 2, "logit_bias": ((0, 100),)}
     assert greedy([2, 1], generated=(1,), **options) == 1
     assert greedy([2, 1], generated=(1, 1), **options) == 0
-    with pytest.raises(SamplingError, match="forbidden"):
+    with pytest.raises(NoToken, match="forbidden"):
         greedy([2, 1], stop_token_ids=(0, 1), min_tokens=1)
 
 
@@ -145,5 +158,12 @@ def test_a_logprob_is_never_minus_infinity() -> None:
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
 def test_logits_that_are_not_finite_are_an_error(poison: float) -> None:
-    with pytest.raises(SamplingError, match="not finite"):
+    with pytest.raises(NoToken, match="not finite"):
         greedy([0, poison, 1])
+
+
+def test_the_choices_that_share_a_row_do_not_see_each_others_edits() -> None:
+    sampling = Sampling(9, temperature=0, logit_bias=((0, -0.6),), logprobs=0)
+    choices = tuple(Draw(choice, (), ()) for choice in range(3))
+    (result,) = GivenLogits(2).run([Chunk((0,), 0, (0,), sampling, choices)], np.float32([[2, 1]]))
+    assert result.drawn == (draw([2, 1], temperature=0, logprobs=0),) * 3

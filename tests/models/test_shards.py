@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+from harness.checkpoints import write_tiny_checkpoint
 from kvrelay.loading.weights import CheckpointWeights, DummyWeights
 from kvrelay.models.config import read_config
-from kvrelay.models.shard import Shard
+from kvrelay.models.table import Shard
 from tests.models.test_dummy import config_only
 from tests.models.test_loading import refusal
 
@@ -31,15 +32,15 @@ def test_each_rank_needs_a_gpu_of_its_own(tiny_llama, monkeypatch):
 
 @pytest.mark.parametrize("dummy", [False, True])
 def test_the_ranks_shares_and_digests_add_up_to_the_whole(tiny_llama, dummy):
-    model = read_config(tiny_llama).architecture
+    model = read_config(tiny_llama)
 
     def load(shard):
         if dummy:
             weights = DummyWeights(model, torch.bfloat16, torch.device("cpu"), shard)
         else:
             weights = CheckpointWeights(tiny_llama, model, None, shard)
-        tensors = {name: weights.read(name) for name in weights._shapes}
-        assert sum(tensor.numel() for tensor in tensors.values()) == weights.parameters
+        tensors = {each.name: weights.read(each) for each in weights.table}
+        assert all(tensors[each.name].shape == each.shape(shard) for each in weights.table)
         return tensors, weights.digest()
 
     whole, digest = load(Shard())
@@ -56,3 +57,12 @@ def test_the_ranks_shares_and_digests_add_up_to_the_whole(tiny_llama, dummy):
     ):
         name = f"model.layers.1.{module}.weight"
         assert torch.equal(torch.cat([share[name] for share in owners], axis), whole[name])
+
+
+def test_each_section_of_a_fused_tensor_is_divided_by_itself(tmp_path):
+    config = read_config(write_tiny_checkpoint(tmp_path, "phi3"))
+    qkv = next(each for each in config.table if each.slot == "0.qkv")
+    q, k, v = CheckpointWeights(tmp_path, config, None).read(qkv).split((64, 32, 32))
+    # Four query heads and two KV heads of 16, so ranks 2 and 3 share the second KV head.
+    share = CheckpointWeights(tmp_path, config, None, Shard(2, 4)).read(qkv)
+    assert torch.equal(share, torch.cat((q[32:48], k[16:], v[16:])))

@@ -29,21 +29,21 @@ def answer(runner):
 
 
 def copy_of(runner):
-    return os.fstat(runner.backend.shared._descriptor).st_ino
+    return os.fstat(runner.model.backend.shared._descriptor).st_ino
 
 
 def test_a_second_worker_reads_no_matrix_and_outlives_the_first(folder, monkeypatch):
     first, private = start(folder), start(folder, private_weights=True)
-    assert private.backend.shared is None
+    assert private.model.backend.shared is None
     read, names = CheckpointWeights.read, []
-    monkeypatch.setattr(CheckpointWeights, "read", lambda w, n: names.append(n) or read(w, n))
+    monkeypatch.setattr(CheckpointWeights, "read", lambda w, n: names.append(n.name) or read(w, n))
     second, copy = start(folder), copy_of(first)
     assert names and all("norm" in name for name in names)
     del first
     gc.collect()
     third = start(folder)
     assert copy_of(second) == copy_of(third) == copy
-    assert second.fingerprint == third.fingerprint == private.fingerprint
+    assert second.model.fingerprint == third.model.fingerprint == private.model.fingerprint
     assert answer(second) == answer(third) == answer(private)
 
 
@@ -86,7 +86,7 @@ input("published\\n")
         found = SharedWeights(str(tmp_path), [100])
         neighbour.kill()
     with found.opened():
-        assert found.note == 42 and (found.take(100) == 7).all()
+        assert found.digest == 42 and (found.take(100) == 7).all()
     del found
     assert not SharedWeights(str(tmp_path), [100]).complete
 

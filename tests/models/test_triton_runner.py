@@ -9,18 +9,18 @@ from msgspec.structs import replace
 from harness.checkpoints import write_tiny_checkpoint
 from harness.gpu.rig import serve
 from harness.gpu.sampling import agree
+from kvrelay.kernels.sampling import NOT_FINITE
 from kvrelay.kernels.triton import attention
-from kvrelay.kernels.triton.link import Link
-from kvrelay.loading.loader import Team, load_model
+from kvrelay.kernels.triton.stream import Stream
+from kvrelay.loading.loader import RankGroup, load_model
 from kvrelay.protocol.sampling import Sampling
-from kvrelay.runner.device import forward
-from kvrelay.runner.device.steps import OUT_OF_MEMORY
-from kvrelay.runner.runner import Runner
-from kvrelay.runner.sampler import NOT_FINITE
+from kvrelay.runner.graphs import buckets
+from kvrelay.runner.picks import ERRORS
+from kvrelay.runner.runner import OUT_OF_MEMORY, Runner
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import EngineSettings
 from kvrelay.scheduling.step import Chunk, ChunkResult, Draw, Step
-from tests.models.driving import follower, random_tokens, whole_prompt
+from tests.models.driving import check_drafts, follower, random_tokens, whole_prompt
 
 NAN_TOKEN = 7
 PLAIN = Sampling(max_tokens=9, seed=1)
@@ -77,13 +77,13 @@ def test_triton_deterministic_gives_the_same_bits_in_any_batch(checkpoint):
 def test_triton_launch_waits_only_for_a_grammar_and_only_after_the_forward_pass(
     checkpoint, monkeypatch
 ):
-    events, receive, attend = [], Link.receive, attention.attend
+    events, receive, attend = [], Stream.receive, attention.attend
 
-    def watched(link, tensors):
-        wait = receive(link, tensors)
+    def watched(stream, tensors):
+        wait = receive(stream, tensors)
         return lambda: events.append("wait") or wait()
 
-    monkeypatch.setattr(Link, "receive", watched)
+    monkeypatch.setattr(Stream, "receive", watched)
     monkeypatch.setattr(
         attention, "attend", lambda *a, **k: events.append("layer") or attend(*a, **k)
     )
@@ -104,14 +104,16 @@ def test_triton_launch_waits_only_for_a_grammar_and_only_after_the_forward_pass(
 def test_triton_graph_padding_writes_nowhere_and_no_earlier_batch_shows(checkpoint, monkeypatch):
     eager, replays = Runner(configure(checkpoint, enforce_eager=True)), []
 
-    def capture(link, work):
+    def capture(stream, work):
         work()  # As on a GPU, where this runs on the pool that is about to be served from.
         return lambda: replays.append(len(work()))
 
-    monkeypatch.setattr(Link, "capture", capture)
+    monkeypatch.setattr(Stream, "capture", capture)
     graphs = Runner(configure(checkpoint))
-    assert not graphs.cache.any()
-    eager.cache.copy_(graphs.cache.normal_(generator=torch.Generator().manual_seed(0)))
+    assert not graphs.cache.tensor.any()
+    eager.cache.tensor.copy_(
+        graphs.cache.tensor.normal_(generator=torch.Generator().manual_seed(0))
+    )
 
     sampling = replace(PLAIN, logprobs=0)
     rows = [
@@ -122,17 +124,17 @@ def test_triton_graph_padding_writes_nowhere_and_no_earlier_batch_shows(checkpoi
     for shift, batch in enumerate((rows[:4], rows[1:4], rows[:1], rows)):
         step = Step(tuple(replace(chunk, tokens=(chunk.tokens[0] + shift,)) for chunk in batch))
         for runner in (graphs, eager):
-            runner.cache[1, :, :, 1, 8] = shift
+            runner.cache.tensor[1, :, :, 1, 8] = shift
         for ours, theirs in zip(graphs.run(step), eager.run(step), strict=True):
             assert agree(ours.drawn[0], theirs.drawn[0])
-        torch.testing.assert_close(graphs.cache, eager.cache, rtol=0, atol=1e-4)
+        torch.testing.assert_close(graphs.cache.tensor, eager.cache.tensor, rtol=0, atol=1e-4)
     assert replays == [4, 4, 1]
 
 
 def test_triton_buckets_end_at_the_largest_batch():
-    assert forward.buckets(0) == []
-    assert forward.buckets(20) == [1, 2, 4, 8, 16, 20]
-    assert forward.buckets(512)[-3:] == [448, 480, 512]
+    assert buckets(0) == []
+    assert buckets(20) == [1, 2, 4, 8, 16, 20]
+    assert buckets(512)[-3:] == [448, 480, 512]
 
 
 def test_triton_failures_stay_with_their_requests(runner):
@@ -140,7 +142,7 @@ def test_triton_failures_stay_with_their_requests(runner):
     chunks = [
         replace(prompt(2), tokens=(10, NAN_TOKEN)),
         replace(prompt(3), tokens=(10**6,)),
-        replace(prompt(4), blocks=(runner.num_blocks,)),
+        replace(prompt(4), blocks=(runner.cache.num_blocks,)),
         replace(prompt(5), scored=(10**6,)),
         prompt(6, replace(PLAIN, logit_bias=((10**6, 1.0),))),
         prompt(7, replace(PLAIN, grammar="start: oops")),
@@ -151,7 +153,7 @@ def test_triton_failures_stay_with_their_requests(runner):
         Step((follower(chunks[0], 0), follower(prompt(3), 1), follower(good, 6)))
     )
     *failed, served = first()
-    causes = [NOT_FINITE, "vocabulary", "pool", "vocabulary", "vocabulary", "grammar"]
+    causes = [ERRORS[NOT_FINITE], "vocabulary", "pool", "vocabulary", "vocabulary", "grammar"]
     assert all(cause in result.error for cause, result in zip(causes, failed, strict=True))
     assert [served] == runner.run(Step((good,)))
     assert second()[2:] == runner.run(Step((follower(good, None, served.drawn[0].id),)))
@@ -182,9 +184,28 @@ def test_triton_out_of_memory_fails_the_steps_requests_and_the_next_step_runs(ru
     assert after()[1:] == expected
 
 
+def test_triton_step_that_is_too_large_for_memory_runs_its_chunks_alone(runner, monkeypatch):
+    chunks, attend = (prompt(1), prompt(2)), attention.attend
+    first = runner.run(Step(chunks))
+    second = runner.run(Step((follower(chunks[1], 1),)))
+
+    def attend_to_few(q, *arguments, **options):
+        if len(q) > 2:
+            raise torch.OutOfMemoryError
+        attend(q, *arguments, **options)
+
+    monkeypatch.setattr(attention, "attend", attend_to_few)
+    waits = [runner.launch(Step(step)) for step in (chunks, (follower(chunks[1], 1),))]
+    assert [wait() for wait in waits] == [first, second]
+
+
+def test_triton_advances_by_the_drafts_that_are_right(runner):
+    check_drafts(runner, REQUESTS[1][1], lengths=(2,))
+
+
 def test_triton_fault_of_the_device_or_of_one_rank_ends_the_worker(checkpoint, runner, monkeypatch):
     settings, sums = configure(checkpoint), []
-    rank = Runner(settings, load_model(settings, Team(reduce=lambda x: sums.append(len(x)))))
+    rank = Runner(settings, load_model(settings, RankGroup(reduce=lambda x: sums.append(len(x)))))
     assert sums == [2, 2, 1, 1, 1, 1, 1, 1]  # The warm-up: two in each layer of its two steps.
     for victim, error in (
         (runner, RuntimeError("illegal access")),

@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+import torch
 
 from harness.gpu.rig import Rig
-from harness.gpu.sampling import Scripted, agree, check_options, tied_logits
+from harness.gpu.sampling import BothSamplers, check_options, tied_logits
+from kvrelay.kernels.sampling import ALL_FORBIDDEN
 from kvrelay.protocol.sampling import MIN_LOGPROB, Sampling
-from kvrelay.runner.sampler import ALL_FORBIDDEN, Distribution
+from kvrelay.runner.picks import ERRORS
 from kvrelay.scheduling.step import Chunk, Draw
 
 VOCAB = 60
@@ -20,7 +22,7 @@ def rig(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def model(rig):
-    return Scripted(rig, VOCAB, max_num_seqs=4)
+    return BothSamplers(rig, VOCAB, max_seqs=4)
 
 
 def test_triton_sampler_matches_the_host_over_a_vocabulary_of_several_tiles(rig):
@@ -57,7 +59,7 @@ def test_triton_sampler_matches_the_host_at_the_extremes(model):
     logits[8, 0] = -(2.0**100)
     results = model.check([(Sampling(9, 4, **option), DRAW) for option in options], logits)
     assert results[8].drawn[0].top[-1] == (0, MIN_LOGPROB)
-    assert [result.error for result in results] == [None] * 14 + [ALL_FORBIDDEN]
+    assert [result.error for result in results] == [None] * 14 + [ERRORS[ALL_FORBIDDEN]]
 
 
 def test_triton_scores_ignore_the_sampling_and_share_a_row_with_draws(model):
@@ -69,13 +71,11 @@ def test_triton_scores_ignore_the_sampling_and_share_a_row_with_draws(model):
         Chunk((1, 2, 3), 0, (1,), sampling, draws, scored=(2, 3, 4)),
     ]
     logits, _ = tied_logits(4, VOCAB)
-    first, silent, last = model.run(chunks, logits[[0, 1, 2, 3, 3, 3, 3]])
-    rows = list(map(Distribution, logits))
-    expected = [
-        rows[0].score(9, 0),
-        *(rows[token - 1].score(token, 2) for token in (2, 3, 4)),
-        *(rows[3].draw(sampling, draw) for draw in draws),
-    ]
+    first, silent, last = model.run(chunks, logits)
     assert (len(first.scores), len(last.scores), first.drawn + silent.drawn) == (1, 3, ())
-    for ours, theirs in zip(first.scores + last.scores + last.drawn, expected, strict=True):
-        assert agree(ours, theirs)
+    own = torch.from_numpy(logits).log_softmax(-1).tolist()
+    for row, token_id, token in zip(own, (9, 2, 3, 4), first.scores + last.scores, strict=True):
+        assert (token.id, token.logprob) == (token_id, pytest.approx(row[token_id], abs=1e-4))
+    assert [len(token.top) for token in first.scores + last.scores] == [0, 2, 2, 2]
+    alone = model.check([(sampling, draw) for draw in draws], logits[[3, 3, 3]])
+    assert last.drawn == tuple(result.drawn[0] for result in alone)

@@ -114,7 +114,7 @@ OTHER_LUCK = """
 import sys
 
 if "kvrelay.worker.ranks" in sys.orig_argv:
-    from kvrelay.runner import sampler
+    from kvrelay.kernels import host_sampler as sampler
 
     uniform_at = sampler.uniform_at
     sampler.uniform_at = lambda *key: (uniform_at(*key) + 0.5) % 1

@@ -6,10 +6,11 @@ from tests.simulation.violation import Violation
 
 
 class Client:
-    def __init__(self, client_id, request, frontend, excused):
+    def __init__(self, client_id, request, frontend, excused, long_rope_after):
         """`excused` holds the error codes that the scenario may cause through no fault of ours."""
         self.id, self.request, self.frontend = client_id, request, frontend
         self.ending = None
+        self._long_rope_after = long_rope_after
         self._excused = set(excused)
         if request.leaves_after_s is not None:
             self._excused.add("aborted")
@@ -24,11 +25,15 @@ class Client:
         prompt = self.request.prompts[prompt_index]
         self._require(POISON not in prompt.tokens, "heard of a prompt that failed")
         self._require(prompt_index in self._unopened, "heard of a prompt twice")
-        self._require(scores == reference_scores(prompt), "got wrong prompt scores")
+        self._require(
+            scores == reference_scores(prompt, self._long_rope_after), "got wrong prompt scores"
+        )
         self._require(cached_tokens < len(prompt.tokens), "was told that all was cached")
         self._unopened.remove(prompt_index)
         for choice in range(prompt.n):
-            self._due[prompt_index, choice] = reference_answer(prompt, choice)
+            self._due[prompt_index, choice] = reference_answer(
+                prompt, choice, self._long_rope_after
+            )
 
     def on_token(self, prompt_index, choice, token, finish):
         due = self._due.get((prompt_index, choice))

@@ -20,13 +20,13 @@ def _extend(value, token):
     return hash((value, token))
 
 
-def _root(sampling):
+def _root(sampling, long_rope):
     # Scenarios set top_k from the cache salt, so KV that crosses salts is wrong KV.
-    return sampling.top_k
+    return 2 * sampling.top_k + long_rope
 
 
-def _true_kv(sampling, tokens):
-    return list(accumulate(tokens, _extend, initial=_root(sampling)))[1:]
+def _true_kv(sampling, tokens, long_rope):
+    return list(accumulate(tokens, _extend, initial=_root(sampling, long_rope)))[1:]
 
 
 def _draw(kv, sampling, choice, position):
@@ -67,32 +67,38 @@ class Model:
         kv = [value for block in chunk.blocks for value in self.memory[block]][: chunk.start]
         for token in chunk.tokens:
             index, slot = divmod(len(kv), self._block_size)
-            kv.append(_extend(kv[-1] if kv else _root(sampling), token))
+            kv.append(_extend(kv[-1] if kv else _root(sampling, chunk.long_rope), token))
             self.memory[chunk.blocks[index]][slot] = kv[-1]
         if chunk.draws:
             tokens = chunk.draws[0].prompt + chunk.draws[0].generated
             # A chunk planned behind one that failed reads garbage. No client may get its token.
             known = kv if sampling.reads_history else kv[: len(tokens)]
-            if POISON not in tokens and known != _true_kv(sampling, tokens):
+            if POISON not in tokens and known != _true_kv(sampling, tokens, chunk.long_rope):
                 raise Violation(f"wrong KV was read from blocks {chunk.blocks}")
         drawn = tuple(_draw(kv, sampling, d.choice, d.position) for d in chunk.draws)
         return ChunkResult(drawn, tuple(map(_score, kv[chunk.start :], chunk.scored)))
 
 
-def reference_scores(prompt):
+def _fresh_kv(sampling, tokens, long_rope_after):
+    return _true_kv(sampling, tokens, len(tokens) > (long_rope_after or len(tokens)))
+
+
+def reference_scores(prompt, long_rope_after):
     if not prompt.sampling.score_prompt:
         return ()
-    return tuple(map(_score, _true_kv(prompt.sampling, prompt.tokens), prompt.tokens[1:]))
+    return tuple(
+        map(_score, _fresh_kv(prompt.sampling, prompt.tokens, long_rope_after), prompt.tokens[1:])
+    )
 
 
-def reference_answer(prompt, choice):
+def reference_answer(prompt, choice, long_rope_after):
     """Each token of a choice, with its finish reason."""
     sampling, answer = prompt.sampling, []
-    kv = _true_kv(sampling, prompt.tokens)
+    tokens = list(prompt.tokens)
     for position in range(sampling.max_tokens):
-        token = _draw(kv, sampling, choice, position)
+        token = _draw(_fresh_kv(sampling, tokens, long_rope_after), sampling, choice, position)
         if token.id in sampling.stop_token_ids:
             return [*answer, (token, "stop")]
         answer.append((token, "length" if position == sampling.max_tokens - 1 else None))
-        kv.append(_extend(kv[-1], token.id))
+        tokens.append(token.id)
     return answer

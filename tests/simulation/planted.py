@@ -1,9 +1,12 @@
 """Bugs that the simulator must catch. Each takes pytest's monkeypatch and plants itself."""
 
+import math
+
 from kvrelay.decode.intake import Intake
 from kvrelay.frontend.dispatch import routing
 from kvrelay.frontend.dispatch.dispatcher import Dispatcher
 from kvrelay.frontend.dispatch.request import Room
+from kvrelay.kv.pool import root_key
 from kvrelay.prefill.role import PrefillRole
 from kvrelay.protocol.handoff import TRANSITIONS, Event, State
 from kvrelay.protocol.messages import Abort
@@ -124,6 +127,17 @@ def any_decode_worker_is_given_a_prompt(patch):
     patch.setattr(routing, "_computes_prompts", lambda _: True)
 
 
+def a_sequence_keeps_its_short_rope(patch):
+    @_wrap(patch, sequence.Sequence, "choose_rope")
+    def _(original, self, long_after):
+        original(self, long_after)
+        self.valid_length = math.inf
+
+
+def short_and_long_ropes_share_blocks(patch):
+    patch.setattr(sequence.Sequence, "_root_key", lambda self: root_key(self.submit.cache_salt))
+
+
 BUGS = {
     quarantine_ends_on_a_timer: "a write landed in block",
     a_missed_heartbeat_counts_as_gone: "a write landed in block",
@@ -141,5 +155,7 @@ BUGS = {
     a_cancelled_choice_ends_its_whole_room: "attempts were spent|failed on attempt",
     routing_ignores_what_the_sampling_needs: "needs grammar",
     any_decode_worker_is_given_a_prompt: "needs local_prefill",
+    a_sequence_keeps_its_short_rope: "a token that was not due",
+    short_and_long_ropes_share_blocks: "wrong KV",
 }
 """Each bug, and what the simulator should say of it."""

@@ -82,7 +82,9 @@ class Scenario:
             "decode": rng.randint(12, 36) // self.block_size + 1,
         }
         step_tokens = rng.choice((2, 4, 8, 32))
-        self.limits = Limits(rng.choice((1, 2, 4, 8)), step_tokens, rng.randint(2, step_tokens))
+        long_rope_after = rng.randint(2, 16) if rng.random() < 0.15 else None
+        seqs, prompt_tokens = rng.choice((1, 2, 4, 8)), rng.randint(2, step_tokens)
+        self.limits = Limits(seqs, step_tokens, prompt_tokens, long_rope_after)
         self.step_s = rng.choice((0.005, 0.02, 0.05))
         self.max_attempts = UNLIMITED if self.weather == "storm" else rng.randint(1, 3)
         self.max_waiting = rng.choice((2, UNLIMITED, UNLIMITED, UNLIMITED))

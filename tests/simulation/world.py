@@ -91,7 +91,8 @@ class World:
             frontend = self.rng.choice(frontends)
             if self.scenario.mixed and any(each.sampling.grammar for each in request.prompts):
                 excused = [*excused, "missing_capability"]  # The capable worker may be away.
-            self._clients.append(Client(str(len(self._clients)), request, frontend, excused))
+            name, limit = str(len(self._clients)), self.scenario.limits.long_rope_after
+            self._clients.append(Client(name, request, frontend, excused, limit))
             frontend.handle(frontend.submit, self._clients[-1])
 
     def _inject(self, fault):

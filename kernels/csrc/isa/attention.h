@@ -135,11 +135,10 @@ template <int Vecs> class Attention {
   int seen_by(int query, int segment) const { return lesser(kSegment, s_.end[query] - segment); }
 
   void start() {
-    const float scale = kLog2E / __builtin_sqrtf(dim_);  // scores are in base 2
     for (int query = 0; query < queries_; ++query) {
       const float* q = task_.q + offset(query);
       for (int d = 0; d < dim_; d += kLanes) {
-        store(s_.q[query] + d, load(q + d, dim_ - d) * scale);
+        store(s_.q[query] + d, load(q + d, dim_ - d) * task_.scale);
         store(s_.out[query] + d, Vec{});
       }
       store(s_.sum[query], Sum16{});

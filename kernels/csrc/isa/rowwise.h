@@ -12,6 +12,10 @@ void add(float* x, const float* delta, Index n) {
   }
 }
 
+void scale(float* x, float factor, Index n) {
+  for (Index i = 0; i < n; i += kLanes) store(x + i, load(x + i, n - i) * factor, n - i);
+}
+
 void rms_norm(const float* x, const float* weight, float eps, float* out, Index n) {
   Sum16 squares = {};
   for (Index i = 0; i < n; i += 16) {
@@ -35,8 +39,8 @@ void silu_mul(const float* gate, const float* up, float* out, Index n) {
 }
 
 // Turns the pairs (x[i], x[i + half]). `cos_sin` is the cosines, then the sines. `out` may be `x`.
-void rotate(const float* x, const float* cos_sin, float* out, int head_dim) {
-  const int half = head_dim / 2;
+void rotate(const float* x, const float* cos_sin, float* out, int dims) {
+  const int half = dims / 2;
   for (int i = 0; i < half; i += kLanes) {
     const Vec a = load(x + i, half - i), b = load(x + half + i, half - i);
     const Vec cos = load(cos_sin + i, half - i), sin = load(cos_sin + half + i, half - i);

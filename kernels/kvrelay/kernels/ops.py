@@ -7,14 +7,20 @@ Ops write into arrays that the caller owns, and may run as late as the end of th
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from kvrelay.kv.layout import KvCache
+
+if TYPE_CHECKING:
+    from kvrelay.kernels.sampling import Sampler
+
 Floats = NDArray[np.float32]
 Indices = NDArray[np.int32]
+FixedPoint = Literal["int16", "int8"]
 Reduce = Callable[[torch.Tensor], object]
 """Sums a tensor, in place, across the ranks that share a model."""
 
@@ -38,14 +44,6 @@ class Placement:
         return Placement(self.tables, self.sequences[rows], self.positions[rows])
 
 
-def block_shape(kv_heads: int, layers: int, block_size: int, head_dim: int) -> tuple[int, ...]:
-    """One block of the cache. Axis 2 is keys, then values.
-
-    Keys are stored transposed: their last two axes really are [head_dim, block_size].
-    """
-    return (kv_heads, layers, 2, block_size, head_dim)
-
-
 class Backend(Protocol[Array, Matrix, Paging]):
     """One thread at a time may use a backend."""
 
@@ -54,7 +52,9 @@ class Backend(Protocol[Array, Matrix, Paging]):
     threads: int
     """May be changed between two queues."""
     asynchronous: bool
-    """Whether ops may outlast their queue. Logits are then sampled on the device."""
+    """Whether ops may still be running after their queue has ended, as on a GPU."""
+    fixed_point: FixedPoint | None
+    """The integers in which weights are multiplied, if any."""
 
     @property
     def description(self) -> str: ...
@@ -73,8 +73,14 @@ class Backend(Protocol[Array, Matrix, Paging]):
     def download(self, x: Array) -> Floats:
         """Read an array after its queue has ended. The result may be a view."""
 
-    def page(self, cache: torch.Tensor, placement: Placement) -> Paging:
-        """Prepare a batch's addressing once for all layers. `cache` is [blocks, *block_shape]."""
+    def page(self, cache: KvCache, placement: Placement) -> Paging:
+        """Prepare a batch's addressing once for all layers."""
+
+    def sampler(self, vocab_size: int, max_rows: int, max_seqs: int) -> "Sampler":
+        """For steps of about this many tokens and sequences. A larger one is still served."""
+
+    def survives(self, error: Exception) -> bool:
+        """Whether the backend can still be used after an op has raised this."""
 
     def queue(self) -> AbstractContextManager[object]:
         """Enclose ops. After an exception, those that have not run never will."""
@@ -88,6 +94,9 @@ class Backend(Protocol[Array, Matrix, Paging]):
         self, residual: Array, delta: Array | None, weight: Array, eps: float, out: Array
     ) -> None:
         """residual += delta; out = norm(residual). `out` may be `delta`."""
+
+    def scale(self, x: Array, factor: float) -> None:
+        """x *= factor."""
 
     def silu_mul(self, gate_up: Array, out: Array) -> None:
         """out = silu(the left half of each row) * its right half."""
@@ -105,14 +114,17 @@ class Backend(Protocol[Array, Matrix, Paging]):
     ) -> None:
         """Norm and rotate each query and key head. Queries go to `q`, the rest to the cache.
 
-        A row of `cos_sin` is head_dim / 2 cosines, then as many sines. Stored numbers saturate. A
-        NaN value is stored as 0 with a NaN key, so that it cannot reach an earlier position.
+        A row of `cos_sin` is n cosines, then n sines. They turn the pairs (i, i + n) of a head, and
+        its dimensions from 2n on stay as they are. Stored numbers saturate. A NaN value is stored
+        as 0 with a NaN key, so that it cannot reach an earlier position.
         """
 
-    def attend(self, q: Array, paging: Paging, layer: int, window: int | None, out: Array) -> None:
+    def attend(
+        self, q: Array, paging: Paging, layer: int, window: int | None, scale: float, out: Array
+    ) -> None:
         """Each row attends to its own position and those before it: at most `window` in all.
 
-        Whatever the cache holds past a sequence's last row has no effect.
+        `scale` multiplies the scores. The cache past a sequence's last row has no effect.
         """
 
     def keep_rows(self, x: Array, rows: Indices) -> None:

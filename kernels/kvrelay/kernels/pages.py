@@ -61,9 +61,9 @@ def _extent(memory: NDArray[np.uint8]) -> tuple[ctypes.c_void_p, ctypes.c_size_t
 
 
 class Arena:
-    """Hands out adjacent pieces, so that small arrays share huge pages.
+    """Hands out adjacent regions, so that small arrays share huge pages.
 
-    A slab returns to the system when no piece of it is left.
+    A slab returns to the system when no region of it is left.
     """
 
     _SLAB_BYTES = 128 << 20
@@ -76,5 +76,5 @@ class Arena:
             return reserve(size)
         if size > len(self._free):
             self._free = reserve(self._SLAB_BYTES)
-        piece, self._free = self._free[:size], self._free[aligned(size) :]
-        return piece
+        region, self._free = self._free[:size], self._free[aligned(size) :]
+        return region

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.kernels.ops import Floats, Indices, Placement, Reduce
+from kvrelay.kernels.host_sampler import HostSampler
+from kvrelay.kernels.ops import FixedPoint, Floats, Indices, Placement, Reduce
+from kvrelay.kv.layout import KvCache, KvLayout
 
 # Attention is batched up to this many (row, position) pairs, which bounds the scores' memory,
 # and up to this many positions, which bounds that of the gathered keys and values.
@@ -35,6 +37,7 @@ class _Group:
 
 @dataclass(frozen=True, slots=True)
 class TorchPaging:
+    layout: KvLayout
     keys: Tensor  # [blocks, kv_heads, layers, block_size, head_dim], a view of the cache
     values: Tensor  # likewise
     blocks: Tensor  # [rows]
@@ -52,6 +55,7 @@ class TorchBackend:
         self.kv_dtype = kv_dtype
         self.threads = threads
         self.asynchronous = False
+        self.fixed_point: FixedPoint | None = None
         self._dtype = dtype
 
     @property
@@ -78,10 +82,10 @@ class TorchBackend:
     def download(self, x: Tensor) -> Floats:
         return x.float().cpu().numpy()
 
-    def page(self, cache: Tensor, placement: Placement) -> TorchPaging:
-        block_size, head_dim = cache.shape[-2:]
+    def page(self, cache: KvCache, placement: Placement) -> TorchPaging:
+        block_size, head_dim, memory = cache.layout.block_size, cache.layout.head_dim, cache.tensor
         tables, sequences, positions = placement.tables, placement.sequences, placement.positions
-        if tables.min() < 0 or tables.max() >= len(cache):
+        if tables.min() < 0 or tables.max() >= cache.num_blocks:
             raise ValueError("a block is outside the pool")
         groups = []
         for rows in _group_rows(placement):
@@ -91,12 +95,19 @@ class TorchBackend:
             indices = (rows, positions[rows], blocks, context % block_size)
             groups.append(_Group(*map(self._index, indices)))
         return TorchPaging(
-            keys=cache[:, :, :, 0].view(*cache.shape[:3], head_dim, block_size).mT,
-            values=cache[:, :, :, 1],
+            layout=cache.layout,
+            keys=memory[:, :, :, 0].view(*memory.shape[:3], head_dim, block_size).mT,
+            values=memory[:, :, :, 1],
             blocks=self._index(tables[sequences, positions // block_size]),
             slots=self._index(positions % block_size),
             groups=groups,
         )
+
+    def sampler(self, vocab_size: int, max_rows: int, max_seqs: int) -> HostSampler:
+        return HostSampler(self, vocab_size, max_rows)
+
+    def survives(self, error: Exception) -> bool:
+        return not isinstance(error, torch.AcceleratorError)
 
     @contextmanager
     def queue(self) -> Iterator[None]:
@@ -125,6 +136,9 @@ class TorchBackend:
             residual += delta
         out.copy_(functional.rms_norm(residual.float(), weight.shape, weight, eps))
 
+    def scale(self, x: Tensor, factor: float) -> None:
+        x *= factor
+
     def silu_mul(self, gate_up: Tensor, out: Tensor) -> None:
         gate, up = gate_up.chunk(2, dim=-1)
         torch.mul(functional.silu(gate), up, out=out)
@@ -140,7 +154,7 @@ class TorchBackend:
         layer: int,
         q: Tensor,
     ) -> None:
-        kv_heads, head_dim = paging.values.shape[1], paging.values.shape[-1]
+        kv_heads, head_dim = len(paging.layout.heads), paging.layout.head_dim
         heads = qkv.float().view(len(qkv), -1, head_dim)
         queries, keys, values = heads.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
         cos, sin = cos_sin[:, None].chunk(2, dim=-1)
@@ -148,8 +162,8 @@ class TorchBackend:
         def rotate(x: Tensor, norm: Tensor | None) -> Tensor:
             if norm is not None:
                 x = functional.rms_norm(x, norm.shape, norm, eps)
-            a, b = x.chunk(2, dim=-1)
-            return torch.cat((a * cos - b * sin, b * cos + a * sin), dim=-1)
+            a, b, rest = x.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
+            return torch.cat((a * cos - b * sin, b * cos + a * sin, rest), dim=-1)
 
         q.copy_(rotate(queries, q_norm).flatten(1))
         keys = torch.where(values.isnan(), values, rotate(keys, k_norm))
@@ -158,15 +172,21 @@ class TorchBackend:
             pool[:, :, layer][paging.blocks, :, paging.slots] = new.clamp(-limit, limit).to(pool)
 
     def attend(
-        self, q: Tensor, paging: TorchPaging, layer: int, window: int | None, out: Tensor
+        self,
+        q: Tensor,
+        paging: TorchPaging,
+        layer: int,
+        window: int | None,
+        scale: float,
+        out: Tensor,
     ) -> None:
-        kv_heads, head_dim = paging.values.shape[1], paging.values.shape[-1]
+        kv_heads, head_dim = len(paging.layout.heads), paging.layout.head_dim
         for group in paging.groups:
             # Axes: run b, row r, context position p, KV head h, query head g within it, and d.
             queries = q[group.rows].view(*group.rows.shape, kv_heads, -1, head_dim).float()
             keys = paging.keys[:, :, layer][group.blocks, :, group.slots].float()
             values = paging.values[:, :, layer][group.blocks, :, group.slots].float()
-            scores = torch.einsum("brhgd,bphd->bhgrp", queries * head_dim**-0.5, keys)
+            scores = torch.einsum("brhgd,bphd->bhgrp", queries * scale, keys)
             age = group.positions[..., None] - torch.arange(keys.shape[1], device=self.device)
             hidden = age < 0 if window is None else (age < 0) | (age >= window)
             weights = scores.masked_fill_(hidden[:, None, None], -torch.inf).softmax(-1)
@@ -183,7 +203,7 @@ class TorchBackend:
 
 
 def _group_rows(placement: Placement) -> Iterator[Indices]:
-    """Cut the rows into [runs, length] groups: decoding sequences together, prompts by piece."""
+    """Cut the rows into [runs, length] groups: decoding sequences together, a prompt in parts."""
     positions = placement.positions
     rows = np.arange(len(positions), dtype=np.int32)
     singles: list[int] = []

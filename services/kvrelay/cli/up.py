@@ -20,9 +20,7 @@ from kvrelay.cli.gpus import usable_gpus
 from kvrelay.cli.options import environment
 from kvrelay.cli.private_redis import find_redis_server, private_redis
 from kvrelay.cli.settings import LocalSettings
-from kvrelay.loading.checkpoint import locate
-from kvrelay.models.config import read_config
-from kvrelay.models.shard import check_divisible
+from kvrelay.loading.checkpoint import fetch_model
 from kvrelay.operator.controller import Controller
 from kvrelay.operator.gpu_slices import GpuSlice
 from kvrelay.operator.local import LocalDriver
@@ -68,13 +66,7 @@ def run_cluster(settings: LocalSettings) -> None:
         listen(settings.host, port).close()
     if settings.redis_url:
         asyncio.run(_check_redis(settings.redis_url))
-    # The config first, so that an unsupported model is refused before its weights are fetched.
-    config = read_config(locate(settings.model, settings.revision, weights=False))
-    config.context_len(settings.max_model_len)
-    for size in layout.ranks.values():
-        check_divisible(config.architecture, size)
-    if settings.load_format != "dummy":
-        locate(settings.model, settings.revision, weights=True)
+    fetch_model(settings, layout.ranks.values())
     with tempfile.TemporaryDirectory(prefix="kvrelay-") as folder:
         asyncio.run(_LocalCluster(settings, layout, ports, Path(folder)).run())
 

@@ -1,31 +1,19 @@
 """Which device and which kernels the settings ask for, and whether this machine has them."""
 
 import os
-from typing import TYPE_CHECKING
 
 import torch
 
-from kvrelay.kernels.ops import AnyBackend
+from kvrelay.kernels.ops import AnyBackend, FixedPoint
 from kvrelay.kernels.reference import TorchBackend
-from kvrelay.loading.memory import usable_cores
-from kvrelay.models.config import Architecture
+from kvrelay.models.spec import ModelSpec
 from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.machine import usable_cores
 from kvrelay.runtime.settings import EngineSettings
-
-if TYPE_CHECKING:
-    from kvrelay.kernels.cpu.backend import FixedPoint
 
 
 def is_native(settings: EngineSettings) -> bool:
     return settings.device == "cpu" and settings.backend in ("auto", "native")
-
-
-def fixed_point(settings: EngineSettings, dtype: torch.dtype) -> "FixedPoint | None":
-    """The integers in which weights of this type are multiplied, if any."""
-    if settings.quantization == "int8":
-        return "int8"
-    suits = is_native(settings) and dtype == torch.bfloat16
-    return "int16" if suits and not settings.exact_weights else None
 
 
 def find_device(settings: EngineSettings, rank: int = 0) -> torch.device:
@@ -55,22 +43,19 @@ def find_device(settings: EngineSettings, rank: int = 0) -> torch.device:
 
 
 def make_backend(
-    settings: EngineSettings,
-    device: torch.device,
-    model: Architecture,
-    dtype: torch.dtype,
-    ranks: int,
+    settings: EngineSettings, device: torch.device, spec: ModelSpec, dtype: torch.dtype
 ) -> AnyBackend:
     threads = settings.threads or usable_cores()
     if is_native(settings):
-        return _native_backend(settings, model, dtype, threads)
+        return _native_backend(settings, spec.attention[0].head_dim, dtype, threads)
     if settings.backend != "torch":
         return _triton_backend(device, dtype, settings.deterministic)
     if device.type == "cuda":
         if settings.deterministic:
             raise StartupError("--deterministic on a GPU needs --backend triton")
         return TorchBackend(device, dtype, kv_dtype=dtype)
-    return TorchBackend(device, torch.float32, torch.float16, max(1, threads // ranks))
+    threads = max(1, threads // settings.tensor_parallel_size)
+    return TorchBackend(device, torch.float32, torch.float16, threads)
 
 
 def _triton_backend(device: torch.device, dtype: torch.dtype, deterministic: bool) -> AnyBackend:
@@ -92,19 +77,25 @@ def _triton_backend(device: torch.device, dtype: torch.dtype, deterministic: boo
 
 
 def _native_backend(
-    settings: EngineSettings, model: Architecture, dtype: torch.dtype, threads: int
+    settings: EngineSettings, head_dim: int, dtype: torch.dtype, threads: int
 ) -> AnyBackend:
     # Imported here, so that the other backends run from a checkout that was never compiled.
     from kvrelay.kernels.cpu import backend as native
 
-    if model.head_dim > native.MAX_HEAD_DIM:
+    if head_dim > native.MAX_HEAD_DIM:
         raise StartupError(
-            f"the model's head_dim {model.head_dim} is above the native kernels' "
+            f"the model's head_dim {head_dim} is above the native kernels' "
             f"{native.MAX_HEAD_DIM}: use --backend torch"
         )
     asked, supported = os.environ.get("KVRELAY_CPU_ISA"), native.instruction_sets()
     if asked and asked not in supported:
         raise StartupError(f"KVRELAY_CPU_ISA is {asked}, but this CPU runs {', '.join(supported)}")
-    backend = native.NativeBackend(threads, asked, fixed_point(settings, dtype))
+    backend = native.NativeBackend(threads, asked, _fixed_point(settings, dtype))
     backend.share_cores(usable_cores())
     return backend
+
+
+def _fixed_point(settings: EngineSettings, dtype: torch.dtype) -> FixedPoint | None:
+    if settings.quantization == "int8":
+        return "int8"
+    return "int16" if dtype == torch.bfloat16 and not settings.exact_weights else None

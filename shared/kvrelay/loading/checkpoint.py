@@ -1,12 +1,16 @@
 """Find a model's files: in a folder, in the hub's cache, or on the hub."""
 
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from kvrelay.models.config import ModelConfig, read_config
+from kvrelay.models.table import check_divisible
 from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.settings import EngineSettings
 
 _INDEX = "model.safetensors.index.json"
 _UNSHARDED = "model.safetensors"
@@ -23,6 +27,23 @@ _OPTIONAL = [
 
 class _Index(msgspec.Struct):
     weight_map: dict[str, str]
+
+
+def fetch_model(
+    settings: EngineSettings, group_sizes: Iterable[int] = ()
+) -> tuple[Path, ModelConfig]:
+    """The config comes first, so that a model is refused before its weights are downloaded.
+
+    It must be divisible among each of `group_sizes` ranks, or else among the settings' own.
+    """
+    folder = locate(settings.model, settings.revision, weights=False)
+    config = read_config(folder)
+    config.card.context_len(settings.max_model_len)
+    for ranks in group_sizes or [settings.tensor_parallel_size]:
+        check_divisible(config.table, ranks)
+    if settings.load_format != "dummy":
+        folder = locate(settings.model, settings.revision, weights=True)
+    return folder, config
 
 
 def locate(model: str, revision: str | None, *, weights: bool) -> Path:

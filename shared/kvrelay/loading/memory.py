@@ -1,13 +1,19 @@
-"""How much memory and how many cores this process may use, and how large a KV pool that allows."""
+"""How many KV blocks fit beside a model, and their memory."""
 
 import math
-import os
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Mapping
 
-import psutil
+import torch
 
+from kvrelay.kernels import pages
+from kvrelay.kernels.sampling import DEVICE_LOGITS, HOST_LOGITS
+from kvrelay.kv.layout import KvCache, KvLayout
+from kvrelay.models.config import ModelConfig
+from kvrelay.models.decoder import buffers
+from kvrelay.models.table import Shape
 from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.machine import free_host_bytes
+from kvrelay.runtime.settings import EngineSettings
 
 _CONTEXTS_PER_POOL = 4
 # The default pool leaves room for a second worker, and a tenth of the memory for everything else.
@@ -16,36 +22,52 @@ _USABLE_SHARE = 0.9
 # What a worker holds on a GPU besides its tensors: the CUDA context, compiled kernels, cuBLAS's
 # workspace, graphs and UCX's buffers; and NCCL's, if there are several ranks.
 _GPU_OVERHEAD_BYTES, _NCCL_BYTES = 3 << 29, 1 << 30
-_SAMPLING_BYTES_PER_LOGIT, _MOST_LOGITS = 16, 1 << 26
+_SAMPLING_BYTES_PER_LOGIT = 16
 
 
-def free_host_bytes(root: Path = Path("/")) -> int:
-    """What can be used without swapping, and without passing the limit of any enclosing cgroup."""
-    free = psutil.virtual_memory().available
-    for group in _cgroups(root, "memory"):
-        for limit_file, usage_file, prefix in (
-            ("memory.max", "memory.current", ""),
-            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-        ):
-            limit, usage = _numbers(group / limit_file), _numbers(group / usage_file)
-            if limit and usage:
-                # Usage counts the page cache, which the kernel gives back before it kills.
-                words = _words(group / "memory.stat")
-                stat = dict(zip(words[::2], words[1::2], strict=False))
-                cache = sum(int(stat.get(f"{prefix}{k}_file", 0)) for k in ("active", "inactive"))
-                free = min(free, limit[0] - usage[0] + cache)
-    return max(free, 0)
-
-
-def usable_cores(root: Path = Path("/")) -> int:
-    cores = len(os.sched_getaffinity(0))
-    for group in _cgroups(root, "cpu"):
-        quota = _numbers(group / "cpu.max") or (
-            _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
+def count_blocks(
+    settings: EngineSettings,
+    device: torch.device,
+    config: ModelConfig,
+    shapes: Mapping[str, Shape],
+    weight_bytes: int,
+    layout: KvLayout,
+) -> int:
+    """For a rank with these matrices, which have yet to be loaded. May raise StartupError."""
+    ranks, rows = settings.tensor_parallel_size, settings.max_num_batched_tokens
+    activations = rows * sum(width for _, width in buffers(config.spec, shapes))
+    model_bytes = weight_bytes + 4 * (activations + HOST_LOGITS)
+    if ranks > 2:  # A sum in rank order holds every rank's term.
+        model_bytes += ranks * rows * config.spec.hidden_size * layout.dtype.itemsize
+    if device.type == "cpu":
+        context_len = config.card.context_len(settings.max_model_len)
+        return size_pool(
+            settings.kv_blocks,
+            context_blocks=math.ceil(context_len / layout.block_size),
+            block_bytes=ranks * layout.block_bytes,
+            model_bytes=ranks * model_bytes,
+            free_bytes=free_host_bytes(),
         )
-        if len(quota) == 2:
-            cores = min(cores, math.ceil(quota[0] / quota[1]))
-    return cores
+    free_bytes, total_bytes = torch.cuda.mem_get_info(device)
+    headroom_bytes = gpu_headroom_bytes(settings.max_num_seqs, config.spec.vocab_size, ranks)
+    return size_gpu_pool(
+        settings.kv_blocks,
+        block_bytes=layout.block_bytes,
+        model_bytes=model_bytes + headroom_bytes,
+        share=settings.gpu_memory_utilization,
+        free_bytes=free_bytes,
+        total_bytes=total_bytes,
+    )
+
+
+def allocate_cache(layout: KvLayout, blocks: int, device: torch.device) -> KvCache:
+    shape = (blocks, *layout.block_shape)
+    if device.type != "cpu":
+        # This returns what loading left behind, and gives the pool an allocation of its own.
+        torch.cuda.empty_cache()
+        return KvCache(layout, torch.zeros(shape, dtype=layout.dtype, device=device))
+    memory = pages.reserve(blocks * layout.block_bytes)
+    return KvCache(layout, torch.from_numpy(memory).view(layout.dtype).view(shape))
 
 
 def size_pool(
@@ -70,7 +92,7 @@ def size_pool(
 
 
 def gpu_headroom_bytes(max_seqs: int, vocab_size: int, ranks: int) -> int:
-    sampling = min(max_seqs * vocab_size, _MOST_LOGITS) * _SAMPLING_BYTES_PER_LOGIT
+    sampling = min(max_seqs * vocab_size, DEVICE_LOGITS) * _SAMPLING_BYTES_PER_LOGIT
     return _GPU_OVERHEAD_BYTES + sampling + (_NCCL_BYTES if ranks > 1 else 0)
 
 
@@ -103,31 +125,3 @@ def size_gpu_pool(
 
 def format_bytes(size: int) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
-
-
-def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """The folders of this process's cgroup and its ancestors, in versions 1 and 2.
-
-    In a container the path may be the host's, and only the last of these folders then exists.
-    """
-    for line in _words(root / "proc/self/cgroup"):
-        if line.count(":") < 2:
-            continue
-        _, controllers, path = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            group = Path(path.lstrip("/"))
-            for folder in (group, *group.parents):
-                yield root / "sys/fs/cgroup" / controllers / folder
-
-
-def _words(file: Path) -> list[str]:
-    try:
-        return file.read_text().split()
-    except OSError:
-        return []
-
-
-def _numbers(file: Path) -> list[int]:
-    """Empty if the file is missing or says that there is no limit ("max" or -1)."""
-    words = _words(file)
-    return [int(word) for word in words] if all(word.isdigit() for word in words) else []

@@ -1,1 +1,10 @@
-"""Architectures and checkpoint loading. Internal."""
+"""What a model computes. Internal.
+
+config     reads config.json, and hands it to its family
+families/  a file for each, which turns the config into the next two
+spec       what each layer computes
+table      the parameters: their names, shapes, and division among ranks
+decoder    runs a spec on a backend, through `layers` and `rotary`
+
+Only the last line needs torch.
+"""

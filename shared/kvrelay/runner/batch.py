@@ -1,6 +1,6 @@
-"""From a step's chunks to arrays.
+"""From a step's chunks to arrays: the rows of its forward pass, and the picks to sample.
 
-This runs for every sequence in every step, so it takes a field of all chunks at a time.
+This runs for every sequence in every step, so it takes one field of all the chunks at a time.
 """
 
 import struct
@@ -9,16 +9,17 @@ from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
-from msgspec.structs import replace
 
 from kvrelay.kernels.ops import Indices, Placement
-from kvrelay.models.decoder import Batch
-from kvrelay.scheduling.step import Chunk
+from kvrelay.kv.layout import KvCache
+from kvrelay.models.decoder import Rows
+from kvrelay.models.spec import ModelSpec
+from kvrelay.scheduling.step import Chunk, Draw
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
-    """A pick is a token to score or to draw. A chunk's are adjacent, with the scores first."""
+class Batch:
+    """A pick is a token to score or to draw. A chunk's picks are adjacent, scores first."""
 
     chunks: Sequence[Chunk]
     """Those with an error have been emptied."""
@@ -26,44 +27,45 @@ class Layout:
     """By chunk."""
     decoding: bool
     """Whether every chunk is one token and one draw. Chunks, rows and picks are then the same."""
-    batch: Batch
-    bounds: Indices
+    rows: Rows
+    draws: Sequence[tuple[Draw, ...]]
+    """[chunks]: its own, and one more after each draft."""
+    pick_bounds: Indices
     """[chunks + 1]: where each chunk's picks start."""
-    owners: Indices
+    pick_chunks: Indices
     """[picks]: which chunk."""
-    sources: Indices
-    """[picks]: which of the batch's wanted rows."""
-    given: Indices
+    pick_rows: Indices
+    """[picks]: which of the wanted rows."""
+    scored: Indices
     """[picks]: the token to score, or -1 for a draw."""
     followers: Indices
-    """The rows whose token is a stand-in."""
+    """The rows whose token the step before draws."""
     followed: Indices
-    """For each of those, the chunk of the step before that draws it."""
+    """For each of those, the chunk of that step which draws it."""
 
 
 def failure(cause: object) -> str:
     return f"the model failed on this request: {cause}"
 
 
-def pack_ids(ids: Sequence[int]) -> bytes:
-    """As int32."""
-    return struct.pack(f"{len(ids)}i", *ids)
+def indices(values: Sequence[int]) -> Indices:
+    """Quicker than numpy's own conversion."""
+    return np.frombuffer(bytearray(_pack(values)), np.int32)
 
 
 class Batcher:
-    def __init__(
-        self, block_size: int, num_blocks: int, vocab_size: int, context_len: int, max_seqs: int
-    ) -> None:
-        self._block_size = block_size
-        self._num_blocks = num_blocks
-        self._vocab_size = vocab_size
+    def __init__(self, spec: ModelSpec, cache: KvCache, context_len: int, max_seqs: int) -> None:
+        self._block_size = cache.layout.block_size
+        self._num_blocks = cache.num_blocks
+        self._vocab_size = spec.vocab_size
+        self._long_rope_after = spec.long_rope_after
         self._context_len = context_len
         self._most_tables = 4 * max_seqs
         # A table changes once in a block's worth of steps, and is quicker to compare than to pack.
         self._tables: dict[int, tuple[tuple[int, ...], bytes]] = {}
         """By last block."""
 
-    def lay_out(self, chunks: Sequence[Chunk]) -> Layout:
+    def build(self, chunks: Sequence[Chunk]) -> Batch:
         """Every index in the result is within bounds: on a GPU, a bad one ends the process."""
         try:
             return self._build(chunks, {})
@@ -75,49 +77,73 @@ class Batcher:
                 except (ValueError, struct.error) as error:
                     errors[index] = failure(error)
         emptied = [
-            replace(chunk, tokens=(), start=0, blocks=(), draws=(), scored=(), follows=None)
-            if index in errors
-            else chunk
+            Chunk((), 0, (), chunk.sampling) if index in errors else chunk
             for index, chunk in enumerate(chunks)
         ]
         return self._build(emptied, errors)
 
-    def _build(self, chunks: Sequence[Chunk], errors: dict[int, str]) -> Layout:
+    def _build(self, chunks: Sequence[Chunk], errors: dict[int, str]) -> Batch:
         starts = indices([chunk.start for chunk in chunks])
         followed = indices([-1 if chunk.follows is None else chunk.follows for chunk in chunks])
         tokens = [
-            c.tokens[0] for c in chunks if len(c.tokens) == 1 == len(c.draws) and not c.scored
+            chunk.tokens[0]
+            for chunk in chunks
+            if len(chunk.tokens) == 1 == len(chunk.draws) and not (chunk.scored or chunk.drafts)
         ]
         if decoding := len(tokens) == len(chunks):
+            draws = [chunk.draws for chunk in chunks]
             first_rows = bounds = np.arange(len(chunks) + 1, dtype=np.int32)
-            sequences = wanted = owners = sources = first_rows[:-1]
-            positions, given = starts, np.full(len(chunks), -1, np.int32)
+            sequences = wanted = pick_chunks = pick_rows = first_rows[:-1]
+            positions, scored = starts, np.full(len(chunks), -1, np.int32)
         else:
             lengths = indices([len(chunk.tokens) for chunk in chunks])
-            scoring = indices([len(chunk.scored) for chunk in chunks])
-            if np.count_nonzero(lengths) + len(errors) < len(chunks) or (scoring > lengths).any():
+            scores = indices([len(chunk.scored) for chunk in chunks])
+            drafts = indices([len(chunk.drafts) for chunk in chunks])
+            if np.count_nonzero(lengths) + len(errors) < len(chunks) or (scores > lengths).any():
                 raise ValueError("a chunk has too few tokens")
-            tokens = [*chain.from_iterable([chunk.tokens for chunk in chunks])]
-            first_rows, sequences, offsets = _spread(lengths)
+            tokens = [*chain.from_iterable([chunk.tokens + chunk.drafts for chunk in chunks])]
+            first_rows, sequences, offsets = _spread(lengths + drafts)
             positions = starts[sequences] + offsets
 
-            bounds, owners, ranks = _spread(scoring + indices([len(c.draws) for c in chunks]))
-            is_score, given = ranks < scoring[owners], np.full(len(owners), -1, np.int32)
-            given[is_score] = indices([token for chunk in chunks for token in chunk.scored])
-            _check(given[is_score], self._vocab_size, "a scored token is outside the vocabulary")
-            rows = np.where(is_score, first_rows[owners] + ranks, first_rows[owners + 1] - 1)
+            draws = [_draws(chunk) if chunk.drafts else chunk.draws for chunk in chunks]
+            bounds, pick_chunks, places = _spread(scores + indices([*map(len, draws)]))
+            nth_draw = places - scores[pick_chunks]  # Negative for a score.
+            scored = np.full(len(pick_chunks), -1, np.int32)
+            scored[nth_draw < 0] = indices([token for chunk in chunks for token in chunk.scored])
+            _check(
+                scored[nth_draw < 0], self._vocab_size, "a scored token is outside the vocabulary"
+            )
+            # Choices all draw from the last token's row. Each draw after a draft has that draft's.
+            draw_rows = lengths[pick_chunks] - 1 + np.minimum(nth_draw, drafts[pick_chunks])
+            rows = first_rows[pick_chunks] + np.where(nth_draw < 0, places, draw_rows)
             wanted = np.unique(rows)
-            sources = wanted.searchsorted(rows).astype(np.int32)
+            pick_rows = wanted.searchsorted(rows).astype(np.int32)
 
         ids = indices(tokens)
         _check(ids, self._vocab_size, "a token is outside the vocabulary")
         _check(positions, self._context_len, "a position is outside the context")
-        batch = Batch(ids, self._place(chunks, sequences, positions), wanted)
+        placement = self._place(chunks, sequences, positions)
         followers = (followed >= 0).nonzero()[0]
-        picks = (bounds, owners, sources, given)
-        return Layout(
-            chunks, errors, decoding, batch, *picks, first_rows[followers], followed[followers]
+        return Batch(
+            chunks=chunks,
+            errors=errors,
+            decoding=decoding,
+            rows=Rows(ids, placement, self._rotary_rows(chunks, placement), wanted),
+            draws=draws,
+            pick_bounds=bounds,
+            pick_chunks=pick_chunks,
+            pick_rows=pick_rows,
+            scored=scored,
+            followers=first_rows[followers],
+            followed=followed[followers],
         )
+
+    def _rotary_rows(self, chunks: Sequence[Chunk], placement: Placement) -> Indices:
+        if (limit := self._long_rope_after) is None:
+            return placement.positions
+        long = indices([chunk.long_rope for chunk in chunks])[placement.sequences]
+        _check(placement.positions[long == 0], limit, "a position is outside the short context")
+        return placement.positions + limit * long
 
     def _place(self, chunks: Sequence[Chunk], sequences: Indices, positions: Indices) -> Placement:
         if len(self._tables) > self._most_tables:
@@ -139,15 +165,26 @@ class Batcher:
         return Placement(tables, sequences, positions)
 
     def _pack_table(self, blocks: tuple[int, ...]) -> bytes:
-        packed = pack_ids(blocks)
+        packed = _pack(blocks)
         if blocks:
             self._tables[blocks[-1]] = blocks, packed
         return packed
 
 
-def indices(values: Sequence[int]) -> Indices:
-    """Quicker than numpy's own conversion."""
-    return np.frombuffer(bytearray(pack_ids(values)), np.int32)
+def _draws(chunk: Chunk) -> tuple[Draw, ...]:
+    """The chunk's draw, and the draw that would come next if each draft were right."""
+    if len(chunk.draws) != 1 or chunk.follows is not None:
+        raise ValueError("drafts must continue one choice, from a token that is known")
+    (draw,) = chunk.draws
+    return tuple(
+        Draw(draw.choice, draw.prompt, draw.generated + chunk.drafts[:count], draw.left_out)
+        for count in range(len(chunk.drafts) + 1)
+    )
+
+
+def _pack(ids: Sequence[int]) -> bytes:
+    """As int32."""
+    return struct.pack(f"{len(ids)}i", *ids)
 
 
 def _spread(counts: Indices) -> tuple[Indices, Indices, Indices]:

@@ -11,9 +11,8 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
-from kvrelay.models.config import read_config
+from kvrelay.models.config import ModelCard
 from kvrelay.protocol.sampling import Sampling
-from kvrelay.runner.sampler import SamplingError
 from kvrelay.runtime.recent import Recent
 from kvrelay.scheduling.step import Draw
 
@@ -27,15 +26,19 @@ _LIMITS = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
 _DEAD_END = "no token continues it"
 
 
+class GrammarError(Exception):
+    """No token can be drawn, here or on any other worker."""
+
+
 class Grammars:
     """`allowed` belongs to one thread at a time. The rest may be called on any."""
 
-    def __init__(self, folder: Path, vocab_size: int) -> None:
+    def __init__(self, folder: Path, card: ModelCard) -> None:
         """`folder` is the checkpoint's."""
-        self._vocab_size = vocab_size
-        self._eos = read_config(folder).eos_token_ids
+        self._vocab_size = card.vocab_size
+        self._eos = card.eos_token_ids
         # Not left until it is needed: it holds the GIL for long enough to miss heartbeats.
-        self._tokenizer = _read_tokenizer(folder / "tokenizer.json", vocab_size, self._eos)
+        self._tokenizer = _read_tokenizer(folder / "tokenizer.json", card.vocab_size, self._eos)
         self._lock = threading.Lock()
         self._compiled: Recent[str, LLMatcher] = Recent(MAX_COMPILED)
         """Matchers that have read no token. They are only ever copied."""
@@ -56,7 +59,7 @@ class Grammars:
             self._compile(grammar)
 
     def allowed(self, sampling: Sampling, draw: Draw) -> NDArray[np.bool_]:
-        """[vocab_size], for a draw whose `sampling` has a grammar. May raise SamplingError.
+        """[vocab_size], for a draw whose `sampling` has a grammar. May raise GrammarError.
 
         Every EOS and stop token is allowed where the grammar may end. After an EOS that the
         request ignores, nothing else is.
@@ -74,14 +77,14 @@ class Grammars:
             if matcher.is_error():
                 cause = matcher.get_error().partition("\n")[0]
                 cause = _DEAD_END if cause.startswith("NoExtension") else cause
-                raise SamplingError(f"the grammar cannot go on: {cause:.200}")
+                raise GrammarError(f"the grammar cannot go on: {cause:.200}")
             if not matcher.is_stopped():
                 self._cursors[grammar, tokens] = matcher
             may_end = matcher.is_accepting()
         if may_end:
             mask[[*self._eos, *sampling.stop_token_ids]] = True
         if not mask.any():
-            raise SamplingError(f"the grammar cannot go on: {_DEAD_END}")
+            raise GrammarError(f"the grammar cannot go on: {_DEAD_END}")
         return mask
 
     def _advance(self, grammar: str, tokens: tuple[int, ...]) -> LLMatcher:
@@ -108,7 +111,7 @@ class Grammars:
 
     def _compile(self, grammar: str) -> LLMatcher:
         if isinstance(self._tokenizer, str):
-            raise SamplingError(f"grammars do not work with this tokenizer: {self._tokenizer:.200}")
+            raise GrammarError(f"grammars do not work with this tokenizer: {self._tokenizer:.200}")
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
         with self._lock:
             self._compiled[grammar] = matcher
@@ -117,7 +120,7 @@ class Grammars:
 
 def _read(matcher: LLMatcher, tokens: tuple[int, ...]) -> LLMatcher:
     if matcher.try_consume_tokens(list(tokens)) < len(tokens) and not matcher.is_error():
-        raise SamplingError("the grammar cannot go on: it does not match the answer so far")
+        raise GrammarError("the grammar cannot go on: it does not match the answer so far")
     return matcher
 
 

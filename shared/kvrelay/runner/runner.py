@@ -1,22 +1,41 @@
 """Runs the scheduler's steps on the model: tokens in, KV blocks written, sampled tokens out."""
 
+import logging
 from collections.abc import Callable
-from typing import Protocol
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 
+from kvrelay.kernels.ops import Indices
+from kvrelay.kernels.sampling import Picked
+from kvrelay.kv.layout import KvCache
 from kvrelay.loading.loader import LoadedModel, load_model
+from kvrelay.models.decoder import Rows
 from kvrelay.protocol.sampling import Sampling
-from kvrelay.runner.batch import Batcher, Layout, failure
+from kvrelay.runner.batch import Batch, Batcher, failure, indices
 from kvrelay.runner.grammar import Grammars
-from kvrelay.runner.host_steps import HostSteps
+from kvrelay.runner.picks import PickPlanner, read_results
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import EngineSettings
 from kvrelay.scheduling.step import Chunk, ChunkResult, Draw, Step
 
+log = logging.getLogger(__name__)
 
-class _Steps(Protocol):
-    def launch(self, layout: Layout, cache: torch.Tensor) -> Callable[[], list[ChunkResult]]: ...
+OUT_OF_MEMORY = failure("the GPU ran out of memory")
+_NO_TOKEN = np.zeros(1, np.int32)
+
+Results = Callable[[], list[ChunkResult]]
+
+
+@dataclass(frozen=True, slots=True)
+class _Launched:
+    picked: Picked
+    last_picks: Indices
+    """[chunks]: where each chunk's draw is among the picked tokens. Without one, anywhere."""
+    results: Results
 
 
 class Runner:
@@ -28,28 +47,22 @@ class Runner:
 
     def __init__(self, settings: EngineSettings, loaded: LoadedModel | None = None) -> None:
         """Load the model, unless it is given, and warm it up; or raise StartupError."""
-        loaded = loaded or load_model(settings)
-        self.backend = loaded.backend
-        self.fingerprint = loaded.fingerprint
-        """Equal between workers that can use each other's blocks."""
-        self.tokenizer = loaded.tokenizer
-        self.context_len = loaded.context_len
-        self.vocab_size = loaded.vocab_size
-        self.description = loaded.description
-        self.cache = loaded.cache
-        """The KV pool: contiguous, and indexed by block."""
-        self.num_blocks = len(self.cache)
-        self.block_bytes = self.cache[0].nbytes
-        self.grammars = Grammars(loaded.folder, loaded.vocab_size)
-        self._batcher = Batcher(
-            settings.block_size,
-            self.num_blocks,
-            self.vocab_size,
-            self.context_len,
-            settings.max_num_seqs,
-        )
+        self.model = model = loaded or load_model(settings)
+        self.cache = model.cache
+        self.grammars = Grammars(model.folder, model.card)
+        ops, vocab_size = model.backend, model.card.vocab_size
+        max_rows = settings.max_num_batched_tokens
+        max_seqs = min(settings.max_num_seqs, max_rows)
+        self._batcher = Batcher(model.decoder.spec, model.cache, model.context_len, max_seqs)
+        self._planner = PickPlanner(vocab_size, max_seqs, self.grammars)
         try:
-            self._steps = self._choose_steps(settings, loaded)
+            self._sampler = ops.sampler(vocab_size, max_rows, max_seqs)
+            self._forward: Callable[[Rows, KvCache, Any], Any] = model.decoder.forward
+            if ops.asynchronous:
+                from kvrelay.runner.graphs import Graphs  # Only here is Triton needed.
+
+                self._forward = Graphs(model, 0 if settings.enforce_eager else max_seqs).forward
+            self._before = self._settled([])
             self._warm_up()
         except torch.OutOfMemoryError as error:
             raise StartupError(
@@ -57,26 +70,69 @@ class Runner:
                 "lower --gpu-memory-utilization, --kv-blocks or --max-num-seqs"
             ) from error
 
-    def launch(self, step: Step) -> Callable[[], list[ChunkResult]]:
+    def launch(self, step: Step) -> Results:
         """Start a step. The function returned waits for its results, and may be called on any
         thread while the next step is launched. By then every block that the step writes is final.
         """
         if step.copies:
-            with self.backend.queue():
+            with self.model.backend.queue():
                 for source, destination in step.copies:
-                    self.cache[destination] = self.cache[source]
-        return self._steps.launch(self._batcher.lay_out(step.chunks), self.cache)
+                    self.cache.tensor[destination] = self.cache.tensor[source]
+        self._before = self._launch_or_isolate(self._batcher.build(step.chunks))
+        return self._before.results
 
     def run(self, step: Step) -> list[ChunkResult]:
         """Return a result for each chunk. By then every block that the step writes is final."""
         return self.launch(step)()
 
-    def _choose_steps(self, settings: EngineSettings, loaded: LoadedModel) -> _Steps:
-        if not self.backend.asynchronous:
-            return HostSteps(loaded.decoder, self._batcher, self.grammars)
-        from kvrelay.runner.device.steps import DeviceSteps  # Only here is Triton needed.
+    def _launch(self, batch: Batch, cache: KvCache) -> _Launched:
+        """On a GPU this waits for nothing, unless a grammar needs a token of the step before."""
+        before, rows = self._before, batch.rows
+        rows.tokens[batch.followers] = ~before.last_picks[batch.followed]
+        if len(rows.tokens):
+            drawn = before.picked.tokens if len(batch.followers) else None
+            states = self._forward(rows, cache, drawn)
+        # This comes after the forward pass's launch, so that a GPU has work while grammars run.
+        picks, errors = self._planner.plan(batch, before.picked, before.last_picks)
+        if len(picks.rows):
+            head = self.model.decoder.head
+            picked = self._sampler.sample(states, head, picks, before.picked.tokens)
+        else:
+            picked = self._sampler.hold(_NO_TOKEN)
+        last_picks = np.maximum(batch.pick_bounds[1:] - 1, 0)
+        return _Launched(picked, last_picks, partial(read_results, batch, picks, errors, picked))
 
-        return DeviceSteps(settings, loaded, self.grammars)
+    def _launch_or_isolate(self, batch: Batch) -> _Launched:
+        """If a step raises, run each of its chunks alone, so that only the guilty ones fail."""
+        try:
+            return self._launch(batch, self.cache)
+        except Exception as error:
+            # A rank that tried again on its own would sum with the wrong step of the others.
+            if self.model.decoder.sharded or not self.model.backend.survives(error):
+                raise
+            if len(batch.chunks) == 1:
+                log.exception("a chunk failed")
+                return self._settled([ChunkResult(error=_explain(error))])
+        # Running a chunk twice is harmless: it writes the same KV to the same place.
+        return self._settled(
+            [
+                ChunkResult(error=batch.errors[index])
+                if index in batch.errors
+                else self._launch_or_isolate(self._batcher.build([chunk])).results()[0]
+                for index, chunk in enumerate(batch.chunks)
+            ]
+        )
+
+    def _settled(self, results: list[ChunkResult]) -> _Launched:
+        """A step whose results the host has already. What it launched is still waited for."""
+        tokens = [result.drawn[-1].id if result.drawn else 0 for result in results]
+        picked = self._sampler.hold(indices(tokens or [0]))
+
+        def wait() -> list[ChunkResult]:
+            picked.wait()
+            return results
+
+        return _Launched(picked, np.arange(len(results), dtype=np.int32), wait)
 
     def _warm_up(self) -> None:
         """Run every kernel once, on spare blocks, which leaves the pool's pages untouched."""
@@ -86,11 +142,24 @@ class Runner:
         )
         prompt = Chunk((0, 0), 0, (0, 1), plain, (Draw(0, (0, 0), ()),))
         answer = Chunk((0,), 1, (0, 1), narrowed, (Draw(0, (0,), (0,)),), follows=0)
-        scratch = torch.empty_like(self.cache[:2])
+        spare = KvCache(self.cache.layout, torch.empty_like(self.cache.tensor[:2]))
         for chunk in (prompt, answer):
-            (result,) = self._steps.launch(self._batcher.lay_out([chunk]), scratch)()
-            # Logits that are not finite may be those of this token alone.
-            if result.error and result.error.startswith(failure("")):
-                raise StartupError(
-                    f"the warm-up step failed: {result.error.removeprefix(failure(''))}"
-                )
+            try:
+                self._before = self._launch(self._batcher.build([chunk]), spare)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                if self.model.decoder.sharded or not self.model.backend.survives(error):
+                    raise
+                raise StartupError(f"the warm-up step failed: {_first_line(error)}") from error
+            self._before.results()
+
+
+def _explain(error: Exception) -> str:
+    return (
+        OUT_OF_MEMORY if isinstance(error, torch.OutOfMemoryError) else failure(_first_line(error))
+    )
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0] or type(error).__name__

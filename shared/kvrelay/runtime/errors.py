@@ -3,3 +3,8 @@
 
 class StartupError(Exception):
     """A service cannot start. The message names the cause and, where there is one, the fix."""
+
+
+def unsupported(what: str, hint: str = "") -> StartupError:
+    """Refuse a model for something in its files."""
+    return StartupError(f"the model's {what} is not supported{hint}")

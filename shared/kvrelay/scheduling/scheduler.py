@@ -38,6 +38,9 @@ class Limits:
     max_step_tokens: int
     max_prompt_tokens: int
     """The part of a step that prompts may take beside streams. It bounds the streams' pause."""
+    long_rope_after: int | None = None
+    """A LongRoPE model rotates every key of a longer sequence differently. So a sequence that
+    grows past this length is computed again, as after a preemption."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,6 +152,7 @@ class Scheduler:
             child.keys = parent.keys[:]
             child.computed = child.planned = parent.computed
             child.published, child.prompt_done = full, True
+            child.long_rope, child.valid_length = parent.long_rope, parent.valid_length
             self.pool.retain(child.blocks)
             if block != own[0] and parent.computed % self.block_size:
                 self._copies.append((own[0], block))
@@ -160,6 +164,9 @@ class Scheduler:
 
     def schedule(self) -> tuple[Step | None, list[Sequence]]:
         """Plan a step, if one can be planned now, and say which sequences it admitted."""
+        if self._limits.long_rope_after:
+            for sequence in [each for each in self.running if len(each.tokens) > each.valid_length]:
+                self._preempt(sequence)
         preempted = False
         if not self._flights:
             preempted = self._grow()
@@ -215,6 +222,8 @@ class Scheduler:
         return islice(self.running, self.max_seqs)
 
     def _hits(self, sequence: Sequence, reusable_tokens: int) -> list[int]:
+        if self._limits.long_rope_after:
+            sequence.choose_rope(self._limits.long_rope_after)
         reusable = reusable_tokens // self.block_size
         return self.pool.match(sequence.block_keys(reusable, self.block_size)[:reusable])
 
@@ -257,12 +266,15 @@ class Scheduler:
                 if self.pool.free:
                     sequence.blocks += self.pool.allocate(1)
                 else:
-                    youngest = next(reversed(self.running))
-                    self.remove(youngest)
-                    self.preemptions += 1
-                    youngest.queue_key = _PREEMPTED, -self.preemptions
-                    self.waiting.appendleft(youngest)
+                    self._preempt(next(reversed(self.running)))
         return self.preemptions > before and bool(self.running)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """Take its blocks, and put it first in line to be computed again."""
+        self.remove(sequence)
+        self.preemptions += 1
+        sequence.queue_key = _PREEMPTED, -self.preemptions
+        self.waiting.appendleft(sequence)
 
     def _grow_ahead(self) -> bool:
         """Find blocks for a step behind the one in flight. False if that step should wait.

@@ -1,5 +1,7 @@
 """One run of tokens and the blocks that hold its KV."""
 
+import math
+
 from kvrelay.kv.pool import block_key, root_key
 from kvrelay.protocol.messages import Delta, PromptResult, Submit
 from kvrelay.protocol.sampling import Token, finish_reason
@@ -35,6 +37,10 @@ class Sequence:
         self.reused_tokens = len(self.tokens)
         """What it never had to compute. After a preemption it also finds its own blocks cached."""
         self.keys: list[bytes] = []
+        self.long_rope = False
+        """Whether its keys are rotated as those of a long sequence, in a LongRoPE model."""
+        self.valid_length = math.inf
+        """With more tokens than this, its KV has to be computed again."""
         self.prompt_done = False
         """Whether the prompt has given its first tokens."""
         self.scores: list[Token] = []
@@ -59,6 +65,7 @@ class Sequence:
         return (
             self.planned == len(self.tokens)
             and self.prompt_done
+            and self.planned < self.valid_length
             and self.position + 1 < self.submit.sampling.max_tokens
         )
 
@@ -66,10 +73,17 @@ class Sequence:
     def scoring(self) -> bool:
         return self.submit.sampling.score_prompt and not self.prompt_done
 
+    def choose_rope(self, long_after: int) -> None:
+        """For a LongRoPE model, while the sequence has no blocks."""
+        long_rope = len(self.tokens) > long_after
+        if long_rope != self.long_rope:
+            self.long_rope, self.keys = long_rope, []
+        self.valid_length = math.inf if long_rope else long_after
+
     def block_keys(self, count: int, block_size: int) -> list[bytes]:
         """The cache keys of at least the first `count` blocks, which must be full."""
         for index in range(len(self.keys), count):
-            parent = self.keys[-1] if self.keys else root_key(self.submit.cache_salt)
+            parent = self.keys[-1] if self.keys else self._root_key()
             start = index * block_size
             self.keys.append(block_key(parent, self.tokens[start : start + block_size]))
         return self.keys
@@ -86,7 +100,8 @@ class Sequence:
             draws = tuple(Draw(choice, prompt, generated, left_out) for choice in self.choices)
         scored = prompt[start + 1 : end + 1] if self.scoring else ()
         tokens = tuple(self.tokens[start:end])
-        return Chunk(tokens, start, tuple(self.blocks), sampling, draws, scored)
+        blocks = tuple(self.blocks)
+        return Chunk(tokens, start, blocks, sampling, draws, scored, long_rope=self.long_rope)
 
     def plan_ahead(self, follows: int) -> Chunk:
         """Take the token that this chunk of the step in flight will draw."""
@@ -96,7 +111,15 @@ class Sequence:
             draw = Draw(self.choices[0], submit.prompt, (), self.position + 1)
         else:
             draw = Draw(self.choices[0], submit.prompt, self._history + _STAND_IN)
-        return Chunk(_STAND_IN, start, tuple(self.blocks), submit.sampling, (draw,), (), follows)
+        return Chunk(
+            _STAND_IN,
+            start,
+            tuple(self.blocks),
+            submit.sampling,
+            (draw,),
+            follows=follows,
+            long_rope=self.long_rope,
+        )
 
     def append(self, token_id: int) -> None:
         self.tokens.append(token_id)
@@ -114,3 +137,8 @@ class Sequence:
         self.prompt_done = True
         firsts = tuple(map(self.delta, self.choices, drawn))
         return PromptResult(self.submit.room, self.reused_tokens, tuple(self.scores), firsts)
+
+    def _root_key(self) -> bytes:
+        """The same tokens have other KV in a long sequence, and so their blocks have other keys."""
+        root = root_key(self.submit.cache_salt)
+        return block_key(root, ()) if self.long_rope else root

@@ -15,8 +15,8 @@ class Draw(Struct, frozen=True, gc=False):
     prompt: tuple[int, ...]
     generated: tuple[int, ...]
     left_out: int = 0
-    """Generated tokens are only counted unless the sampling reads them. Copying them for every
-    step would make a step cost more the longer its answers are."""
+    """How many earlier tokens of the answer are not in `generated`. They are left out unless the
+    sampling reads them, since copying them would make a step cost more as its answers grow."""
 
     @property
     def position(self) -> int:
@@ -42,6 +42,16 @@ class Chunk(Struct, frozen=True, gc=False):
     does the end of the draw's `generated`, if any. If that chunk failed or drew a stop token,
     nobody reads this one's result.
     """
+    drafts: tuple[int, ...] = ()
+    """Guesses at the tokens that the chunk's one draw, and the draws after it, will give.
+
+    They take the rows after `tokens`, so `blocks` must reach that far. A guess is accepted only if
+    it equals the ordinary draw at its position, and so the sequence advances by several tokens with
+    the same answer. The KV of the others is left in the blocks, past the sequence's end. No chunk
+    may follow one with drafts.
+    """
+    long_rope: bool = False
+    """Whether the sequence has outgrown a LongRoPE model's original context."""
 
 
 class Step(Struct, frozen=True, gc=False):
@@ -52,6 +62,7 @@ class Step(Struct, frozen=True, gc=False):
 
 class ChunkResult(Struct, frozen=True, gc=False):
     drawn: tuple[Token, ...] = ()
+    """One for each draw. With drafts: those that were accepted, and then one more."""
     scores: tuple[Token, ...] = ()
     error: str | None = None
     """Why this chunk's request cannot go on anywhere, such as NaN logits. Shown to the client."""

@@ -32,6 +32,7 @@ import msgspec
 import torch
 from nixl import _bindings as nixl
 
+from kvrelay.kv.layout import KvCache
 from kvrelay.protocol.actions import (
     Connect,
     Gone,
@@ -114,32 +115,30 @@ class Mover:
     def __init__(
         self,
         name: str,
-        cache: torch.Tensor,
+        cache: KvCache,
         emit: Callable[[MoverEvent], None],
         *,
-        first_head: int = 0,
         sends: bool = True,
         refuse_tcp: bool = False,
     ) -> None:
-        """`cache` is [blocks, KV heads, ...], and its heads are the model's from `first_head` on.
-        `emit` is called on the mover's thread.
-        """
+        """`emit` is called on the mover's thread."""
+        layout, memory = cache.layout, cache.tensor
         self._emit = emit
         self._sends = sends
         self._refuse_tcp = refuse_tcp
-        self._device = cache.device
-        self._head_bytes = cache[0, 0].nbytes
+        self._device = memory.device
+        self._head_bytes = layout.head_bytes
         self._ucx = ucx_log()
         if refuse_tcp and not self._ucx.readable:
             raise StartupError("--refuse-tcp has to read UCX's log: unset UCX_LOG_FILE")
-        gpu = cache.device.index if cache.is_cuda else None
+        gpu = memory.device.index if memory.is_cuda else None
         size = _HOST_SCRATCH_BYTES if gpu is None else _GPU_SCRATCH_BYTES
-        self._scratch = scratch = torch.zeros(size, dtype=torch.uint8, device=cache.device)
+        self._scratch = scratch = torch.zeros(size, dtype=torch.uint8, device=memory.device)
         self._enter_device()
         config = nixl.nixlAgentConfig()
         config.useProgThread, config.useListenThread = True, False
         config.pthrDelay = _PROGRESS_DELAY_US
-        regions = [(tensor.data_ptr(), tensor.nbytes, gpu or 0, "") for tensor in (cache, scratch)]
+        regions = [(tensor.data_ptr(), tensor.nbytes, gpu or 0, "") for tensor in (memory, scratch)]
         try:
             with self._ucx.configured(), self._ucx.watch() as to_itself:
                 self._nixl = nixl.nixlAgent(name, config)
@@ -152,9 +151,9 @@ class Mover:
             raise StartupError("--refuse-tcp is set, but UCX has no other transport: check UCX_TLS")
         self._own = _Agent(
             self._nixl.getLocalMD(),
-            cache.data_ptr(),
-            first_head,
-            cache.shape[1],
+            memory.data_ptr(),
+            layout.heads.start,
+            len(layout.heads),
             gpu,
             scratch.data_ptr(),
             scratch.nbytes,

@@ -57,7 +57,7 @@ class WorkerLoop:
         sends = role_name == "prefill"
         self.ranks = Leader(own_id, settings, self._post, sends=sends)
         self.runner = runner = self.ranks.runner
-        self._fanout = Fanout(self.ranks.agents, self.ranks.kv_heads, sends=sends)
+        self._fanout = Fanout(self.ranks.agents, runner.cache.layout.model_heads, sends=sends)
         self._refused: Recent[str, None] = Recent(4096)
         offered = capabilities.offered_by(role_name)
         if problem := runner.grammars.problem:
@@ -67,18 +67,23 @@ class WorkerLoop:
             peer=self.channel.peer,
             role=role_name,
             pid=os.getpid(),
-            fingerprint=f"{PROTOCOL_VERSION}:{runner.fingerprint}",
-            tokenizer=runner.tokenizer,
-            vocab_size=runner.vocab_size,
-            context_len=runner.context_len,
+            fingerprint=f"{PROTOCOL_VERSION}:{runner.model.fingerprint}",
+            tokenizer=runner.model.tokenizer_digest,
+            vocab_size=runner.model.card.vocab_size,
+            context_len=runner.model.context_len,
             block_size=settings.block_size,
-            block_bytes=self.ranks.block_bytes,
-            num_blocks=runner.num_blocks,
+            block_bytes=runner.cache.layout.model_block_bytes,
+            num_blocks=runner.cache.num_blocks,
             node=settings.node,
             capabilities=offered,
         )
         config = WorkerConfig(
-            Limits(settings.max_num_seqs, settings.max_num_batched_tokens, max_prompt_tokens),
+            Limits(
+                settings.max_num_seqs,
+                settings.max_num_batched_tokens,
+                max_prompt_tokens,
+                runner.model.decoder.spec.long_rope_after,
+            ),
             max_waiting=settings.max_waiting,
             heartbeat_timeout_s=settings.heartbeat_timeout_s,
             step_timeout_s=settings.step_timeout_s,

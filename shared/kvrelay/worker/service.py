@@ -106,7 +106,7 @@ async def _work(
             )
         log.info(
             "ready at %s with probes on port %d: %s, %d KV blocks",
-            *(info.peer.address, server.port, worker.runner.description, info.num_blocks),
+            *(info.peer.address, server.port, worker.runner.model.description, info.num_blocks),
         )
         code = await _wait_for_end(worker, settings, store, stop)
         await _drain(worker, settings.drain_timeout_s)

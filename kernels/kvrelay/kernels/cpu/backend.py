@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Literal
 
 import numpy as np
 import torch
@@ -10,12 +9,12 @@ import torch
 from kvrelay.kernels.cpu import _cpu
 from kvrelay.kernels.cpu.cores import share_cores
 from kvrelay.kernels.cpu.shared_weights import SharedWeights
-from kvrelay.kernels.ops import Floats, Placement, Reduce
+from kvrelay.kernels.host_sampler import HostSampler
+from kvrelay.kernels.ops import FixedPoint, Floats, Placement, Reduce
 from kvrelay.kernels.pages import Arena
+from kvrelay.kv.layout import KvCache
 
 MAX_HEAD_DIM = _cpu.MAX_HEAD_DIM
-
-FixedPoint = Literal["int16", "int8"]
 
 _WEIGHT_TYPES = {
     torch.bfloat16: _cpu.WeightType.bfloat16,
@@ -53,6 +52,7 @@ class NativeBackend:
         self.embed = queue.embed
         self.linear = queue.linear
         self.add_rms_norm = queue.add_rms_norm
+        self.scale = queue.scale
         self.silu_mul = queue.silu_mul
         self.rotate_and_store = queue.rotate_and_store
         self.attend = queue.attend
@@ -102,9 +102,15 @@ class NativeBackend:
     def download(self, x: Floats) -> Floats:
         return x
 
-    def page(self, cache: torch.Tensor, placement: Placement) -> _cpu.Paging:
-        halves = cache.numpy().view(np.uint16)
+    def page(self, cache: KvCache, placement: Placement) -> _cpu.Paging:
+        halves = cache.tensor.numpy().view(np.uint16)
         return _cpu.Paging(halves, placement.tables, placement.sequences, placement.positions)
+
+    def sampler(self, vocab_size: int, max_rows: int, max_seqs: int) -> HostSampler:
+        return HostSampler(self, vocab_size, max_rows)
+
+    def survives(self, error: Exception) -> bool:
+        return True
 
     @contextmanager
     def queue(self) -> Iterator[None]:

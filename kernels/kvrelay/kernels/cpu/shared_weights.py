@@ -24,7 +24,7 @@ from kvrelay.kernels.cpu.rendezvous import FOLDER, open_private, try_lock
 
 log = logging.getLogger(__name__)
 
-_NOTE_BYTES = 64
+_DIGEST_BYTES = 64
 _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | 0x10  # The last is F_SEAL_FUTURE_WRITE.
 # How long to wait for a neighbour that is packing. It may be frozen.
 _PATIENCE_S = 30.0
@@ -32,24 +32,23 @@ _SLOWEST_BYTES_PER_S = 50e6
 
 
 class SharedWeights:
-    """Whoever has the same `identity` must take the same pieces in the same order."""
+    """Whoever has the same `identity` must take the same matrices in the same order."""
 
-    def __init__(self, identity: str, piece_bytes: list[int]) -> None:
-        """Pieces may also be taken joined."""
+    def __init__(self, identity: str, matrix_bytes: list[int]) -> None:
         build = os.stat(_cpu.__file__)
-        key = repr((identity, piece_bytes, build.st_size, build.st_mtime_ns))
+        key = repr((identity, matrix_bytes, build.st_size, build.st_mtime_ns))
         self._key = hashlib.sha256(key.encode()).hexdigest()[:32]
         self._name = f"kvrelay-weights-{self._key}"
-        self._size = _NOTE_BYTES + sum(map(pages.aligned, piece_bytes))
-        self._taken = _NOTE_BYTES
+        self._size = _DIGEST_BYTES + sum(map(pages.aligned, matrix_bytes))
+        self._taken = _DIGEST_BYTES
         self._descriptor: int | None = None
         self.complete = False
-        """Whether the pieces hold the weights already."""
+        """Whether the matrices have been packed already."""
         self._find()
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        """Take the pieces within this. Unless they are `complete`, fill them and call `publish`."""
+        """Call `take` within this. Unless `complete`, fill the memory and call `publish`."""
         with contextlib.ExitStack() as turn:
             if not self.complete:
                 self._wait_for_turn(turn)
@@ -66,9 +65,9 @@ class SharedWeights:
         start, self._taken = self._taken, self._taken + pages.aligned(size)
         return self._memory[start : start + size]
 
-    def publish(self, note: int) -> None:
+    def publish(self, digest: int) -> None:
         assert self._descriptor is not None
-        self._memory[:_NOTE_BYTES] = bytearray(note.to_bytes(_NOTE_BYTES))
+        self._memory[:_DIGEST_BYTES] = bytearray(digest.to_bytes(_DIGEST_BYTES))
         pages.make_read_only(self._memory)
         try:
             fcntl.fcntl(self._descriptor, fcntl.F_ADD_SEALS, _SEALS)
@@ -77,9 +76,9 @@ class SharedWeights:
         self.complete = True
 
     @property
-    def note(self) -> int:
-        """What the worker that packed the weights published with them."""
-        return int.from_bytes(self._memory[:_NOTE_BYTES].tobytes())
+    def digest(self) -> int:
+        """Of the tensors, as the worker that read and packed them computed it."""
+        return int.from_bytes(self._memory[:_DIGEST_BYTES].tobytes())
 
     def _wait_for_turn(self, turn: contextlib.ExitStack) -> None:
         """Let a neighbour finish packing, so that workers that start together share too."""

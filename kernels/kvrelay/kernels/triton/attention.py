@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.kernels.triton.matmul import dot
-from kvrelay.kernels.triton.paging import PIECE_ROWS, TritonPaging
+from kvrelay.kernels.triton.paging import TASK_ROWS, TritonPaging
 
 _NO_WINDOW = 2**30
 _LOWEST = tl.constexpr(-1e30)
@@ -24,9 +24,15 @@ _LOWEST = tl.constexpr(-1e30)
 
 
 def attend(
-    q: Tensor, paging: TritonPaging, layer: int, window: int | None, out: Tensor, fixed_order: bool
+    q: Tensor,
+    paging: TritonPaging,
+    layer: int,
+    window: int | None,
+    scale: float,
+    out: Tensor,
+    fixed_order: bool,
 ) -> None:
-    _, kv_heads, layers, _, block_size, head_dim = paging.cache.shape
+    kv_heads, layers, _, block_size, head_dim = paging.cache.layout.block_shape
     heads = q.shape[1] // head_dim
     group = heads // kv_heads
     tile_d = max(16, triton.next_power_of_2(head_dim))
@@ -34,15 +40,15 @@ def attend(
     shrink = max(1, tile_d * q.itemsize // 256)
     tile_n = max(16, 64 // shrink)
 
-    def launch(pieces: Tensor, rows: int, tile_m: int, partials: Tensor | None) -> None:
+    def launch(tasks: Tensor, rows: int, tile_m: int, partials: Tensor | None) -> None:
         tiles = triton.cdiv(rows * group, tile_m)
-        _attend[(len(pieces) * tiles * kv_heads,)](
-            *(q, paging.cache, paging.positions, paging.tables, pieces, out, partials),
+        _attend[(len(tasks) * tiles * kv_heads,)](
+            *(q, paging.cache.tensor, paging.positions, paging.tables, tasks, out, partials),
             *(
                 tiles,
                 layer,
                 min(window or _NO_WINDOW, _NO_WINDOW),
-                math.log2(math.e) / head_dim**0.5,
+                math.log2(math.e) * scale,
             ),
             *(group, kv_heads, layers, block_size, head_dim, tile_m, tile_n, tile_d),
             num_warps=8 if tile_m == 128 else 4,
@@ -51,7 +57,7 @@ def attend(
 
     prompt_tile = max(16, (64 if fixed_order else 128) // shrink)
     if len(paging.prompts):
-        launch(paging.prompts, PIECE_ROWS, prompt_tile, None)
+        launch(paging.prompts, TASK_ROWS, prompt_tile, None)
     if len(paging.singles) and fixed_order:
         launch(paging.singles, 1, prompt_tile, None)
     elif len(paging.singles):
@@ -71,7 +77,7 @@ def _attend(
     cache,
     positions,
     tables,
-    pieces,
+    tasks,
     out,
     partials,
     tiles,
@@ -87,18 +93,18 @@ def _attend(
     TILE_N: tl.constexpr,
     TILE_D: tl.constexpr,
 ):
-    """A piece's (row, query head) pairs are numbered row by row, and cut into `tiles` tiles."""
+    """A task's (row, query head) pairs are numbered row by row, and cut into `tiles` tiles."""
     PLANE: tl.constexpr = BLOCK_SIZE * HEAD_DIM
     kv_head, tile = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
-    piece = pieces + tile // tiles * 6
-    first_pair, pairs = tile % tiles * TILE_M, tl.load(piece + 1) * GROUP
+    task = tasks + tile // tiles * 6
+    first_pair, pairs = tile % tiles * TILE_M, tl.load(task + 1) * GROUP
     if first_pair >= pairs:
         return
-    first_row, table = tl.load(piece), tables + tl.load(piece + 2)
+    first_row, table = tl.load(task), tables + tl.load(task + 2)
     earliest = tl.load(positions + first_row + first_pair // GROUP)
     latest = tl.load(positions + first_row + (tl.minimum(first_pair + TILE_M, pairs) - 1) // GROUP)
-    begin = tl.maximum(tl.load(piece + 3), earliest - window + 1)
-    end = tl.minimum(tl.load(piece + 4), latest + 1)
+    begin = tl.maximum(tl.load(task + 3), earliest - window + 1)
+    end = tl.minimum(tl.load(task + 4), latest + 1)
 
     pair, d = first_pair + tl.arange(0, TILE_M), tl.arange(0, TILE_D)
     row, head = first_row + pair // GROUP, kv_head * GROUP + pair % GROUP
@@ -137,7 +143,7 @@ def _attend(
     total = tl.where(total == 0, 1.0, total)  # A span may lie wholly before the window.
     result = weighted / total[:, None]
     if partials is not None:
-        partial = tl.load(piece + 5)
+        partial = tl.load(task + 5)
         if partial >= 0:
             line = partials + (partial * KV_HEADS * GROUP + head) * (HEAD_DIM + 4)
             tl.store(line[:, None] + d[None, :], result, live)

@@ -6,11 +6,13 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
-from kvrelay.kernels.ops import Floats, Indices, Placement, Reduce
+from kvrelay.kernels.ops import FixedPoint, Floats, Indices, Placement, Reduce
 from kvrelay.kernels.reference import TorchMatrix
 from kvrelay.kernels.triton import attention, matmul, paging, rowwise
-from kvrelay.kernels.triton.link import Link
 from kvrelay.kernels.triton.paging import Plan, TritonPaging
+from kvrelay.kernels.triton.sampler import TritonSampler
+from kvrelay.kernels.triton.stream import Stream
+from kvrelay.kv.layout import KvCache
 
 # Decode attention splits contexts until it has about this many programs for each processor.
 _PROGRAMS_PER_PROCESSOR = 8
@@ -38,7 +40,8 @@ class TritonBackend:
         self.kv_dtype = dtype
         self.threads = 1
         self.asynchronous = True
-        self.link = Link(device)
+        self.fixed_point: FixedPoint | None = None
+        self.stream = Stream(device)
         self._deterministic = deterministic
         self.add_rms_norm = rowwise.add_rms_norm
         self.silu_mul = rowwise.silu_mul
@@ -46,7 +49,9 @@ class TritonBackend:
 
     @property
     def description(self) -> str:
-        return f"{'deterministic ' if self._deterministic else ''}triton kernels, {self.link.name}"
+        return (
+            f"{'deterministic ' if self._deterministic else ''}triton kernels, {self.stream.name}"
+        )
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
         return self.kv_dtype.itemsize
@@ -66,20 +71,27 @@ class TritonBackend:
     def download(self, x: Tensor) -> Floats:
         return x.float().cpu().numpy()
 
-    def plan(self, cache: Tensor, placement: Placement, padded_rows: int | None = None) -> Plan:
+    def plan(self, cache: KvCache, placement: Placement, padded_rows: int | None = None) -> Plan:
         """The host's half of `page`. Only a batch of one row a sequence can be padded."""
-        _, kv_heads, _, _, block_size, _ = cache.shape
-        spare = _PROGRAMS_PER_PROCESSOR * self.link.processors // kv_heads
+        kv_heads, block_size = len(cache.layout.heads), cache.layout.block_size
+        spare = _PROGRAMS_PER_PROCESSOR * self.stream.processors // kv_heads
         spare = 0 if self._deterministic else spare
         plan = paging.plan(placement, block_size, spare)
         return plan if padded_rows is None else paging.pad(plan, padded_rows, spare)
 
-    def page(self, cache: Tensor, placement: Placement) -> TritonPaging:
-        with self.link.current():
-            return TritonPaging(cache, *self.link.send(self.plan(cache, placement)))
+    def page(self, cache: KvCache, placement: Placement) -> TritonPaging:
+        with self.stream.current():
+            return TritonPaging(cache, *self.stream.send(self.plan(cache, placement)))
+
+    def sampler(self, vocab_size: int, max_rows: int, max_seqs: int) -> TritonSampler:
+        return TritonSampler(self.stream, self.device, self.kv_dtype, vocab_size, max_seqs)
+
+    def survives(self, error: Exception) -> bool:
+        """A fault of the GPU is not always raised as one, and fails every later call."""
+        return isinstance(error, torch.OutOfMemoryError)
 
     def queue(self) -> AbstractContextManager[object]:
-        return self.link.current()
+        return self.stream.current()
 
     def embed(self, table: TorchMatrix, ids: Indices | Tensor, out: Tensor) -> None:
         torch.index_select(table.weight, 0, self._index(ids), out=out)
@@ -92,10 +104,19 @@ class TritonBackend:
         else:
             torch.addmm(matrix.bias, x, matrix.weight.T, out=out)
 
+    def scale(self, x: Tensor, factor: float) -> None:
+        x *= factor
+
     def attend(
-        self, q: Tensor, paging: TritonPaging, layer: int, window: int | None, out: Tensor
+        self,
+        q: Tensor,
+        paging: TritonPaging,
+        layer: int,
+        window: int | None,
+        scale: float,
+        out: Tensor,
     ) -> None:
-        attention.attend(q, paging, layer, window, out, fixed_order=self._deterministic)
+        attention.attend(q, paging, layer, window, scale, out, fixed_order=self._deterministic)
 
     def keep_rows(self, x: Tensor, rows: Indices | Tensor) -> None:
         x[: len(rows)] = x.index_select(0, self._index(rows))
@@ -104,4 +125,4 @@ class TritonBackend:
         across_ranks(x)
 
     def _index(self, indices: Indices | Tensor) -> Tensor:
-        return indices if isinstance(indices, Tensor) else self.link.send([indices])[0]
+        return indices if isinstance(indices, Tensor) else self.stream.send([indices])[0]

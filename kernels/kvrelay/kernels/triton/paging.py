@@ -1,4 +1,4 @@
-"""Cuts a batch's attention into pieces of work, on the host and once for all layers."""
+"""Cuts a batch's attention into tasks, on the host and once for all layers."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,8 +8,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from kvrelay.kernels.ops import Indices, Placement
+from kvrelay.kv.layout import KvCache
 
-PIECE_ROWS = 128
+TASK_ROWS = 128
 SPAN_STEP = 128
 """A context is split at multiples of this, which every tile of keys divides."""
 NO_BLOCK = -1
@@ -17,10 +18,10 @@ _WHOLE = -1
 
 
 class Plan(NamedTuple):
-    """A piece is (first row, rows, start in `tables`, first position, end position, partial).
+    """A task is (first row, rows, start in `tables`, first position, end position, partial).
 
     Its rows, of one sequence, attend to that span of positions. A partial of -1 says that this is
-    their whole context. A piece or a merge of all zeros is padding.
+    their whole context. A task or a merge of all zeros is padding.
     """
 
     positions: Indices
@@ -28,9 +29,9 @@ class Plan(NamedTuple):
     blocks: Indices
     """[rows]: where a row's key and value go. Padding has NO_BLOCK."""
     prompts: Indices
-    """Pieces of the sequences that have several rows."""
+    """Tasks of the sequences that have several rows."""
     singles: Indices
-    """Pieces of those that have one."""
+    """Tasks of those that have one."""
     merges: Indices
     """(row, first partial, partials) for each row whose context was split."""
     tables: Indices
@@ -41,7 +42,7 @@ class Plan(NamedTuple):
 class TritonPaging:
     """The cache, and a `Plan` on the device."""
 
-    cache: Tensor
+    cache: KvCache
     positions: Tensor
     blocks: Tensor
     prompts: Tensor
@@ -50,8 +51,8 @@ class TritonPaging:
     tables: Tensor
 
 
-def plan(placement: Placement, block_size: int, spare_pieces: int) -> Plan:
-    """Splitting long contexts adds at most `spare_pieces`, and makes fewer merges than that."""
+def plan(placement: Placement, block_size: int, spare_tasks: int) -> Plan:
+    """Splitting long contexts adds at most `spare_tasks`, and makes fewer merges than that."""
     tables, sequences, positions = placement.tables, placement.sequences, placement.positions
     starts = sequences * tables.shape[1]
     edges = np.ones(len(sequences) + 1, np.bool_)
@@ -61,26 +62,26 @@ def plan(placement: Placement, block_size: int, spare_pieces: int) -> Plan:
 
     prompts = np.empty((0, 6), np.int32)
     if len(firsts) < len(sequences):
-        run, skipped = _cut(np.where(lengths > 1, lengths, 0), PIECE_ROWS)
-        rows, counts = firsts[run] + skipped, np.minimum(lengths[run] - skipped, PIECE_ROWS)
+        run, skipped = _cut(np.where(lengths > 1, lengths, 0), TASK_ROWS)
+        rows, counts = firsts[run] + skipped, np.minimum(lengths[run] - skipped, TASK_ROWS)
         ends = positions[rows + counts - 1] + 1
         # The longest go first, so that the short ones fill the end of the launch.
         prompts = _table(rows, counts, starts[rows], 0, ends, _WHOLE)[np.argsort(-ends)]
         firsts = firsts[lengths == 1]
 
-    singles, merges = _split(firsts, starts[firsts], positions[firsts] + 1, spare_pieces)
+    singles, merges = _split(firsts, starts[firsts], positions[firsts] + 1, spare_tasks)
     blocks = tables[sequences, positions // block_size]
     return Plan(positions, blocks, prompts, singles, merges, tables)
 
 
-def pad(decoding: Plan, rows: int, spare_pieces: int) -> Plan:
+def pad(decoding: Plan, rows: int, spare_tasks: int) -> Plan:
     """Give a plan without prompts the shapes of every other that is padded to `rows`."""
     return Plan(
         extend(decoding.positions, rows),
         extend(decoding.blocks, rows, NO_BLOCK),
         decoding.prompts,
-        extend(decoding.singles, rows + spare_pieces),
-        extend(decoding.merges, min(rows, spare_pieces)),
+        extend(decoding.singles, rows + spare_tasks),
+        extend(decoding.merges, min(rows, spare_tasks)),
         decoding.tables,
     )
 
@@ -99,12 +100,12 @@ def _split(rows: Indices, starts: Indices, ends: Indices, spare: int) -> tuple[I
     owner, begins = _cut(ends, span)
     is_part = ends[owner] > span
     partials = np.where(is_part, is_part.cumsum() - 1, _WHOLE)
-    pieces = _table(
+    tasks = _table(
         rows[owner], 1, starts[owner], begins, np.minimum(begins + span, ends[owner]), partials
     )
     leading = is_part & (begins == 0)
     split = owner[leading]
-    return pieces, _table(rows[split], partials[leading], -(-ends[split] // span))
+    return tasks, _table(rows[split], partials[leading], -(-ends[split] // span))
 
 
 def _cut(lengths: Indices, size: int) -> tuple[Indices, Indices]:

@@ -77,15 +77,15 @@ def rotate_and_store(
     layer: int,
     q: Tensor,
 ) -> None:
-    cache = paging.cache
-    _, kv_heads, layers, _, block_size, head_dim = cache.shape
+    cache = paging.cache.tensor
+    kv_heads, layers, _, block_size, head_dim = paging.cache.layout.block_shape
     heads = q.shape[1] // head_dim
     tile_d = triton.next_power_of_2(head_dim // 2)
     tile_h = max(1, _TILE // (2 * tile_d))
     _rotate_and_store[(triton.cdiv(len(q) * (heads + kv_heads), tile_h),)](
         *(qkv, cos_sin, q_norm, k_norm, paging.positions, paging.blocks, q, cache),
         *(len(q), layer, eps, torch.finfo(cache.dtype).max),
-        *(heads, kv_heads, layers, block_size, head_dim, tile_h, tile_d),
+        *(heads, kv_heads, layers, block_size, head_dim, cos_sin.shape[1], tile_h, tile_d),
     )
 
 
@@ -108,6 +108,7 @@ def _rotate_and_store(
     LAYERS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    ROTATED: tl.constexpr,
     TILE_H: tl.constexpr,
     TILE_D: tl.constexpr,
 ):
@@ -118,30 +119,38 @@ def _rotate_and_store(
     d = tl.arange(0, TILE_D)[None, :]
     live = (row < rows) & (d < HALF)
 
-    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM + d
-    a = tl.load(source, live, 0.0).to(tl.float32)
-    b = tl.load(source + HALF, live, 0.0).to(tl.float32)
+    # Lane d holds dimensions d_a and d_b: a pair that turns, or else two that stay as they are.
+    PAIRS: tl.constexpr = ROTATED // 2
+    if ROTATED == HEAD_DIM:
+        d_a, d_b = d, d + HALF
+    else:
+        d_a, d_b = tl.where(d < PAIRS, d, d + PAIRS), tl.where(d < PAIRS, d + PAIRS, d + HALF)
+
+    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM
+    a = tl.load(source + d_a, live, 0.0).to(tl.float32)
+    b = tl.load(source + d_b, live, 0.0).to(tl.float32)
     if q_norm is not None:
         scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / HEAD_DIM + eps)[:, None]
-        a *= scale * _norm_weights(q_norm + d, k_norm + d, head < HEADS, d < HALF)
-        b *= scale * _norm_weights(q_norm + HALF + d, k_norm + HALF + d, head < HEADS, d < HALF)
-    cos = tl.load(cos_sin + row * HEAD_DIM + d, live, 0.0)
-    sin = tl.load(cos_sin + row * HEAD_DIM + HALF + d, live, 0.0)
+        a *= scale * _norm_weights(q_norm + d_a, k_norm + d_a, head < HEADS, d < HALF)
+        b *= scale * _norm_weights(q_norm + d_b, k_norm + d_b, head < HEADS, d < HALF)
+    turns = (row < rows) & (d < PAIRS)
+    cos = tl.load(cos_sin + row * ROTATED + d, turns, 1.0)
+    sin = tl.load(cos_sin + row * ROTATED + PAIRS + d, turns, 0.0)
     a, b = a * cos - b * sin, b * cos + a * sin
 
-    query = q + (row * HEADS + head) * HEAD_DIM + d
-    tl.store(query, a, live & (head < HEADS))
-    tl.store(query + HALF, b, live & (head < HEADS))
+    query = q + (row * HEADS + head) * HEAD_DIM
+    tl.store(query + d_a, a, live & (head < HEADS))
+    tl.store(query + d_b, b, live & (head < HEADS))
 
     block = tl.load(blocks + row, row < rows, -1).to(tl.int64)
     slot = tl.load(positions + row, row < rows, 0) % BLOCK_SIZE
     kept = live & (head >= HEADS) & (block >= 0)
     plane = ((block * KV_HEADS + head - HEADS) * LAYERS + layer) * (2 * BLOCK_SIZE * HEAD_DIM)
-    keys = cache + plane + d * BLOCK_SIZE + slot
-    values = cache + plane + (BLOCK_SIZE + slot) * HEAD_DIM + d
+    keys = cache + plane + slot
+    values = cache + plane + (BLOCK_SIZE + slot) * HEAD_DIM
     source += KV_HEADS * HEAD_DIM
-    _store_pair(keys, a, values, source, kept, LIMIT)
-    _store_pair(keys + HALF * BLOCK_SIZE, b, values + HALF, source + HALF, kept, LIMIT)
+    _store_pair(keys + d_a * BLOCK_SIZE, a, values + d_a, source + d_a, kept, LIMIT)
+    _store_pair(keys + d_b * BLOCK_SIZE, b, values + d_b, source + d_b, kept, LIMIT)
 
 
 @triton.jit

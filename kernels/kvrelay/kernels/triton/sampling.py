@@ -2,35 +2,29 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
 """From rows of logits to tokens. A program takes one row, so no row can affect another.
 
-Each row has a rule: RULE_WIDTH float64 numbers, which hold token ids and counts exactly. Wherever
-tokens tie, the lower id wins.
+Each row has a rule, as `kernels/sampling.py` describes it.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-SHARPNESS = tl.constexpr(0)
-"""1 / temperature, or 0 for the likeliest token."""
-TOP_K = tl.constexpr(1)
-"""0 keeps every token."""
-TOP_P = tl.constexpr(2)
-MIN_P = tl.constexpr(3)
-ALTERNATIVES = tl.constexpr(4)
-"""How many of the likeliest tokens to report. With -1, not even the token's own logprob is."""
-GIVEN = tl.constexpr(5)
-"""A token to take in place of a draw, or -1."""
-SEED = tl.constexpr(6)
-"""The bits of a uint64. With the next two, it is the draw's only randomness."""
-CHOICE = tl.constexpr(7)
-POSITION = tl.constexpr(8)
-RULE_WIDTH = tl.constexpr(10)
+from kvrelay.kernels import sampling
 
-# What `choose` gives in place of a token.
-NOT_FINITE = tl.constexpr(-1)
-ALL_FORBIDDEN = tl.constexpr(-2)
-
-_MIN_EXPONENT = tl.constexpr(-80.0)
+# A kernel can read only globals of this type.
+SHARPNESS = tl.constexpr(sampling.SHARPNESS)
+TOP_K = tl.constexpr(sampling.TOP_K)
+TOP_P = tl.constexpr(sampling.TOP_P)
+MIN_P = tl.constexpr(sampling.MIN_P)
+ALTERNATIVES = tl.constexpr(sampling.ALTERNATIVES)
+GIVEN = tl.constexpr(sampling.GIVEN)
+SEED = tl.constexpr(sampling.SEED)
+CHOICE = tl.constexpr(sampling.CHOICE)
+POSITION = tl.constexpr(sampling.POSITION)
+RULE_WIDTH = tl.constexpr(sampling.RULE_WIDTH)
+NOT_FINITE = tl.constexpr(sampling.NOT_FINITE)
+ALL_FORBIDDEN = tl.constexpr(sampling.ALL_FORBIDDEN)
+_MIN_EXPONENT = tl.constexpr(sampling.MIN_EXPONENT)
 
 
 def _tile(vocab: int, most: int) -> int:

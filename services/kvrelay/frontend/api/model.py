@@ -35,7 +35,7 @@ class ServedModel:
     @classmethod
     def load(cls, settings: FrontendSettings) -> Self:
         folder = locate(settings.model, settings.revision, weights=False)
-        config = read_config(folder)
+        config = read_config(folder).card
         defaults = config.sampling_defaults if settings.generation_config else SamplingDefaults()
         file, size = tokenizer_file(folder), config.vocab_size
         return cls(

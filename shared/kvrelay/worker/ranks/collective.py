@@ -10,8 +10,8 @@ import torch
 from torch import distributed
 
 from kvrelay.loading.backends import find_device
-from kvrelay.loading.loader import Team
-from kvrelay.models.shard import Shard
+from kvrelay.loading.loader import RankGroup
+from kvrelay.models.table import Shard
 from kvrelay.runtime.settings import EngineSettings
 from kvrelay.worker.ranks.wire import RankError
 
@@ -20,7 +20,7 @@ _PATIENCE = timedelta(days=1)
 _CAUSE_WAIT_S = 2.0
 
 
-def join_team(settings: EngineSettings, rank: int, store_descriptor: int) -> Team:
+def join_group(settings: EngineSettings, rank: int, store_descriptor: int) -> RankGroup:
     """Wait for the other ranks, which meet through one file in memory."""
     size, device = settings.tensor_parallel_size, find_device(settings, rank)
     # Neither library authenticates, and all ranks are on one host.
@@ -57,13 +57,13 @@ def join_team(settings: EngineSettings, rank: int, store_descriptor: int) -> Tea
             else:
                 distributed.all_reduce(tensor)
         except RuntimeError as error:
-            lose_touch(error)
+            raise_unreachable(error)
 
-    return Team(Shard(rank, size), reduce, gather)
+    return RankGroup(Shard(rank, size), reduce, gather)
 
 
-def lose_touch(error: Exception) -> NoReturn:
-    """This is most likely the echo of another rank's death, which is the cause to report."""
+def raise_unreachable(error: Exception) -> NoReturn:
+    """Another rank has most likely died. Wait, so that its death is reported as the cause."""
     time.sleep(_CAUSE_WAIT_S)
     cause = str(error).partition("\n")[0] or type(error).__name__
     raise RankError(f"the ranks cannot reach each other: {cause}") from error

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 import msgspec
 
-from kvrelay.models.shard import Shard
+from kvrelay.models.table import Shard
 from kvrelay.protocol.actions import (
     Connect,
     Gone,

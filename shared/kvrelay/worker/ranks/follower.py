@@ -15,7 +15,7 @@ from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.process import configure_logs
 from kvrelay.runtime.settings import EngineSettings
 from kvrelay.scheduling.step import ChunkResult
-from kvrelay.worker.ranks.collective import join_team
+from kvrelay.worker.ranks.collective import join_group
 from kvrelay.worker.ranks.fanout import rank_name
 from kvrelay.worker.ranks.rank import Rank, load_rank, start_thread
 from kvrelay.worker.ranks.wire import (
@@ -57,8 +57,8 @@ class Follower:
         setup: Setup = self._control.receive()
         settings = EngineSettings.model_construct(**setup.settings)
         configure_logs(rank_name(setup.worker_id, setup.rank), settings)
-        team = join_team(settings, setup.rank, self._store_descriptor)
-        rank = load_rank(setup.worker_id, settings, team, self._control.send, sends=setup.sends)
+        group = join_group(settings, setup.rank, self._store_descriptor)
+        rank = load_rank(setup.worker_id, settings, group, self._control.send, sends=setup.sends)
         sys.setswitchinterval(0.001)
         gc.freeze()
         gc.set_threshold(50_000)  # Young collections are a large part of the host's work in a step.

@@ -14,13 +14,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from kvrelay.loading.loader import Team, prepare
+from kvrelay.loading.backends import find_device
+from kvrelay.loading.checkpoint import fetch_model
+from kvrelay.loading.loader import RankGroup
 from kvrelay.protocol.actions import MoverAction, MoverEvent
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import EngineSettings
 from kvrelay.scheduling.step import ChunkResult, Step
 from kvrelay.transport.ucx import check_allocator
-from kvrelay.worker.ranks.collective import join_team, lose_touch
+from kvrelay.worker.ranks.collective import join_group, raise_unreachable
 from kvrelay.worker.ranks.rank import Rank, load_rank, start_thread
 from kvrelay.worker.ranks.wire import (
     Alive,
@@ -88,7 +90,7 @@ class _Child:
         try:
             return self.steps.receive()
         except (EOFError, OSError) as error:
-            lose_touch(error)
+            raise_unreachable(error)
 
 
 class Leader:
@@ -108,18 +110,16 @@ class Leader:
         if settings.device != "cpu":
             check_allocator()
 
-        def load(settings: EngineSettings, team: Team) -> tuple[Rank, list[bytes]]:
-            own = load_rank(worker_id, settings, team, lambda e: post(Moved(0, e)), sends=sends)
+        def load(settings: EngineSettings, group: RankGroup) -> tuple[Rank, list[bytes]]:
+            own = load_rank(worker_id, settings, group, lambda e: post(Moved(0, e)), sends=sends)
             return own, [own.mover.agent, *(c.receive_result().agent for c in self._children)]
 
         if settings.tensor_parallel_size == 1:
-            own, agents = load(settings, Team())
+            own, agents = load(settings, RankGroup())
         else:
             own, agents = self._load_together(worker_id, settings, sends, load)
-        self.runner, self.mover, self.kv_heads = own.runner, own.mover, own.kv_heads
+        self.runner, self.mover = own.runner, own.mover
         self.agents = agents
-        self.block_bytes = own.runner.cache[0, 0].nbytes * own.kv_heads
-        """Of all KV heads, each counted once."""
 
     def launch(self, step: Step) -> Callable[[], list[ChunkResult]]:
         """Like `Runner.launch`, but the function returned waits for every rank."""
@@ -130,7 +130,7 @@ class Leader:
             for child in self._children:
                 child.steps.send_encoded(frame)
         except OSError as error:
-            lose_touch(error)
+            raise_unreachable(error)
         wait = self.runner.launch(step)
 
         def wait_for_all() -> list[ChunkResult]:
@@ -177,10 +177,11 @@ class Leader:
         worker_id: str,
         settings: EngineSettings,
         sends: bool,
-        load: Callable[[EngineSettings, Team], tuple[Rank, list[bytes]]],
+        load: Callable[[EngineSettings, RankGroup], tuple[Rank, list[bytes]]],
     ) -> tuple[Rank, list[bytes]]:
+        find_device(settings)  # Refuse too few GPUs before any download.
         # Every rank reads the folder that was fetched here. Secrets are the fields with no repr.
-        settings = settings.model_copy(update={"model": str(prepare(settings)[0])})
+        settings = settings.model_copy(update={"model": str(fetch_model(settings)[0])})
         names = {name for name, field in EngineSettings.model_fields.items() if field.repr}
         outcomes: queue.SimpleQueue[tuple[Rank, list[bytes]] | Exception] = queue.SimpleQueue()
 
@@ -196,7 +197,7 @@ class Leader:
             start_thread(child.send_outbox, fail)
             start_thread(partial(child.read, self._post), fail)
         # On a thread, because a collective may never return once another rank has failed.
-        start_thread(lambda: outcomes.put(load(settings, join_team(settings, 0, store))), fail)
+        start_thread(lambda: outcomes.put(load(settings, join_group(settings, 0, store))), fail)
         outcome = outcomes.get()
         if not isinstance(outcome, Exception):
             return outcome

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from kvrelay.loading.loader import Team, load_model
+from kvrelay.loading.loader import RankGroup, load_model
 from kvrelay.protocol.actions import MoverEvent
 from kvrelay.runner.runner import Runner
 from kvrelay.runtime.settings import EngineSettings
@@ -19,29 +19,26 @@ from kvrelay.worker.ranks.wire import RankError
 class Rank:
     runner: Runner
     mover: Mover
-    kv_heads: int
-    """Of the whole model."""
 
 
 def load_rank(
     worker_id: str,
     settings: EngineSettings,
-    team: Team,
+    group: RankGroup,
     emit: Callable[[MoverEvent], None],
     *,
     sends: bool,
 ) -> Rank:
-    loaded = load_model(settings, team)
+    loaded = load_model(settings, group)
     runner = Runner(settings, loaded)
     mover = Mover(
-        rank_name(worker_id, team.shard.rank),
+        rank_name(worker_id, group.shard.rank),
         runner.cache,
         emit,
-        first_head=team.shard.part(loaded.kv_heads).start,
         sends=sends,
         refuse_tcp=settings.refuse_tcp,
     )
-    return Rank(runner, mover, loaded.kv_heads)
+    return Rank(runner, mover)
 
 
 def start_thread(body: Callable[[], None], fail: Callable[[Exception], None]) -> None:

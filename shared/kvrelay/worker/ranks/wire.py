@@ -14,7 +14,7 @@ from kvrelay.scheduling.step import Chunk, ChunkResult, Draw, Step
 
 
 class RankError(Exception):
-    """A rank cannot go on, and so neither can its worker. The message is the whole story."""
+    """A rank cannot go on, and so neither can its worker. It is logged with no traceback."""
 
 
 class Setup(Struct, frozen=True):

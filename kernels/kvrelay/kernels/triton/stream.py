@@ -33,14 +33,14 @@ def offsets(arrays: Arrays) -> list[int]:
 
 
 def views(buffer: Tensor, arrays: Arrays) -> list[Tensor]:
-    """Find the arrays in a buffer that `Link.write` has filled."""
+    """Find the arrays in a buffer that `Stream.write` has filled."""
     return [
         buffer[start : start + array.nbytes].view(_DTYPES[array.dtype]).view(array.shape)
         for array, start in zip(arrays, offsets(arrays), strict=False)
     ]
 
 
-class Link:
+class Stream:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._cuda = device.type == "cuda"

@@ -1,0 +1,120 @@
+"""The sampling op on the device. The host launches it, and sees its results after one event."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvrelay.kernels.ops import Indices
+from kvrelay.kernels.sampling import DEVICE_LOGITS, LIMIT, TOP_K, TOP_P, Edits, Head, Picked, Picks
+from kvrelay.kernels.triton import sampling as kernels
+from kvrelay.kernels.triton.stream import Stream
+
+
+class TritonSampler:
+    """Implements `Sampler`."""
+
+    def __init__(
+        self,
+        stream: Stream,
+        device: torch.device,
+        dtype: torch.dtype,
+        vocab_size: int,
+        max_seqs: int,
+    ) -> None:
+        self._stream = stream
+        # A multiple of 4, which keeps every group's slice of the tokens aligned.
+        group = 4 * max(1, min(-(-max_seqs // 4), DEVICE_LOGITS // (4 * vocab_size)))
+        self._logits = torch.zeros(group, vocab_size, dtype=dtype, device=device)
+        self._adjusted = torch.empty_like(self._logits, dtype=torch.float32)
+
+    def sample(self, states: Tensor, head: Head, picks: Picks, drawn_before: Tensor) -> Picked:
+        with self._stream.current():
+            count = len(picks.rows)
+            rules, rows = self._stream.send([picks.rules, picks.rows])
+            tokens = torch.empty_like(rows)
+            outputs = [tokens]
+            if picks.report_width:
+                outputs.append(rules.new_empty(count, picks.report_width))
+            for first in range(0, count, len(self._logits)):
+                group = slice(first, min(first + len(self._logits), count))
+                logits = self._logits[: group.stop - first]
+                one_each = count == len(states)
+                head(states[group] if one_each else states.index_select(0, rows[group]), logits)
+                adjusted = self._adjust(logits, picks, group, rules[group], drawn_before)
+                kernels.choose(logits, adjusted, rules[group], tokens[group])
+                if picks.report_width:
+                    kernels.report(logits, rules[group], tokens[group], outputs[1][group])
+            return Picked(tokens, self._stream.receive(outputs))
+
+    def hold(self, tokens: Indices) -> Picked:
+        with self._stream.current():
+            sent = self._stream.send([tokens])
+            return Picked(sent[0], self._stream.receive(sent))
+
+    def _adjust(
+        self, logits: Tensor, picks: Picks, group: slice, rules: Tensor, drawn_before: Tensor
+    ) -> Tensor:
+        """The logits to draw from. The model's own are kept, for logprobs."""
+        first, end = group.start, group.stop
+        edits = {pick - first: own for pick, own in picks.edits.items() if first <= pick < end}
+        top_k, top_p = picks.rules[group, TOP_K].any(), picks.rules[group, TOP_P].min() < 1
+        if not (edits or top_k or top_p):
+            return logits
+        adjusted = self._adjusted[: len(logits)].copy_(logits)
+        if edits:
+            _edit(adjusted, edits, self._stream, drawn_before)
+        if top_k:
+            kernels.narrow(adjusted, rules, by_mass=False)
+        if top_p:
+            kernels.narrow(adjusted, rules, by_mass=True)
+        return adjusted
+
+
+def _edit(logits: Tensor, edits: Mapping[int, Edits], stream: Stream, drawn_before: Tensor) -> None:
+    """Each stage is a list of (row, token) pairs, applied to all rows at once.
+
+    Where a pair repeats, each of its copies writes the same number.
+    """
+    flat, vocab_size = logits.view(-1), logits.shape[1]
+    penalties = np.zeros((len(logits), 3))
+    for row, own in edits.items():
+        penalties[row] = own.repetition_penalty, own.frequency_penalty, own.presence_penalty
+
+    def locate(
+        by_row: Mapping[int, Indices], numbers: Sequence[float] | NDArray[np.float64]
+    ) -> list[Tensor]:
+        """On the device: the pairs' rows, their places in `flat`, their logits, and `numbers`."""
+        host_rows = np.array(list(by_row), np.int32).repeat([*map(len, by_row.values())])
+        # A history's tokens were checked as inputs. Still, no index may leave its row.
+        host_ids = np.minimum(np.concatenate(list(by_row.values())), vocab_size - 1)
+        rows, ids, sent = stream.send([host_rows, host_ids, np.asarray(numbers, np.float64)])
+        kernels.fill_in(ids, drawn_before)
+        places = rows.long() * vocab_size + ids
+        return [rows, places, flat.index_select(0, places).double(), sent]
+
+    def assign(places: Tensor, values: Tensor) -> None:
+        flat.scatter_(0, places, values.clamp(-LIMIT, LIMIT).float())
+
+    if repeated := {row: own.repeated for row, own in edits.items() if own.repeated is not None}:
+        rows, places, seen, sent = locate(repeated, penalties)
+        penalty = sent[:, 0].index_select(0, rows)
+        assign(places, torch.where(seen > 0, seen / penalty, seen * penalty))
+    if counted := {row: own.counted for row, own in edits.items() if own.counted is not None}:
+        rows, places, seen, sent = locate(counted, penalties)
+        ordered = places.sort().values
+        count = torch.searchsorted(ordered, places, right=True)
+        count -= torch.searchsorted(ordered, places)
+        _, frequency, presence = sent.index_select(0, rows).unbind(1)
+        assign(places, seen - (count * frequency + presence))
+    if biased := {row: own.biased for row, own in edits.items() if own.biased is not None}:
+        _, places, seen, sent = locate(biased, [b for row in biased for b in edits[row].biases])
+        assign(places, seen + sent)
+    if banned := {row: own.forbidden for row, own in edits.items() if own.forbidden is not None}:
+        flat.index_fill_(0, locate(banned, [0])[1], -torch.inf)
+    if masks := {row: own.allowed for row, own in edits.items() if own.allowed is not None}:
+        rows, allowed = stream.send([np.array(list(masks), np.int64), np.stack([*masks.values()])])
+        masked = logits.index_select(0, rows).masked_fill_(~allowed, -torch.inf)
+        logits.index_copy_(0, rows, masked)

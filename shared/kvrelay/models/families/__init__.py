@@ -1,0 +1,20 @@
+"""The model families, by the `model_type` of their config.json. `base` says how to write one."""
+
+from kvrelay.models.families.base import Family
+from kvrelay.models.families.granite import Granite
+from kvrelay.models.families.llama import Llama
+from kvrelay.models.families.mistral import Mistral
+from kvrelay.models.families.phi3 import Phi3
+from kvrelay.models.families.qwen2 import Qwen2
+from kvrelay.models.families.qwen3 import Qwen3
+from kvrelay.models.families.smollm3 import SmolLm3
+
+FAMILIES: dict[str, type[Family]] = {
+    "llama": Llama,
+    "mistral": Mistral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "granite": Granite,
+    "smollm3": SmolLm3,
+    "phi3": Phi3,
+}

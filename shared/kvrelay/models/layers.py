@@ -1,0 +1,96 @@
+"""The kinds of layer, written in a backend's ops. Each runs one kind of spec.
+
+A layer reads the normed residual from `x.hidden`, and leaves its output there. Under tensor
+parallelism that output is this rank's term of a sum. A layer takes its weights by slot, and learns
+its rank's sizes from their shapes.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from kvrelay.kernels.ops import AnyBackend
+from kvrelay.models.spec import Attention, Mlp
+from kvrelay.models.table import Shape
+
+Buffer = tuple[str, int]
+"""The name and width of an array that has a row for each token. Layers that name one share it."""
+
+
+class Activations:
+    """The backend's arrays for one forward pass."""
+
+    def __init__(self, arrays: Mapping[Buffer, Any], hidden_size: int) -> None:
+        self.arrays = arrays
+        self.residual = arrays["residual", hidden_size]
+        self.hidden = arrays["hidden", hidden_size]
+
+    def top(self, rows: int) -> "Activations":
+        arrays = {buffer: array[:rows] for buffer, array in self.arrays.items()}
+        return Activations(arrays, self.hidden.shape[1])
+
+
+class AttentionLayer:
+    """Its slots are qkv and output, and optionally q_norm and k_norm."""
+
+    @staticmethod
+    def buffers(shapes: Mapping[str, Shape]) -> tuple[Buffer, ...]:
+        queries = shapes["output"][1]
+        return ("qkv", shapes["qkv"][0]), ("q", queries), ("attended", queries)
+
+    def __init__(
+        self,
+        spec: Attention,
+        ops: AnyBackend,
+        weights: Mapping[str, Any],
+        shapes: Mapping[str, Shape],
+        *,
+        kv_layer: int,
+        norm_eps: float,
+    ) -> None:
+        self._ops = ops
+        self._weights = weights
+        self._norms = weights.get("q_norm"), weights.get("k_norm"), norm_eps
+        self._kv_layer = kv_layer
+        self._window = spec.window
+        self._scale = spec.scale or spec.head_dim**-0.5
+        self._qkv, self._q, self._attended = self.buffers(shapes)
+
+    def store(self, x: Activations, cos_sin: Any, paging: Any) -> None:
+        """The first half: write every row's key and value to the cache."""
+        ops, qkv, q = self._ops, x.arrays[self._qkv], x.arrays[self._q]
+        ops.linear(x.hidden, self._weights["qkv"], qkv)
+        ops.rotate_and_store(qkv, cos_sin, *self._norms, paging, self._kv_layer, q)
+
+    def keep_rows(self, x: Activations, rows: Any) -> None:
+        """Between the halves: only these rows go on."""
+        self._ops.keep_rows(x.arrays[self._q], rows)
+
+    def mix(self, x: Activations, paging: Any) -> None:
+        ops, q, attended = self._ops, x.arrays[self._q], x.arrays[self._attended]
+        ops.attend(q, paging, self._kv_layer, self._window, self._scale, attended)
+        ops.linear(attended, self._weights["output"], x.hidden)
+
+
+class MlpLayer:
+    """Its slots are gate_up and down."""
+
+    @staticmethod
+    def buffers(shapes: Mapping[str, Shape]) -> tuple[Buffer, ...]:
+        return ("gate_up", shapes["gate_up"][0]), ("gated", shapes["down"][1])
+
+    def __init__(
+        self, spec: Mlp, ops: AnyBackend, weights: Mapping[str, Any], shapes: Mapping[str, Shape]
+    ) -> None:
+        self._ops = ops
+        self._weights = weights
+        self._gate_up, self._gated = self.buffers(shapes)
+
+    def run(self, x: Activations) -> None:
+        ops, gate_up, gated = self._ops, x.arrays[self._gate_up], x.arrays[self._gated]
+        ops.linear(x.hidden, self._weights["gate_up"], gate_up)
+        ops.silu_mul(gate_up, gated)
+        ops.linear(gated, self._weights["down"], x.hidden)
+
+
+MIXERS = {Attention: AttentionLayer}
+FEED_FORWARDS = {Mlp: MlpLayer}

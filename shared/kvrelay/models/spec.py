@@ -1,0 +1,107 @@
+"""What a model computes. With its weights, a spec decides every logit.
+
+Sizes are those of the whole model, however many ranks share it. A spec is part of a worker's
+fingerprint, less the fields that have their defaults. So give a new field the default that leaves
+older models as they were, and do not rename a field or a class.
+"""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+Size = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Positive = Annotated[float, Meta(gt=0)]
+
+
+class _Spec(Struct, frozen=True, omit_defaults=True, tag=True, tag_field="kind"):
+    pass
+
+
+class Llama3Scaling(_Spec, frozen=True):
+    """Llama 3.1's way to a longer context: it slows down the slow rotary frequencies."""
+
+    factor: Positive
+    low_freq_factor: Positive
+    high_freq_factor: Positive
+    original_max_position_embeddings: Size
+
+
+class YarnScaling(_Spec, frozen=True):
+    """YaRN also slows down the slow frequencies, and sharpens attention to make up for it."""
+
+    factor: Positive
+    attention_factor: Positive
+    original_max_position_embeddings: Size
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    truncate: bool = True
+
+
+class LongRopeScaling(_Spec, frozen=True):
+    """A divisor for each frequency. A sequence longer than the original context takes the long
+    ones, at all of its positions.
+    """
+
+    short_factor: tuple[Positive, ...]
+    long_factor: tuple[Positive, ...]
+    attention_factor: Positive
+    original_max_position_embeddings: Size
+
+
+class Rope(_Spec, frozen=True):
+    """Rotary position embedding."""
+
+    theta: float
+    dims: int
+    """How many of a head's leading dimensions are rotated."""
+    scaling: Llama3Scaling | YarnScaling | LongRopeScaling | None = None
+
+
+class Attention(_Spec, frozen=True):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope: Rope | None
+    window: int | None = None
+    """How many positions a token attends to, itself included. None is all."""
+    scale: float | None = None
+    """Multiplies the scores. None is 1 / sqrt(head_dim)."""
+
+
+class Mlp(_Spec, frozen=True):
+    """down(silu(gate(x)) * up(x))."""
+
+    width: int
+
+
+class Layer(_Spec, frozen=True):
+    """Each of the two reads the normed residual, and its output is added to the residual."""
+
+    mixer: Attention
+    feed_forward: Mlp
+
+
+class ModelSpec(_Spec, frozen=True):
+    vocab_size: int
+    hidden_size: int
+    layers: tuple[Layer, ...]
+    norm_eps: float
+    tied_head: bool
+    """Whether the embedding table also gives the logits."""
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    """Multiplies the output of each mixer and feed-forward."""
+    logit_scale: float = 1.0
+
+    @property
+    def attention(self) -> tuple[Attention, ...]:
+        """The layers that keep keys and values. All have the same kv_heads and head_dim."""
+        return tuple(layer.mixer for layer in self.layers)
+
+    @property
+    def long_rope_after(self) -> int | None:
+        """With LongRoPE, the length past which a sequence's keys are rotated differently."""
+        for attention in self.attention:
+            if attention.rope and isinstance(attention.rope.scaling, LongRopeScaling):
+                return attention.rope.scaling.original_max_position_embeddings
+        return None

@@ -1,1 +1,0 @@
-"""Steps on the Triton backend, where the host launches work and does not wait for it."""

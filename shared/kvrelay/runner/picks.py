@@ -1,0 +1,196 @@
+"""Between a step's requests and the sampling op: each pick's rule and edits, and its result."""
+
+import math
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvrelay.kernels.ops import Indices
+from kvrelay.kernels.sampling import (
+    ALL_FORBIDDEN,
+    ALTERNATIVES,
+    CHOICE,
+    EDITS_UNTIL,
+    GIVEN,
+    LIMIT,
+    MIN_P,
+    NOT_FINITE,
+    POSITION,
+    RULE_WIDTH,
+    SEED,
+    SHARPNESS,
+    TOP_K,
+    TOP_P,
+    Edits,
+    Picked,
+    Picks,
+)
+from kvrelay.protocol.sampling import MIN_LOGPROB, Sampling, Token
+from kvrelay.runner.batch import Batch, failure, indices
+from kvrelay.runner.grammar import GrammarError, Grammars
+from kvrelay.scheduling.step import Chunk, ChunkResult, Draw
+
+ERRORS = {
+    NOT_FINITE: "the model's logits are not finite (NaN or infinity)",
+    ALL_FORBIDDEN: "every token is forbidden",
+}
+
+
+class PickPlanner:
+    """Its caches go by an object's identity, which is far quicker than its hash. Each entry holds
+    its object, so that the identity is not reused.
+    """
+
+    def __init__(self, vocab_size: int, max_seqs: int, grammars: Grammars) -> None:
+        self._vocab_size = vocab_size
+        self._grammars = grammars
+        self._most_rules = 2 * max_seqs
+        self._rules: dict[int, bytes] = {}
+        self._samplings: list[Sampling] = []
+        self._prompts: dict[int, tuple[tuple[int, ...], Indices]] = {}
+        """Those that this step has needed as arrays."""
+        self._prompts_before = self._prompts.copy()
+
+    def plan(
+        self, batch: Batch, before: Picked, last_picks: Indices
+    ) -> tuple[Picks, dict[int, str]]:
+        """Return the picks, and the errors of those that cannot be drawn.
+
+        `last_picks` says where each chunk of the step `before` has its draw.
+        """
+        rules = self._rules_of(batch)
+        edits, errors = {}, {}
+        for pick in (rules[:, POSITION] < rules[:, EDITS_UNTIL]).nonzero()[0].tolist():
+            index = int(batch.pick_chunks[pick])
+            chunk = batch.chunks[index]
+            draw = batch.draws[index][pick - int(batch.pick_bounds[index + 1])]
+            if chunk.follows is not None and draw.generated:
+                last = ~int(last_picks[chunk.follows])
+                if chunk.sampling.grammar:  # Grammars run on the host, and take no stand-in.
+                    last = max(int(before.wait()[0][~last]), 0)
+                draw = Draw(draw.choice, draw.prompt, (*draw.generated[:-1], last), draw.left_out)
+            try:
+                edits[pick] = self._edits(chunk.sampling, draw)
+            except GrammarError as error:
+                errors[pick] = str(error)
+            except IndexError:
+                errors[pick] = failure("a token is outside the vocabulary")
+        self._prompts_before, self._prompts = self._prompts, {}
+        alternatives = int(rules[:, ALTERNATIVES].max(initial=-1))
+        return Picks(batch.pick_rows, rules, edits, 2 + 2 * alternatives), errors
+
+    def _rules_of(self, batch: Batch) -> NDArray[np.float64]:
+        if len(self._samplings) > self._most_rules:
+            self._rules, self._samplings = {}, []
+        find = self._rules.get
+        packed = b"".join([find(id(c.sampling)) or self._rule(c.sampling) for c in batch.chunks])
+        rules = np.frombuffer(packed).reshape(-1, RULE_WIDTH).take(batch.pick_chunks, axis=0)
+        draws = [draw for own in batch.draws for draw in own]
+        drawing: slice | NDArray[np.bool_] = slice(None)
+        if len(draws) < len(rules):  # A score takes nothing from the sampling but `logprobs`.
+            drawing = batch.scored < 0
+            alternatives = rules[~drawing, ALTERNATIVES]
+            rules[~drawing] = 0
+            rules[~drawing, TOP_P] = 1
+            rules[~drawing, ALTERNATIVES] = alternatives.clip(min=0)
+            rules[:, GIVEN] = batch.scored
+        rules[drawing, CHOICE] = indices([draw.choice for draw in draws])
+        rules[drawing, POSITION] = indices([draw.position for draw in draws])
+        return rules
+
+    def _rule(self, sampling: Sampling) -> bytes:
+        """The columns that all of a request's draws share."""
+        rule, vocab_size, logprobs = np.zeros(RULE_WIDTH), self._vocab_size, sampling.logprobs
+        rule[TOP_P], rule[GIVEN] = 1, -1
+        if not sampling.greedy:
+            rule[SHARPNESS] = 1 / min(sampling.temperature, LIMIT)
+            rule[TOP_K] = sampling.top_k if sampling.top_k < vocab_size else 0
+            rule[TOP_P], rule[MIN_P] = sampling.top_p, min(sampling.min_p, 1)
+        rule[ALTERNATIVES] = -1 if logprobs is None else min(logprobs, vocab_size)
+        always = sampling.logit_bias or sampling.reads_history
+        rule[EDITS_UNTIL] = math.inf if always else sampling.min_tokens
+        rule.view(np.uint64)[SEED] = sampling.seed
+        self._samplings.append(sampling)
+        packed = self._rules[id(sampling)] = rule.tobytes()
+        return packed
+
+    def _edits(self, sampling: Sampling, draw: Draw) -> Edits:
+        edits = Edits()
+        if sampling.grammar:
+            edits.allowed = self._grammars.allowed(sampling, draw)
+        biases = dict(sampling.logit_bias)
+        forbidden = _forbidden(sampling, draw, edits.allowed)
+        if max((0, *biases, *forbidden)) >= self._vocab_size:
+            raise IndexError
+        if biases:
+            edits.biased, edits.biases = indices(list(biases)), list(biases.values())
+        if forbidden:
+            edits.forbidden = indices(forbidden)
+        repeats = sampling.repetition_penalty != 1
+        counts = draw.generated and (sampling.presence_penalty or sampling.frequency_penalty)
+        generated = indices(draw.generated if repeats or counts else ())
+        if repeats:
+            edits.repeated = np.concatenate((self._prompt_array(draw.prompt), generated))
+            edits.repetition_penalty = min(max(sampling.repetition_penalty, 1 / LIMIT), LIMIT)
+        if counts:
+            edits.counted = generated
+            edits.frequency_penalty = sampling.frequency_penalty
+            edits.presence_penalty = sampling.presence_penalty
+        return edits
+
+    def _prompt_array(self, prompt: tuple[int, ...]) -> Indices:
+        entry = self._prompts_before.get(id(prompt)) or (prompt, indices(prompt))
+        self._prompts[id(prompt)] = entry
+        return entry[1]
+
+
+def _forbidden(
+    sampling: Sampling, draw: Draw, allowed: NDArray[np.bool_] | None
+) -> tuple[int, ...]:
+    """The stop tokens, until the answer has `min_tokens`."""
+    if draw.position >= sampling.min_tokens:
+        return ()
+    # A grammar that has nothing left to say outranks min_tokens.
+    if allowed is not None and allowed.sum() == allowed[list(set(sampling.stop_token_ids))].sum():
+        return ()
+    return sampling.stop_token_ids
+
+
+def read_results(
+    batch: Batch, picks: Picks, errors: dict[int, str], picked: Picked
+) -> list[ChunkResult]:
+    """Wait for a step, and give each chunk its tokens or its error. `errors` are by pick."""
+    ids, *reports = picked.wait()
+    tokens = list(map(Token, ids.tolist()))
+    if reports:
+        reported = ((picks.rules[:, ALTERNATIVES] >= 0) & (ids >= 0)).nonzero()[0]
+        lines = np.maximum(reports[0][reported], MIN_LOGPROB).tolist()
+        counts = picks.rules[reported, ALTERNATIVES].astype(int).tolist()
+        for pick, line, count in zip(reported.tolist(), lines, counts, strict=True):
+            top = zip(map(int, line[1 : 2 * count : 2]), line[2 : 2 * count + 1 : 2], strict=True)
+            tokens[pick] = Token(tokens[pick].id, line[0], tuple(top))
+    errors = errors | {pick: ERRORS[int(ids[pick])] for pick in (ids < 0).nonzero()[0].tolist()}
+
+    if batch.decoding and not errors:
+        return list(map(ChunkResult, zip(tokens[: len(batch.chunks)])))
+    results = [
+        _result(chunk, range(start, end), tokens, errors)
+        for chunk, (start, end) in zip(
+            batch.chunks, pairwise(batch.pick_bounds.tolist()), strict=True
+        )
+    ]
+    for index, error in batch.errors.items():
+        results[index] = ChunkResult(error=error)
+    return results
+
+
+def _result(chunk: Chunk, own: range, tokens: list[Token], errors: dict[int, str]) -> ChunkResult:
+    first_draw, end = own.start + len(chunk.scored), own.stop
+    for pick, draft in enumerate(chunk.drafts, first_draw):
+        if tokens[pick].id != draft:
+            end = pick + 1  # The later picks continue a wrong guess, and so do their errors.
+            break
+    if failed := [pick for pick in errors if own.start <= pick < end]:
+        return ChunkResult(error=errors[min(failed)])
+    return ChunkResult(tuple(tokens[first_draw:end]), tuple(tokens[own.start : first_draw]))

@@ -1,0 +1,72 @@
+"""For each family, and each option that changes its arithmetic: a config of a tiny model."""
+
+from typing import Any
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e3,
+    "factor": 32.0,
+    "original_max_position_embeddings": 64,
+}
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e3,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.1, 1.2, 1.4, 1.7, 2.0],
+    "long_factor": [1.5, 3.0, 6.0, 11.0, 20.0, 32.0],
+}
+WINDOW = {"use_sliding_window": True, "sliding_window": 21}
+VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
+    "llama": ("llama", {}),
+    "llama3 scaling": ("llama", {"rope_parameters": LLAMA3 | {"rope_theta": 5e4}}),
+    "llama biases": ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.01}),
+    "llama tied": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4}),
+    "llama odd sizes": ("llama", {"head_dim": 10, "vocab_size": 331, "intermediate_size": 601}),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "mistral window": ("mistral", {"sliding_window": 21}),
+    "qwen2": ("qwen2", {"sliding_window": 21}),
+    "qwen2 window": ("qwen2", WINDOW | {"max_window_layers": 1}),
+    "qwen3": ("qwen3", {"tie_word_embeddings": True}),
+    "qwen3 window and biases": (
+        "qwen3",
+        WINDOW | {"layer_types": ["sliding_attention", "full_attention"], "attention_bias": True},
+    ),
+    "qwen3 yarn": ("qwen3", {"rope_parameters": YARN}),
+    "llama yarn with every option": (
+        "llama",
+        {
+            "rope_parameters": YARN
+            | {
+                "beta_fast": 4,
+                "beta_slow": 0.5,
+                "truncate": False,
+                "mscale": 2.0,
+                "mscale_all_dim": 0.7,
+            }
+        },
+    ),
+    "granite": (
+        "granite",
+        {
+            "embedding_multiplier": 12.0,
+            "attention_multiplier": 0.125,
+            "residual_multiplier": 1.7,
+            "logits_scaling": 0.8,
+            "attention_bias": True,
+        },
+    ),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4, "tie_word_embeddings": True}),
+    "smollm3 window": ("smollm3", WINDOW | {"no_rope_layers": [0, 1]}),
+    "phi3": ("phi3", {"sliding_window": 21}),
+    "phi3 longrope": (
+        "phi3",
+        {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 64},
+    ),
+}
