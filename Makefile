@@ -6,7 +6,7 @@ INSTALLED := .venv/installed
 # With LAZY_BYTECODE=1 the first import does it instead, which needs a writable .venv.
 COMPILE_BYTECODE := $(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 
-.PHONY: install run test lint format chaos gpu-check image clean
+.PHONY: install run test lint format chaos upgrade-check gpu-check image clean
 
 install: $(INSTALLED)
 	@scripts/provide-redis.sh .venv
@@ -39,6 +39,13 @@ format: install
 
 chaos: install
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+# Upgrades a running cluster from the release at OLD_REF, which installs itself under build/.
+OLD_REF ?= fd3192e
+upgrade-check: install
+	commit=$$(git rev-parse --verify --short "$(OLD_REF)^{commit}") && old=build/release-$$commit && \
+	mkdir -p $$old && git archive $$commit | tar -x -C $$old && $(MAKE) -C $$old install && \
+	$(BIN)/python -m tests.upgrade --old $$old/$(BIN)/python $(ARGS)
 
 gpu-check: install
 	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
