@@ -33,7 +33,7 @@ class ChildConfig:
     """What the children of one `up` share."""
 
     folder: Path
-    """Only we may read it."""
+    """A temporary one that only this user may read."""
     drain_s: float
 
 
@@ -50,7 +50,7 @@ class Child:
         self.trouble: str | None = None
         """Why it keeps exiting soon after it starts, if it does."""
         self.restartable = False
-        """It has served, or the cluster has without it. Until then, its exit ends the cluster."""
+        """Set once it has served or the cluster is ready. Until then its exit ends the cluster."""
         self._arguments = arguments
         self._child_config = child_config
         self._cause_file = child_config.folder / f"{name}.cause"
@@ -69,7 +69,7 @@ class Child:
                 *self._arguments,
                 env={**os.environ, **self.variables, CAUSE_FILE_VARIABLE: str(self._cause_file)},
                 stdin=asyncio.subprocess.DEVNULL,
-                # In a session of its own it misses Ctrl-C, and so can be stopped in its turn.
+                # In a session of its own it misses Ctrl-C, so `up` can stop children in order.
                 start_new_session=True,
                 preexec_fn=_die_with_parent,
             )
@@ -78,7 +78,7 @@ class Child:
                     await self._process.wait()
             self.trouble = None
             code = await self._process.wait()
-            # A cluster can answer before its last worker is up. What has served can start again.
+            # It may have been serving before the whole cluster was up. If so, it is restarted.
             if not (self.restartable or self._cause_file.exists()):
                 await asyncio.sleep(_NOTICE_S)
             cause = self._cause(code)

@@ -123,7 +123,7 @@ class _LocalCluster:
                 raise StartupError("several frontends need Redis: install it or pass --redis-url")
             log.warning("no redis-server was found: running embedded, with records in the frontend")
 
-        # Others can join through a Redis of their own, so on loopback no secret is forced on them.
+        # With the user's own Redis, other processes may join, and could not know a made-up secret.
         joinable = settings.redis_url and (is_loopback(settings.host) or settings.allow_insecure)
         self._secret = settings.cluster_secret or (None if joinable else secrets.token_hex(32))
         guarded = settings.api_key or settings.admin_key

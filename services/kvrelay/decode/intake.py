@@ -1,4 +1,8 @@
-"""The receiving side of the handoff: grant blocks, and hold them until no write can touch them."""
+"""The receiving side of the handoff: grant blocks, and hold them until no write can touch them.
+
+A room expects prefill's offer, waits for blocks and a seat in the batch, is granted them, and is
+delivered once its seal and all its writes are in. protocol/handoff.py has the table.
+"""
 
 import itertools
 from collections import Counter, OrderedDict
@@ -24,10 +28,10 @@ from kvrelay.scheduling.sequence import Sequence
 from kvrelay.worker.role import Engine
 
 EARLY_OFFER_S = 5.0
-"""How long an offer waits for its request. Prefill repeats it, so forgetting one is safe."""
+"""How long an offer that overtook its Submit is kept. Prefill repeats it, so forgetting is safe."""
 _EARLY_OFFERS = 4096
-_OPEN = (State.GRANTED, State.LANDING)
-_CLOSED = (State.QUARANTINED, State.DRAINING)
+_RECEIVING = (State.GRANTED, State.LANDING)
+_IN_QUARANTINE = (State.QUARANTINED, State.DRAINING)
 
 
 @dataclass(slots=True, eq=False)
@@ -37,10 +41,12 @@ class _Room:
     prefill: Peer
     state: State = State.EXPECTING
     queue_key: int = 0
-    """Its place among all offers."""
+    """Its place among all offers. The lowest is granted first."""
     grant: Grant | None = None
     writes: int | None = None
+    """How many prefill started. None until its seal or settlement says so."""
     landed: set[int] = field(default_factory=set)
+    """The indices of the writes that are in our memory."""
     prompt_result: PromptResult | None = None
 
 
@@ -54,7 +60,9 @@ class Intake:
         """Offered and not granted: for each prefill worker, retries and then the oldest first."""
         self._arrivals = itertools.count()
         self._granted: dict[int, _Room] = {}
+        """The rooms that hold blocks, quarantined ones too."""
         self._early_s: Recent[tuple[Peer, int], float] = Recent(_EARLY_OFFERS)
+        """When each offer came that has no Submit yet, by (sender, room)."""
 
     def expect(self, submit: Submit, prefill: Peer) -> None:
         room = _Room(submit.room, Sequence(submit, submit.choices), prefill)
@@ -80,7 +88,7 @@ class Intake:
             self._fire(room, Event.OFFER)
         elif isinstance(message, Settle):
             self._fire(room, Event.SETTLE, message.writes)
-        elif self._continues(room, message.prompt_result):
+        elif self._is_valid(room, message.prompt_result):
             room.prompt_result = message.prompt_result
             self._fire(room, Event.SEAL, message.writes)
         else:
@@ -101,10 +109,11 @@ class Intake:
                 self._fire(room, Event.GONE)
 
     def grant(self) -> None:
-        """Serve offers in order, while the pool and the batch have room."""
+        """Serve offers in order, while there are blocks and seats for them."""
         scheduler = self._engine.scheduler
         if not self._waiting or scheduler.queue_is_blocked:
             return
+        # For each prefill worker: the blocks granted to it, and those of its largest room.
         reserved: Counter[str] = Counter()
         largest: Counter[str] = Counter()
         seats, total = len(scheduler.running), scheduler.pool.total
@@ -112,7 +121,7 @@ class Intake:
             peer_id, count = held.prefill.id, len(held.sequence.blocks)
             reserved[peer_id] += count
             largest[peer_id] = max(largest[peer_id], count)
-            seats += len(held.sequence.choices) if held.state in _OPEN else 0
+            seats += len(held.sequence.choices) if held.state in _RECEIVING else 0
         passed_over: set[str] = set()
         while room := self._next_offer(passed_over):
             sequence, peer_id = room.sequence, room.prefill.id
@@ -120,7 +129,7 @@ class Intake:
             count = blocks_to_fork(length, choices, scheduler.block_size)
             share = max(PEER_SHARE * total, largest[peer_id] + OVERTAKING_SHARE * total)
             over_share = reserved[peer_id] + count > share
-            # Only the end of a connection that was once up is evidence that its peer is gone.
+            # No grant before the link is up: only the end of a link can prove that a peer is gone.
             if (reserved[peer_id] and over_share) or not self._engine.peers.is_linked(peer_id):
                 passed_over.add(peer_id)
                 continue
@@ -148,11 +157,11 @@ class Intake:
         return bool(self._waiting)
 
     def transferring(self) -> int:
-        return sum(room.state in _OPEN for room in self._granted.values())
+        return sum(room.state in _RECEIVING for room in self._granted.values())
 
     def quarantined(self) -> Iterator[int]:
         for room in self._granted.values():
-            if room.state in _CLOSED:
+            if room.state in _IN_QUARANTINE:
                 yield from room.sequence.blocks
 
     def _next_offer(self, passed_over: set[str]) -> _Room | None:
@@ -161,6 +170,7 @@ class Intake:
         return min(heads, key=lambda room: room.queue_key, default=None)
 
     def _fire(self, room: _Room, event: Event, writes: int | None = None) -> None:
+        """Take a room through the handoff's table, and do what its new state calls for."""
         following = TRANSITIONS.get((room.state, event))
         if following is None:
             return
@@ -179,7 +189,7 @@ class Intake:
         elif following is State.LANDING:
             self._engine.outbox.do(ExpectWrite())
             self._check_landed(room)
-        elif following in _CLOSED:
+        elif following in _IN_QUARANTINE:
             self._engine.close_room(room.id)
             self._check_landed(room)
         else:
@@ -195,6 +205,7 @@ class Intake:
         queue.move_to_end(room.id, last=not retry)
 
     def _announce(self, room: _Room) -> None:
+        """Tell prefill the room's state. It is safe to repeat."""
         if room.state is State.GRANTED and room.grant:
             self._engine.outbox.send(room.prefill, room.grant)
         elif room.state in (State.QUARANTINED, State.DELIVERED, State.RELEASED):
@@ -215,8 +226,8 @@ class Intake:
             self._engine.scheduler.remove(room.sequence)
             self._engine.close_room(room.id)
 
-    def _continues(self, room: _Room, prompt_result: PromptResult) -> bool:
-        """Whether a seal has one usable token for each of the room's choices."""
+    def _is_valid(self, room: _Room, prompt_result: PromptResult) -> bool:
+        """Whether a seal has one valid first token for each of the room's choices."""
         choices = tuple(first.choice for first in prompt_result.firsts)
         return choices == room.sequence.choices and all(
             first.token.id < self._engine.info.vocab_size for first in prompt_result.firsts

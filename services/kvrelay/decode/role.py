@@ -22,11 +22,14 @@ from kvrelay.worker.role import Engine
 
 @dataclass(slots=True)
 class _Choices:
+    """Those of one room."""
+
     wanted: set[int]
+    """Those that have neither ended nor been cancelled."""
     sequences: dict[int, Sequence] = field(default_factory=dict)
-    """Empty until the prompt is complete."""
+    """By choice. Empty until the prompt is complete."""
     prompt: Sequence | None = None
-    """While it is being computed here."""
+    """The prompt, while this worker is computing it itself."""
 
 
 class DecodeRole:
@@ -125,7 +128,7 @@ class DecodeRole:
         return self._intake.quarantined()
 
     def _reason_to_decline(self, prompt: Sequence, terms: Shortcut) -> str | None:
-        """Why prefill should compute a prompt after all. A frontend can only guess at this."""
+        """Why a shortcut's terms are not met, if so. The frontend could only guess at them."""
         scheduler = self._engine.scheduler
         uncached = len(prompt.tokens) - scheduler.cached_tokens(prompt)
         if uncached > terms.most_uncached:
@@ -142,6 +145,7 @@ class DecodeRole:
         return None
 
     def _start(self, prompt: Sequence, prompt_result: PromptResult) -> None:
+        """Fork a complete prompt into a stream for each choice that goes past its first token."""
         room = prompt.submit.room
         choices = self._rooms[room]
         self._engine.outbox.report(self._engine.owners[room], prompt_result)

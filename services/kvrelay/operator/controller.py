@@ -99,6 +99,7 @@ class Controller:
             raise failure
 
     async def _publish(self) -> bool:
+        """Report the pools to the frontends. False if another controller has the lease."""
         pools = {}
         for role, bounds in self._policy.bounds.items():
             planned = self.decisions[role].reason if self.decisions else None

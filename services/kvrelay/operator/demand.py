@@ -26,6 +26,7 @@ _NOISE = 1.1
 _MAX_GROWTH = 1.5
 """A trend is followed no further than this. A jump from idle says little about what comes next."""
 _MAX_UNMET = 4.0
+"""The most that arrivals are taken to exceed departures by, as a factor."""
 _FEW_ROOMS = 10
 """Added to the arrivals, so that a handful of new requests does not look like an overload."""
 

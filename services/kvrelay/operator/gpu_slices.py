@@ -14,7 +14,7 @@ class GpuSlice:
 
 
 def spread(sizes: Sequence[int], gpus: range) -> list[GpuSlice]:
-    """A seat for each worker, given its tensor-parallel size. They share only if they must."""
+    """A slice for each worker, given its tensor-parallel size. They share only if they must."""
     users: Counter[int] = Counter()
     taken: dict[int, range] = {}
     # The widest first, as narrow ones fit into the gaps that they leave.
@@ -31,7 +31,7 @@ def spread(sizes: Sequence[int], gpus: range) -> list[GpuSlice]:
 
 
 def free_slice(size: int, gpus: range, slices: Iterable[GpuSlice]) -> GpuSlice | None:
-    """For a worker that comes later: it takes what is left, as a running one gives up nothing."""
+    """What running workers have left for a new one, or None if that is too little."""
     left = dict.fromkeys(gpus, 1.0)
     slices = list(slices)
     for gpu_slice in slices:

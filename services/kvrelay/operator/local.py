@@ -25,11 +25,15 @@ P = TypeVar("P", bound=Process)
 
 @dataclass(slots=True, eq=False)
 class _Member(Generic[P]):
+    """One worker of a pool."""
+
     role: RoleName
     process: P
     gpu_slice: GpuSlice | None
     removed: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set when it is taken out of its pool. It then drains."""
     gone: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set when it has exited after that."""
 
 
 class LocalDriver(Generic[P]):

@@ -17,6 +17,7 @@ from kvrelay.protocol.messages import RoleName, Status, takes_work
 STALE_S = 15.0
 """After this long without a full set of heartbeats, what was measured before is dropped."""
 _TREND_WINDOWS = 5
+"""How many windows of load are remembered, to find a trend in."""
 _SHRINK_BACKOFF = 5
 """A pool that had to grow again soon after it shrank waits this many times longer to shrink."""
 
@@ -61,7 +62,7 @@ class Planner:
         """`sizes` are what the pools are set to, with the workers that are still starting."""
         policy = self._policy
         for role, size in sizes.items():
-            # A size that someone else has set gets its time too.
+            # A size that someone else has set also gets time to show its effect.
             if size != self._sizes.get(role, size):
                 self._resized_s[role] = now_s
                 if size < self._sizes[role]:
@@ -86,9 +87,11 @@ class Planner:
         roles, memory_s = self._policy.bounds, _TREND_WINDOWS * self._policy.window_s
         self._meters = {role: Meter(memory_s) for role in roles}
         self._useful: dict[RoleName, deque[tuple[float, int]]] = {role: deque() for role in roles}
+        """Recent (time, `Demand.useful`) for each pool."""
         self._measuring_since_s = now_s
 
     def _staleness(self, now_s: float) -> str | None:
+        """Why the measurements cannot be trusted now, if they cannot."""
         if self._data_problem:
             return self._data_problem
         if now_s - self._heard_s > STALE_S:
@@ -98,6 +101,7 @@ class Planner:
         return None
 
     def _ideal(self, role: RoleName, demand: Demand, now_s: float) -> Decision:
+        """The size for a pool's demand, before limits: grow at once, and shrink with patience."""
         size, history, patience_s = self._sizes[role], self._useful[role], self._policy.patience_s
         history.append((now_s, demand.useful))
         while history[0][0] < now_s - patience_s:
@@ -121,7 +125,7 @@ class Planner:
         return now_s - since_s >= self._policy.patience_s
 
     def _bound(self, role: RoleName, ideal: Decision) -> Decision:
-        """Limits hold even with no data. A pool that was set to zero would never give any."""
+        """Apply --min and --max, even with no data: a pool of no workers would never give any."""
         bounds = self._policy.bounds[role]
         if ideal.size < bounds.least:
             return _limited(ideal, bounds.least, f"--min-{role} is {bounds.least}")
@@ -152,7 +156,7 @@ class Planner:
             for role, size in sizes.items()
             if size < wanted[role] and policy.affords(sizes | {role: size + 1})
         ]:
-            # One worker in favour of what runs already, so that a near tie moves nothing.
+            # Growing counts as one worker more than keeping, so that a near tie moves nothing.
             role = min(short, key=lambda r: (sizes[r] + (sizes[r] >= self._sizes[r])) / peaks[r])
             sizes[role] += 1
         limit = f"--gpu-budget is {policy.gpu_budget}"

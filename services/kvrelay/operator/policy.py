@@ -41,7 +41,7 @@ class ScalingPolicy:
         return self.gpu_budget is None or self.gpus(sizes) <= self.gpu_budget
 
     def objection(self, sizes: Sizes, changes: Sizes) -> str | None:
-        """Why pools of these sizes may not be changed so, if that is so."""
+        """Why `changes` may not be made to pools of these sizes, or None if they may."""
         for role, size in changes.items():
             bounds = self.bounds[role]
             if size < bounds.least:

@@ -1,4 +1,8 @@
-"""The sending side of the handoff: compute a prompt, write it as it goes, and seal it."""
+"""The sending side of the handoff: compute a prompt, write it as it goes, and seal it.
+
+A room is queued, offered to decode when it gets its blocks, written from decode's grant on, sealed
+with its first tokens, and settled when it ends. protocol/handoff.py has the table.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -24,7 +28,7 @@ from kvrelay.scheduling.step import ChunkResult
 from kvrelay.worker.role import Engine
 
 _REPEATED_OFFERS = 16
-"""For each decode worker. It grants in order, so a lost offer matters only near the front."""
+"""Offers repeated to each decode worker. It grants in order, so later ones can wait."""
 
 
 @dataclass(slots=True, eq=False)
@@ -35,11 +39,13 @@ class _Room:
     state: State = State.QUEUED
     prompt_result: PromptResult | None = None
     next_block: int = 0
+    """The index in the sequence of the first block that has yet to be written."""
     targets: tuple[int, ...] = ()
     """Decode's blocks for `next_block` and those after it."""
     writes: int = 0
+    """How many have been started."""
     in_flight: dict[int, Write] = field(default_factory=dict)
-    """Each holds its own reference to its sources, so they outlive the sequence."""
+    """Writes by index. Each holds a reference to its sources, so they outlive the sequence."""
 
 
 class PrefillRole:
@@ -154,6 +160,7 @@ class PrefillRole:
                     yield from write.sources
 
     def _fire(self, room: _Room, event: Event) -> bool:
+        """Take a room through the handoff's table. False if the event changes nothing."""
         following = TRANSITIONS.get((room.state, event))
         if following is None:
             return False
@@ -166,6 +173,7 @@ class PrefillRole:
         return True
 
     def _announce(self, room: _Room) -> None:
+        """Tell decode the room's state. It is safe to repeat."""
         if room.decode is None:
             return
         if room.state is State.OFFERED:

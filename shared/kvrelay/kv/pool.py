@@ -1,4 +1,4 @@
-"""KV blocks: who holds them, and which free ones still have a prefix worth keeping."""
+"""KV blocks: who holds them, which free ones cache a prefix, and how many a room needs."""
 
 import hashlib
 from array import array
@@ -9,11 +9,15 @@ from kvrelay.protocol.messages import RoleName, WorkerInfo
 
 
 def block_key(parent: bytes, tokens: Sequence[int]) -> bytes:
-    """Name a full block by all that precedes it. A collision would serve a stranger's KV."""
+    """A full block's cache key, from its tokens and the key of the block before it.
+
+    The hash is a strong one, since a collision would serve a stranger's KV.
+    """
     return hashlib.blake2b(array("I", tokens).tobytes(), key=parent, digest_size=32).digest()
 
 
 def root_key(cache_salt: str) -> bytes:
+    """The parent of a first block. Prompts with different salts share no block."""
     return hashlib.blake2b(cache_salt.encode(), digest_size=32).digest()
 
 
@@ -28,7 +32,7 @@ class BlockPool:
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
         self.cached = 0
-        """Free blocks that hold a prefix."""
+        """How many of the free blocks hold a prefix."""
 
     @property
     def free(self) -> int:
@@ -45,6 +49,7 @@ class BlockPool:
         return blocks
 
     def allocate(self, count: int) -> list[int]:
+        """Take free blocks. A cached one loses its prefix."""
         blocks = [self._free.popitem(last=False)[0] for _ in range(count)]
         for block in blocks:
             self.references[block] = 1
@@ -87,14 +92,14 @@ def blocks_for(tokens: int, block_size: int) -> int:
 
 
 def blocks_to_fork(tokens: int, choices: int, block_size: int) -> int:
-    """The full blocks, which are shared, and one for each choice to go on in."""
+    """A prompt's full blocks, which its choices share, and one of its own for each choice."""
     return tokens // block_size + choices
 
 
 def blocks_needed(
     role: RoleName, known_tokens: int, max_new_tokens: int, choices: int, block_size: int
 ) -> int:
-    """The smallest pool that can finish a room. Preemption lets its choices take turns."""
+    """The smallest pool that can finish a room. With preemption, its choices can run one by one."""
     if role == "prefill" or max_new_tokens <= 1:
         return blocks_for(known_tokens, block_size)
     longest = blocks_for(

@@ -1,4 +1,4 @@
-"""Short names for a prompt's prefixes, by which frontends guess what each worker has cached.
+"""Hashes of a prompt's prefixes, by which frontends guess what each worker has cached.
 
 They only steer routing. A collision costs a recompute, so unlike the pool's keys they are cheap.
 """
@@ -7,11 +7,11 @@ from kvrelay.kv.pool import root_key
 from kvrelay.protocol.messages import WorkerInfo
 
 MAX_PREFIX_HASHES = 8192
-"""To cover one worker's pool. This bounds a frontend's memory, and its work for a prompt."""
+"""The most that cover one worker's pool. This bounds a frontend's memory and work per prompt."""
 
 
 def stride_of(worker: WorkerInfo) -> int:
-    """The tokens from one mark to the next: a block, or in a large pool 2, 4, 8... blocks."""
+    """The tokens from one hash to the next: a block, or in a large pool 2, 4, 8... blocks."""
     return worker.block_size << (max(0, worker.num_blocks - 1) // MAX_PREFIX_HASHES).bit_length()
 
 
@@ -20,9 +20,10 @@ class Prefix:
         self._tokens = tokens
         self._cache_salt = cache_salt
         self._hashes: dict[int, list[int]] = {}
+        """By stride, as far as they have been computed."""
 
     def hashes(self, stride: int) -> list[int]:
-        """Mark i names the salt and the first (i + 1) * stride tokens, alike in every process."""
+        """Hash i covers the salt and the first (i + 1) * stride tokens, alike in every process."""
         tokens, hashes = self._tokens, self._hashes.setdefault(stride, [])
         if len(hashes) < len(tokens) // stride:
             digest = hashes[-1] if hashes else int.from_bytes(root_key(self._cache_salt)[:8], "big")

@@ -1,4 +1,8 @@
-"""What pure logic asks of the network, and what it hears back from the mover."""
+"""What a pure core asks its I/O loop to do, and what it hears back from the mover.
+
+The mover is the thread that copies KV blocks between workers with NIXL. Its connection to one peer
+is a link.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -14,7 +18,7 @@ class Send:
 
 @dataclass(frozen=True, slots=True)
 class Connect:
-    """Open the data path to a peer, unless it is open or has ever broken."""
+    """Open the link to a peer, unless it is open or has ever broken."""
 
     peer_id: str
     agent: bytes
@@ -22,6 +26,8 @@ class Connect:
 
 @dataclass(frozen=True, slots=True)
 class Write:
+    """Copy our blocks `sources` into a peer's `targets`. `index` counts the room's writes."""
+
     peer_id: str
     room: int
     index: int
@@ -31,7 +37,7 @@ class Write:
 
 @dataclass(frozen=True, slots=True)
 class ExpectWrite:
-    """A write is about to land: look for it closely."""
+    """A peer's write is about to land, so the mover should poll more often."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +54,7 @@ Action = Send | Closed | MoverAction
 
 @dataclass(frozen=True, slots=True)
 class Linked:
-    """The data path to this peer has just carried a round trip."""
+    """The link to this peer has just carried a round trip."""
 
     peer_id: str
     transport: str = ""
@@ -75,14 +81,14 @@ class Landed:
 
 @dataclass(frozen=True, slots=True)
 class Gone:
-    """The data path to this peer has closed and drained, and will never be opened again."""
+    """The link to this peer has closed and drained, and will never be opened again."""
 
     peer_id: str
 
 
 @dataclass(frozen=True, slots=True)
 class Refused:
-    """The data path to this peer works, but must not be used. Repeated in place of `Linked`."""
+    """The link to this peer works, but must not be used. Repeated in place of `Linked`."""
 
     peer_id: str
     reason: str
@@ -92,6 +98,8 @@ MoverEvent = Linked | Written | Landed | Gone | Refused
 
 
 class Outbox:
+    """Collects a worker's actions until its loop takes them."""
+
     def __init__(self) -> None:
         self._actions: list[Action] = []
         self._reports: defaultdict[Peer, list[Report]] = defaultdict(list)
@@ -106,7 +114,7 @@ class Outbox:
         self._reports[frontend].append(report)
 
     def take(self) -> list[Action]:
-        """Everything since the last call. Reports go first, as one message for each frontend."""
+        """All since the last call. Reports come first, batched into one message per frontend."""
         outputs = [Send(to, Output(tuple(reports))) for to, reports in self._reports.items()]
         actions = [*outputs, *self._actions]
         self._actions = []

@@ -16,9 +16,10 @@ REPEAT_S = 0.5
 """How often a message that awaits an answer is sent again."""
 
 PEER_SHARE = 0.25
-"""The share of a pool that may hang on one peer, unless a single room needs more."""
+"""The share of a KV pool that may be tied up in handoffs with one peer, unless one room needs more.
+A peer that freezes can then block no more than that."""
 OVERTAKING_SHARE = 1 / 16
-"""What may always hang beside a peer's largest room, so that short prompts can pass a long one."""
+"""A peer may always tie up this share beside its largest room, so short prompts can pass it."""
 
 
 class State(Enum):

@@ -1,4 +1,16 @@
-"""Every control message. Any of them may be lost, repeated, delayed or overtaken."""
+"""Every control message, and its bytes. Any message may be lost, repeated, delayed or overtaken.
+
+When all goes well, a room (one attempt at a prompt) takes these:
+
+    frontend -> both workers   Submit
+    prefill <-> decode         Offer, Grant, the writes, Seal, Close, Settle
+    workers -> frontend        Output with Started, PromptResult, and a Delta for each later token
+
+Releases must understand each other during an upgrade. A tagged message is an array that starts with
+its class's name, so add fields only at its end, with a default. Other structs are maps by field
+name, unless they say `array_like`. An older reader silently drops what it does not know: see
+capabilities.py.
+"""
 
 from typing import Annotated, Literal
 
@@ -35,16 +47,19 @@ class _Tagged(Struct, frozen=True, array_like=True, tag=True):
 
 
 class Ping(_Tagged, frozen=True):
+    """Asks a worker for its `Status`."""
+
     sent_s: float
     """By the frontend's clock. The status echoes it, which tells how fresh that status is."""
     routes: bool = False
-    """The sender places rooms, and so wants to hear of the other frontends'."""
+    """The sender is a frontend, and so wants `Status.other_frontends` filled in."""
 
 
 class Shortcut(Struct, frozen=True, array_like=True):
-    """The terms on which decode computes a prompt that prefill could. Else it declines the room."""
+    """Asks decode to compute a prompt itself, to save a handoff, or to decline if these fail."""
 
     most_uncached: Count
+    """The most prompt tokens that may be missing from its cache."""
     at_once: bool
     """The whole prompt must also fit into the next step."""
 
@@ -68,7 +83,7 @@ class Submit(_Tagged, frozen=True):
     trace: str = ""
     """A W3C traceparent, if the request is traced."""
     retry: bool = False
-    """It has waited its turn before, and now goes ahead of new rooms."""
+    """It has queued before, and now goes ahead of new rooms."""
     shortcut: Shortcut | None = None
 
 
@@ -82,10 +97,14 @@ class Abort(_Tagged, frozen=True):
 
 
 class Started(_Tagged, frozen=True):
+    """The room's prompt has left the queue, and is being computed."""
+
     room: RoomId
 
 
 class Delta(_Tagged, frozen=True, gc=False):
+    """One generated token. Position 0 is a choice's first."""
+
     room: RoomId
     choice: Count
     position: Count
@@ -94,12 +113,14 @@ class Delta(_Tagged, frozen=True, gc=False):
 
 
 class PromptResult(_Tagged, frozen=True, tag="Opening"):
-    """What computing the prompt gave. Prefill sends it, and decode again from the seal."""
+    """What computing the prompt gave. Prefill reports it, and decode repeats it from the seal."""
 
     room: RoomId
     cached_tokens: Count
     scores: tuple[Token, ...]
+    """The logprobs of the prompt's own tokens, if they were asked for."""
     firsts: tuple[Delta, ...]
+    """The first token of each choice."""
 
 
 class Failure(_Tagged, frozen=True):
@@ -108,23 +129,28 @@ class Failure(_Tagged, frozen=True):
     """An error is the request's own, and final. A loss costs an attempt; a decline costs none."""
     reason: str
     unreachable: str = ""
-    """With a decline, the room's other worker if the data path to it has broken for good."""
+    """With a decline, the room's other worker if the link to it has broken for good."""
 
 
 Report = Started | Delta | PromptResult | Failure
 
 
 class Output(_Tagged, frozen=True):
+    """All that a worker has to tell one frontend at this moment."""
+
     reports: tuple[Report, ...]
 
 
 class WorkerInfo(Struct, frozen=True):
+    """What never changes while a worker runs."""
+
     peer: Peer
     role: RoleName
     pid: int
     fingerprint: str
     """Only workers with equal fingerprints may exchange blocks or continue each other's work."""
     tokenizer: str
+    """A digest of its tokenizer, which must be the frontend's."""
     vocab_size: Count
     context_len: Count
     block_size: Annotated[int, Meta(ge=1)]
@@ -137,7 +163,7 @@ class WorkerInfo(Struct, frozen=True):
 
 
 class Blocks(Struct, frozen=True):
-    """The last three are disjoint, and the rest of the total is empty."""
+    """A worker's KV blocks. Each is held, cached, quarantined, or else empty."""
 
     total: int
     held: int
@@ -150,10 +176,10 @@ class Work(Struct):
 
     rooms: int = 0
     prompt_tokens: int = 0
-    """Of the sequences admitted, cached or not. On decode these are recomputed or local ones."""
+    """Those of admitted sequences, cached or not. Decode counts only prompts that it computes."""
     cached_tokens: int = 0
     computed_tokens: int = 0
-    """Rows of all steps."""
+    """Tokens that went through the model, in prompts and in answers."""
     generated_tokens: int = 0
     context_tokens: int = 0
     """Summed over all chunks: the length of the sequence at the chunk's end."""
@@ -162,7 +188,7 @@ class Work(Struct):
 
 
 class Link(Struct, frozen=True):
-    """A data path to one peer."""
+    """The NIXL connection to one peer, over which KV blocks move."""
 
     peer_id: str
     transport: str
@@ -183,7 +209,7 @@ class Load(Struct, frozen=True):
     max_running: int = 0
     """The most sequences that it runs at once."""
     step_prompt_tokens: int = 0
-    """The most prompt tokens that a step carries beside streams."""
+    """The most prompt tokens in a step that also advances answers."""
 
 
 class OtherFrontends(Struct, frozen=True):
@@ -191,19 +217,21 @@ class OtherFrontends(Struct, frozen=True):
 
     rooms: int = 0
     prompt_tokens: int = 0
-    """Still to be computed."""
+    """Those of their prompt tokens that are still to be computed."""
     prefixes: tuple[tuple[int, ...], ...] = ()
-    """The marks of their prompts since the last heartbeat: see scheduling/prefix.py."""
+    """The prefix hashes of their prompts since the last heartbeat: see kv/prefix.py."""
 
 
 class Status(_Tagged, frozen=True):
     """A worker's heartbeat. Comparing `rooms` with its own table shows a frontend what was lost."""
 
     ping_s: float
+    """The `sent_s` of the ping that this answers."""
     info: WorkerInfo
     state: WorkerState
     load: Load
     rooms: tuple[RoomId, ...]
+    """Its open rooms that came from the pinging frontend."""
     other_frontends: OtherFrontends = OtherFrontends()
 
 
@@ -219,14 +247,18 @@ class Greeting(_Tagged, frozen=True):
 
 
 class Severed(_Tagged, frozen=True):
-    """The data path between us has broken for good. Only a live peer can ever read this."""
+    """Our link has broken for good although both of us are alive, so one of us must restart."""
 
 
 class Offer(_Tagged, frozen=True):
+    """Prefill has begun the room, and asks for blocks to write into."""
+
     room: RoomId
 
 
 class Grant(_Tagged, frozen=True):
+    """Decode has reserved blocks for the room."""
+
     room: RoomId
     skip: Count
     """Decode already has this many of the leading blocks."""
@@ -235,6 +267,8 @@ class Grant(_Tagged, frozen=True):
 
 
 class Seal(_Tagged, frozen=True):
+    """The prompt is computed, and all of its writes have been started."""
+
     room: RoomId
     writes: Count
     prompt_result: PromptResult

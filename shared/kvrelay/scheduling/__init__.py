@@ -1,1 +1,6 @@
-"""The block pool, its prefix cache and the scheduler. Pure. Internal."""
+"""Decides which tokens a worker computes next. Pure. Internal.
+
+scheduler   continuous batching: admits, preempts, and plans each step
+sequence    one run of tokens, and the blocks that hold its KV
+step        a planned step and its results, as the runner sees them
+"""

@@ -1,9 +1,9 @@
 """Continuous batching over a paged pool: which tokens go into the next step.
 
-Streams come first, and prompts share the rest of a step in the order of their turns. A prompt's
-turn is the count of prompt tokens that had been taken when it came, plus a multiple of its own. So
-a short one overtakes a long one, equal ones keep their order, and since the count only grows, none
-is overtaken for ever.
+Streams (sequences that are generating) come first, one token each. Prompts share the rest of a step
+in the order of their queue keys. A prompt's key is the count of prompt tokens that the worker had
+taken when it came, plus a multiple of its own length. So a short one overtakes a long one, equal
+ones keep their order, and since the count only grows, none is overtaken for ever.
 
 A sequence that needs a block when none is free preempts the youngest, which is later recomputed.
 So the oldest always advances, and a full pool cannot deadlock. A sequence gets blocks for all its
@@ -29,12 +29,14 @@ from kvrelay.scheduling.step import Chunk, ChunkResult, Step
 PATIENCE = 2
 """A prompt can be overtaken until the worker has taken this many times its uncached tokens."""
 _PREEMPTED, _RETRY, _NEW = range(3)
+"""The first part of a queue key."""
 _queue_key = attrgetter("queue_key")
 
 
 @dataclass(frozen=True, slots=True)
 class Limits:
     max_seqs: int
+    """The seats in the batch. Each running sequence takes one."""
     max_step_tokens: int
     max_prompt_tokens: int
     """The part of a step that prompts may take beside streams. It bounds the streams' pause."""
@@ -47,9 +49,9 @@ class Limits:
 class _StepInFlight:
     step: Step
     index_of: dict[Sequence, int]
-    """The sequence of each chunk, in order."""
+    """The index of each sequence's chunk in the step."""
     pinned: list[int]
-    """Blocks that no sequence holds for the step. They are released when it completes."""
+    """Blocks that the step uses and no sequence holds. They are released when it completes."""
 
 
 class Scheduler:
@@ -65,15 +67,17 @@ class Scheduler:
         self._prompts_ahead = prompts_ahead
         self._prompt_tokens_taken = 0
         self.streams_joining = False
-        """Streams are about to join, and must not find a long step in their way."""
+        """Handoffs are about to add streams, which must not find a long step in their way."""
         self.waiting: deque[Sequence] = deque()
-        """By turn."""
+        """Sequences with no blocks, by queue key."""
         self.running: dict[Sequence, None] = {}
-        """Oldest first."""
+        """Sequences with blocks, oldest first."""
         self.preemptions = 0
         self.work = Work()
         self._refused: Sequence | None = None
+        """The last that could not be admitted, for want of blocks or seats."""
         self._copies: list[tuple[int, int]] = []
+        """(source, destination) blocks that forks need copied in the next step."""
         self._flights: deque[_StepInFlight] = deque()
 
     @property
@@ -82,7 +86,7 @@ class Scheduler:
 
     @property
     def queue_is_blocked(self) -> bool:
-        """Whether the next in line was preempted or refused. Then nothing newer may reserve."""
+        """Whether the next in line waits for blocks or seats. Then nothing newer may take any."""
         return bool(self.waiting) and (
             self.waiting[0].prompt_done or self.waiting[0] is self._refused
         )
@@ -230,7 +234,7 @@ class Scheduler:
     def _plan_prompts(
         self, plan: dict[Sequence, Chunk], begun: list[Sequence], *, admitting: bool
     ) -> list[Sequence]:
-        """Fill a step with prompts, begun or waiting, by turn. Return those that this admits."""
+        """Fill a step with prompts, begun or waiting, in order. Return those that this admits."""
         budget = self._limits.max_step_tokens - len(plan)
         resuming = self.waiting and self.waiting[0].queue_key[0] == _PREEMPTED
         if plan or self.streams_joining or resuming:
@@ -279,7 +283,7 @@ class Scheduler:
     def _grow_ahead(self) -> bool:
         """Find blocks for a step behind the one in flight. False if that step should wait.
 
-        It waits if it would need a preemption, or has no stream.
+        It waits if it would need a preemption, or would advance no stream.
         """
         if not any(sequence.can_plan_ahead for sequence in self._active()):
             return False
@@ -297,7 +301,7 @@ class Scheduler:
         return True
 
     def _fills_a_step_ahead(self) -> bool:
-        """Prompts that fill only part of a step batch better if they are planned late."""
+        """Whether prompts alone fill the next step. If not, planning it later may fill it more."""
         if not self._prompts_ahead:
             return False
         totals = accumulate(sequence.backlog for sequence in self.prompts())
@@ -313,6 +317,7 @@ class Scheduler:
         )
 
     def _admit(self) -> Sequence | None:
+        """Start the next in line, if there are seats and blocks for it."""
         sequence = self.waiting[0]
         length, seats = len(sequence.tokens), len(sequence.choices) if sequence.forks else 1
         if self.running and len(self.running) + seats > self.max_seqs:
@@ -324,6 +329,7 @@ class Scheduler:
             count = blocks_to_fork(length, seats, self.block_size)
         else:
             count = blocks_for(length, self.block_size)
+        # Each stream may need a new block at any step, so that many stay free.
         growing = sum(other.prompt_done for other in self.running)
         if not self.reserve(sequence, count, sequence.reusable_tokens, growing):
             self._refused = sequence

@@ -8,6 +8,7 @@ from kvrelay.protocol.sampling import Token, finish_reason
 from kvrelay.scheduling.step import Chunk, Draw
 
 _STAND_IN = (0,)
+"""In place of a token that a step in flight has yet to draw."""
 
 
 class Sequence:
@@ -17,32 +18,34 @@ class Sequence:
         self.submit = submit
         self.choices = choices
         self.forks = forks
-        """Its choices will go on from it on this worker, and each needs a block for that."""
+        """Whether this worker will fork it into its choices, each of which then needs a block."""
         self.queue_key = (0, 0)
         """Its place among prompts, which the scheduler sets. The lowest goes first."""
         self.tokens = [*submit.prompt, *submit.generated]
         self.position = len(submit.generated)
-        """Of the next token in the answer."""
+        """The index in the answer of the next token to be drawn."""
         self._history = submit.generated if submit.sampling.reads_history else None
-        """The end of `tokens` again, in a form that steps can share."""
+        """The generated tokens, if sampling reads them, as a tuple that steps can share."""
         self.blocks: list[int] = []
         self.computed = 0
         """Tokens whose KV is in the blocks. It covers prefill, chunks, caching and decode."""
         self.planned = 0
         """What `computed` will be once the steps in flight are complete."""
         self.published = 0
-        """Leading blocks that the prefix cache has been told about."""
+        """How many of its leading blocks the prefix cache has been told about."""
         self.cached_tokens = 0
         """What the cache had on its arrival, or at its last admission."""
         self.reused_tokens = len(self.tokens)
-        """What it never had to compute. After a preemption it also finds its own blocks cached."""
+        """What it never had to compute. Unlike `cached_tokens`, this leaves out its own blocks,
+        which it may find cached after a preemption."""
         self.keys: list[bytes] = []
+        """The cache keys of its leading blocks, as far as they have been computed."""
         self.long_rope = False
         """Whether its keys are rotated as those of a long sequence, in a LongRoPE model."""
         self.valid_length = math.inf
         """With more tokens than this, its KV has to be computed again."""
         self.prompt_done = False
-        """Whether the prompt has given its first tokens."""
+        """Whether the prompt is computed, and the first tokens are drawn."""
         self.scores: list[Token] = []
 
     @property
@@ -56,12 +59,12 @@ class Sequence:
 
     @property
     def reusable_tokens(self) -> int:
-        """The last token is always computed, for its logits; for scores, every token is."""
+        """How many tokens may come from the cache: not those whose logits are needed."""
         return 0 if self.scoring else len(self.tokens) - 1
 
     @property
     def can_plan_ahead(self) -> bool:
-        """Whether a step in flight draws its next token, and that will not be the last by count."""
+        """Whether a step in flight draws its next token, and max_tokens allows one more."""
         return (
             self.planned == len(self.tokens)
             and self.prompt_done
@@ -104,7 +107,7 @@ class Sequence:
         return Chunk(tokens, start, blocks, sampling, draws, scored, long_rope=self.long_rope)
 
     def plan_ahead(self, follows: int) -> Chunk:
-        """Take the token that this chunk of the step in flight will draw."""
+        """Plan a step for the token that chunk `follows` of the step in flight will draw."""
         submit, start = self.submit, self.planned
         self.planned += 1
         if self._history is None:

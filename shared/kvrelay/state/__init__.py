@@ -1,1 +1,7 @@
-"""What the services share through Redis. Internal."""
+"""What the services share through Redis. Internal.
+
+store      the connection, workers' addresses, and request records
+records    the form of a request's record
+sessions   sessions, and the queue of each one's pieces
+pools      the pools' desired sizes, and orders to change them
+"""

@@ -49,12 +49,17 @@ class ControllerReport(Struct, frozen=True):
 
 
 class ScalingStore(Protocol):
-    """Each method may raise StoreError."""
+    """A controller publishes reports and takes orders, and frontends do the reverse.
+
+    Each method may raise StoreError.
+    """
 
     async def publish(self, report: ControllerReport) -> bool:
         """False, with nothing written, if another controller has the lease."""
 
-    async def retire(self, controller_id: str) -> None: ...
+    async def retire(self, controller_id: str) -> None:
+        """Give up the lease, if this controller has it."""
+
     async def read(self) -> ControllerReport | None: ...
     async def submit(self, order: ResizeOrder) -> None: ...
     async def withdraw(self, order: ResizeOrder) -> None: ...
@@ -116,7 +121,7 @@ class RedisScalingStore:
 
 
 class FolderScalingStore:
-    """The same without Redis, in a private folder. It needs no lease: its readers die with `up`."""
+    """For `up` without Redis, in a private folder. It needs no lease: its readers die with `up`."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

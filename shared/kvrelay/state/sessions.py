@@ -1,5 +1,7 @@
 """Sessions: their stored form, and the queue that lets one piece at a time change each.
 
+A piece is one input to a session. While it waits or runs, it has a ticket in the session's queue.
+
     kvrelay:v1:session:<id>          JSON: the whole session, so that none of it is lost alone
     kvrelay:v1:session-queue:<id>    list of the pieces' tickets, oldest first
     kvrelay:v1:session-leases:<id>   hash: ticket -> when it lapses, in ms on Redis's own clock
@@ -22,7 +24,7 @@ from kvrelay.state.store import LEASE_S, Store
 FORMAT_VERSION = 1
 """A release that does not know a field drops it. So a field that matters needs a new version."""
 MAX_QUEUED_PIECES = 32
-"""Of one session, counting the piece that is running."""
+"""The most pieces of one session that may be queued, counting the one that is running."""
 MAX_LOCAL_SESSIONS = 1024
 
 KeepOutput = Literal["all", "all_but_last", "none"]
@@ -92,7 +94,7 @@ class SessionTable(Protocol):
         """False if there was no such session."""
 
     async def stand(self, session_id: str, ticket: str, *, joining: bool) -> int | Refusal:
-        """Join the queue or stay in it, and keep the session alive. Say how many are ahead."""
+        """Join the session's queue, or renew a place in it. Return how many tickets are ahead."""
 
     async def write(self, session_id: str, ticket: str, session: Session) -> Refusal | None:
         """Replace the session, if this ticket is first. It stays first, so this can be repeated."""

@@ -100,6 +100,7 @@ class Store:
         return [str(address) for address in addresses if address]
 
     async def take_restart_lease(self, role: str, worker_id: str) -> bool:
+        """True for one worker of a pool at a time, so that they do not all restart at once."""
         with self.errors():
             key = f"{PREFIX}restart:{role}"
             return bool(await self.redis.set(key, worker_id, nx=True, ex=RESTART_LEASE_S))

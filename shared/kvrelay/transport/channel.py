@@ -52,10 +52,12 @@ class Channel:
         self._bound: zmq.Socket[bytes] | None = None
         self._router: CallbackSocket | None = None
         self._zap: zmq.asyncio.Socket | None = None
+        """Where ZeroMQ asks whether a client may connect."""
         self._routes: dict[str, tuple[bytes, float]] = {}
+        """By id, for peers with no address: the connection to answer on, and when it was used."""
         self._dialled: dict[str, _Dialled] = {}
         self._fault: asyncio.Future[None] | None = None
-        """Set while it runs. It takes whatever `on_message` raises."""
+        """Exists while `run` runs, and carries to it whatever `on_message` raises."""
 
     def listen(self, host: str, port: int, advertise_host: str) -> None:
         address = resolve(host)

@@ -1,4 +1,8 @@
-"""A worker's logic, with no I/O and no clock: events go in, steps and actions come out."""
+"""A worker's logic, with no I/O and no clock: events go in, steps and actions come out.
+
+The core accepts rooms, answers heartbeats and drives the scheduler. What happens to a room between
+its steps is up to the role, prefill or decode.
+"""
 
 import math
 from collections.abc import Callable
@@ -35,8 +39,10 @@ from kvrelay.worker.prefix_feed import PrefixFeed
 from kvrelay.worker.role import Engine, Role, Traffic
 
 TOMBSTONES = 16384
+"""How many ended rooms are remembered, so that a late message cannot start one again."""
 FRONTEND_PATIENCE = 2
-"""In heartbeat timeouts. Nobody waits for this verdict, and a wrong one costs a recompute."""
+"""Heartbeat timeouts after which a silent frontend's rooms are dropped. It is generous, since no
+client waits for this, and a mistake costs a recompute."""
 QUARANTINE_SHARE = 0.5
 QUARANTINE_PATIENCE_S = 30.0
 """A worker asks to be restarted once more than that share has been quarantined for this long."""
@@ -57,7 +63,7 @@ class WorkerCore:
         self.info = info
         self._config = config
         self._outbox = Outbox()
-        # With no streams, none waits for a step that was planned early, or moves at a restart.
+        # Prefill has no streams, so planning prompts early or restarting it pauses no answer.
         streamless = info.role == "prefill"
         self.scheduler = Scheduler(
             BlockPool(info.num_blocks), info.block_size, config.limits, prompts_ahead=streamless
@@ -66,6 +72,7 @@ class WorkerCore:
         self._peers = Peers(greeting, config.heartbeat_timeout_s, self._outbox, restarts=streamless)
         self._prefix_feed = PrefixFeed(info)
         self._owners: dict[int, Peer] = {}
+        """The open rooms, and the frontend of each."""
         self._engine = Engine(
             info,
             self.scheduler,
@@ -79,6 +86,7 @@ class WorkerCore:
         self._frontends_heard_s: dict[Peer, float] = {}
         self._repeated_s = 0.0
         self._step_started_s: float | None = None
+        """When the step that is running began. None if none is."""
         self._quarantine_hurts_since_s: float | None = None
         self._draining = self._handed_back = False
         self._stuck = False
@@ -150,6 +158,7 @@ class WorkerCore:
         self._draining = True
 
     def hand_back(self) -> None:
+        """End a drain: decline every open room, so that its frontend moves it at no cost."""
         self._handed_back = True
         for room in list(self._owners):
             self._role.end(room, Failure(room, "declined", "the worker is shutting down"))
@@ -170,6 +179,7 @@ class WorkerCore:
         return step
 
     def finish_step(self, results: list[ChunkResult], now_s: float) -> None:
+        """Take the results of the oldest step in flight."""
         assert self._step_started_s is not None
         self.scheduler.work.busy_s += now_s - self._step_started_s
         wanted = self.scheduler.complete(results)
@@ -219,7 +229,7 @@ class WorkerCore:
         )
 
     def restart_reason(self, now_s: float) -> str | None:
-        """Why only a restart can mend this worker, if that is so."""
+        """What is wrong with this worker that only a restart can mend, if anything."""
         if self._peers.severed:
             return "NIXL's connection to a live worker broke"
         since_s = self._quarantine_hurts_since_s
@@ -237,6 +247,7 @@ class WorkerCore:
         return len(self.scheduler.waiting) + self._role.waiting()
 
     def _quarantine_hurts(self) -> bool:
+        """Whether quarantined blocks are too much of the pool, or are all that rooms wait for."""
         load = self.load()
         wanting = bool(self.scheduler.waiting) or self._role.wants_blocks()
         starved = load.blocks.quarantined > 0 and wanting and load.running == 0
@@ -245,8 +256,8 @@ class WorkerCore:
     def _accepts(self, submit: Submit) -> bool:
         if self.state != "draining" or self._handed_back:
             return self.state == "ready"
-        # It was sent before the frontend knew. The other worker's first token may bind the answer
-        # to these weights, and in a rollout there may be no one else left who has them.
+        # The frontend sent this before it learnt of the drain. Prefill's first token may already
+        # bind the answer to these weights, and in a rollout no other worker may have them.
         begun_elsewhere = submit.prefill not in (None, self.info.peer)
         return begun_elsewhere and self._waiting() < self._config.max_waiting
 

@@ -119,8 +119,8 @@ class WorkerLoop:
 
     def _on_message(self, sender: Peer, message: Message) -> bool:
         if isinstance(message, Greeting) and self._fanout.is_broken(sender.id):
-            # The peer lives on. As for a whole path, this makes the prefill side restart, which
-            # ends the pairs that are left.
+            # One pair of ranks has lost its link, but the peer is alive. As when the whole link
+            # breaks, this makes the prefill side restart, which ends the other pairs' links.
             self.channel.send(sender, Severed())
         grammar = message.sampling.grammar if isinstance(message, Submit) else ""
         if grammar and not self.runner.grammars.is_prepared(grammar):

@@ -37,7 +37,7 @@ _STAGES = {
     "decode": ("expect", "admit", "receive", "queue", "compute", "generate"),
 }
 _KEPT = 16384
-"""The core ignores a submit for a room that has ended, so such a room is never closed here."""
+"""Bounds the tables. A late Submit for an ended room adds an entry that no close ever removes."""
 
 
 @dataclass(slots=True)

@@ -1,4 +1,4 @@
-"""Which workers of the other pool are alive, on the control path and on the data path."""
+"""Which workers of the other pool are alive: they greet us, and our link to them works. Pure."""
 
 from dataclasses import dataclass
 
@@ -7,31 +7,34 @@ from kvrelay.protocol.messages import Greeting, Link, Peer, Severed
 from kvrelay.runtime.recent import Recent
 
 LINK_PATIENCE = 8
-"""In heartbeat timeouts. The mover's probes can queue behind large writes."""
+"""Heartbeat timeouts after which a link is lost. The mover's probes can queue behind big writes."""
 
 
 @dataclass(slots=True)
 class _Contact:
     peer: Peer
     heard_s: float
+    """When it last greeted us."""
     linked_s: float
+    """When its link last carried a round trip."""
     link: Link | None = None
-    """None until the data path has carried a round trip."""
+    """None until the link has carried a round trip."""
 
 
 class Peers:
     def __init__(
         self, greeting: Greeting, timeout_s: float, outbox: Outbox, *, restarts: bool
     ) -> None:
-        """One restart mends a severed pair, and `restarts` says whether it falls to this side."""
+        """A broken link needs one of its two workers restarted. `restarts` makes it this one."""
         self._greeting = greeting
         self._timeout_s = timeout_s
         self._outbox = outbox
         self._restarts = restarts
         self._contacts: dict[str, _Contact] = {}
         self._gone: Recent[str, None] = Recent(4096)
+        """Peers whose link has closed. NIXL never opens it again."""
         self.severed = False
-        """A peer lives on although the data path to it broke. Only a restart can reconnect."""
+        """A peer lives on although the link to it broke. Only a restart can reconnect."""
 
     def track(self, peer: Peer, now_s: float) -> bool:
         """Keep in touch with a peer from now on. False if it is gone."""

@@ -1,4 +1,7 @@
-"""What a worker tells each frontend of the prompts that the others have sent it. Pure."""
+"""Tells each frontend the prefix hashes of the prompts that other frontends have sent here. Pure.
+
+With them, every frontend can guess what this worker has cached.
+"""
 
 from collections import deque
 from itertools import accumulate
@@ -7,7 +10,7 @@ from kvrelay.kv.prefix import MAX_PREFIX_HASHES, Prefix, stride_of
 from kvrelay.protocol.messages import Peer, Submit, WorkerInfo
 
 _MAX_PROMPTS = 256
-"""Between two heartbeats. News is only a hint, so the oldest is dropped and none is repeated."""
+"""Kept for one frontend between heartbeats. They are only hints, so the oldest are dropped."""
 
 
 class PrefixFeed:
@@ -23,7 +26,7 @@ class PrefixFeed:
                     unread.append(hashes)
 
     def take(self, frontend: Peer) -> tuple[tuple[int, ...], ...]:
-        """The latest prompts, up to as many marks as a map holds. The first call subscribes."""
+        """The newest unread prompts, up to what a frontend keeps. The first call subscribes."""
         unread = tuple(self._unread.get(frontend, ()))
         self._unread[frontend] = deque(maxlen=_MAX_PROMPTS)
         totals = accumulate(map(len, reversed(unread)))

@@ -1,4 +1,4 @@
-"""What a role must do, and the parts of the engine that it does it with."""
+"""What the core asks of a role (prefill or decode), and the engine that it lends the role."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,6 +21,8 @@ class Traffic:
 
 @dataclass(frozen=True, slots=True)
 class Engine:
+    """The state that a worker's core and its role share."""
+
     info: WorkerInfo
     scheduler: Scheduler
     outbox: Outbox
@@ -32,7 +34,7 @@ class Engine:
     """Rooms that must never start again, and how many writes each made."""
 
     def close_room(self, room: int, failure: Failure | None = None, writes: int = 0) -> None:
-        """Strike a room from the open ones, and tell its frontend if it failed."""
+        """Forget an open room for good, and tell its frontend if it failed."""
         self.tombstones[room] = writes
         frontend = self.owners.pop(room, None)
         if frontend:
@@ -42,7 +44,7 @@ class Engine:
 
 
 class Role(Protocol):
-    """A pure policy on top of the engine. Every room that it takes ends in `Engine.close_room`."""
+    """Pure logic on top of the engine. Every room that it takes ends in `Engine.close_room`."""
 
     def on_submit(self, submit: Submit, now_s: float) -> None:
         """Take a room, or close it as declined."""
@@ -57,27 +59,29 @@ class Role(Protocol):
 
     def on_transfer(self, event: Written | Landed) -> None: ...
 
-    def on_peer_lost(self, peer_id: str, reason: str, *, gone: bool) -> None: ...
+    def on_peer_lost(self, peer_id: str, reason: str, *, gone: bool) -> None:
+        """With `gone` its link has closed, so none of its writes can land any more."""
 
-    def on_admitted(self, sequence: Sequence) -> None: ...
+    def on_admitted(self, sequence: Sequence) -> None:
+        """The scheduler has given a sequence its blocks."""
 
     def on_result(self, sequence: Sequence, result: ChunkResult) -> None:
         """One more chunk of a sequence is computed."""
 
     def advance(self) -> None:
-        """Use whatever the last events have freed."""
+        """Start the writes or grants that the last events have made possible."""
 
     def repeat(self, now_s: float) -> None:
         """Send again each message that still awaits its answer."""
 
     def waiting(self) -> int:
-        """Rooms that have no blocks yet, outside the scheduler."""
+        """How many rooms have no blocks yet, and are not in the scheduler's queue."""
 
     def wants_blocks(self) -> bool:
-        """Whether one of those waits for blocks, and not for its peer."""
+        """Whether one of those rooms waits for blocks, and not for its peer."""
 
     def transferring(self) -> int:
-        """Rooms that hold blocks and wait for their peer, outside the scheduler."""
+        """How many rooms hold blocks and wait for their peer, and so are in no step."""
 
     def quarantined(self) -> Iterator[int]:
         """Blocks of ended rooms that a write may still touch."""

@@ -132,14 +132,14 @@ async def _wait_for_end(
     worker: "WorkerLoop", settings: WorkerSettings, store: Store | None, stop: asyncio.Event
 ) -> int:
     """Return the exit code once there is a reason to stop."""
-    core, moving_s = worker.core, worker.clock.now_s()
+    core, not_stuck_s = worker.core, worker.clock.now_s()
     while True:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(stop.wait(), 1)
             return 0
         now_s = worker.clock.now_s()
-        moving_s = moving_s if core.state == "stuck" else now_s
-        if now_s - moving_s > settings.step_timeout_s:
+        not_stuck_s = not_stuck_s if core.state == "stuck" else now_s
+        if now_s - not_stuck_s > settings.step_timeout_s:
             log.error("exiting to be restarted: a step is stuck")
             return EXIT_FOR_RESTART
         if reason := core.restart_reason(now_s):

@@ -8,17 +8,17 @@ from kvrelay.kv.prefix import Prefix, stride_of
 from kvrelay.protocol.messages import WorkerInfo
 
 COMMON_FACTOR = 4
-"""A prefix is common once prompts have added this many times its length to it on one worker."""
+"""A prefix is common once prompts that extend it on one worker add this many times its length."""
 
 
 class CacheMap:
-    """As large as the worker's pool, and forgetting in the same order."""
+    """The prefix hashes of the prompts sent to a worker. Like its pool, it evicts the oldest."""
 
     def __init__(self, worker: WorkerInfo) -> None:
         self._stride = stride_of(worker)
         self._capacity = worker.num_blocks * worker.block_size // self._stride
         self._hashes: OrderedDict[int, int] = OrderedDict()
-        """For each, how many marks have been added by prompts whose hit ended there."""
+        """Oldest first. Each counts the hashes added by prompts whose cached part ended at it."""
 
     def __len__(self) -> int:
         return len(self._hashes)
@@ -27,7 +27,7 @@ class CacheMap:
         return self._stride * self._count_known(prefix.hashes(self._stride))
 
     def is_common(self, prefix: Prefix) -> bool:
-        """Whether the cached part is like a system prompt: cheap to copy, for the work it draws."""
+        """Whether the cached part is like a system prompt: short, for the work that it attracts."""
         hashes = prefix.hashes(self._stride)
         count = self._count_known(hashes)
         return count > 0 and self._hashes[hashes[count - 1]] >= COMMON_FACTOR * count
@@ -46,5 +46,5 @@ class CacheMap:
             known.popitem(last=False)
 
     def _count_known(self, hashes: Sequence[int]) -> int:
-        # A mark outlives those that extend it, so the known ones come first.
+        # A prefix is evicted after all that extend it, so the known hashes come first.
         return bisect_left(hashes, True, key=lambda digest: digest not in self._hashes)

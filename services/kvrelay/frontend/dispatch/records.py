@@ -22,9 +22,10 @@ log = logging.getLogger(__name__)
 KEPT_SUBREQUESTS = 8192
 """How many ended sub-requests this process remembers itself."""
 _COALESCE_S = 0.02
+"""The pause between two syncs, in which changes gather."""
 _IDLE_SYNC_S = 0.5
 _DISCOVERY_S = 0.5
-"""How long the workers' addresses are kept while no pool is short of a worker."""
+"""How often workers' addresses are read again. While a pool lacks workers, it is at every sync."""
 
 
 class RecordKeeper:
@@ -36,6 +37,7 @@ class RecordKeeper:
         abort: Callable[[str], None],
         shortage: Callable[[], object] = lambda: None,
     ) -> None:
+        """`requests` is the dispatcher's table. `shortage` is true while a pool lacks workers."""
         self._own_id = own_id
         self._store = store
         self._requests = requests
@@ -43,12 +45,13 @@ class RecordKeeper:
         self._shortage = shortage
         self._discovered_s = float("-inf")
         self.worker_addresses: list[str] = []
-        """As last read from Redis."""
+        """The workers' addresses, as last read from Redis."""
         self.reachable = True
         """Whether the last exchange with Redis worked."""
         self._ended: OrderedDict[str, RequestRecord] = OrderedDict()
         self._ended_subrequests = 0
         self._unsaved: set[str] = set()
+        """The ids of requests whose records Redis has yet to get."""
         self._changed = asyncio.Event()
 
     def note(self, request: Request) -> None:

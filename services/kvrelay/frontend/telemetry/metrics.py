@@ -23,6 +23,8 @@ _USUAL_ERRORS = ("overloaded", "no_workers", "attempts_exhausted", "generation_f
 
 @dataclass(slots=True)
 class FrontendStats:
+    """What a frontend has counted since it started."""
+
     requests: Counter[str] = field(default_factory=Counter)
     subrequests: Counter[str] = field(default_factory=Counter)
     errors: Counter[str] = field(default_factory=Counter)
@@ -33,7 +35,7 @@ class FrontendStats:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     first_tokens: int = 0
-    """Every other token ends a gap."""
+    """Choices' first tokens. All later tokens are counted by `token_gap`."""
     first_token: Durations = field(default_factory=Durations)
     subrequest_first_token: Durations = field(default_factory=Durations)
     token_gap: Durations = field(default_factory=Durations)

@@ -1,6 +1,7 @@
-"""A frontend's tallies, logs, spans and timeline, made from tokens and from the moves of rooms.
+"""A frontend's stats, logs, spans and timeline, made from tokens and from room events.
 
-It reads the real time, not the dispatcher's clock: a client also waits while we are starved.
+It reads the real time, not the dispatcher's clock: that one stands still while this process is
+starved of CPU, but clients go on waiting.
 """
 
 import logging
@@ -63,8 +64,6 @@ class RequestTimer:
 
 @dataclass(slots=True)
 class _OpenRoom:
-    """An open room."""
-
     span: Span
     state: str
     since_s: float
@@ -119,7 +118,7 @@ class Observer:
             self.stats.subrequests[str(room.subrequest.outcome)] += 1
 
     def ended(self, request: Request) -> None:
-        """Call after the last moves of its rooms."""
+        """Call after the last events of its rooms."""
         if (timer := self._timers.pop(request, None)) is None:
             return
         self.stats.requests[str(request.outcome)] += 1

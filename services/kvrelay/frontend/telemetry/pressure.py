@@ -3,7 +3,7 @@
 Neither a queue nor a busy worker shows it alone. A full decode pool backs prefill's queue up too,
 since prefill keeps each prompt's blocks until decode takes them. And decode is in a step all the
 time as soon as one stream runs. So a pool is the bottleneck when rooms wait for it while it is
-busy, and decode must also be short of places or blocks. When rooms wait and neither pool is the
+busy, and decode must also be short of seats or blocks. When rooms wait and neither pool is the
 cause, the blocks are held up between the two.
 """
 
@@ -27,7 +27,7 @@ Bottleneck = Literal["prefill", "decode", "transfer"]
 
 @dataclass(frozen=True, slots=True)
 class Pace:
-    """A worker's, over the window."""
+    """How fast one worker has been going, over the window."""
 
     busy: float = 0.0
     """The share of the time that it spent in steps."""
@@ -125,5 +125,6 @@ class Pressure:
 
 
 def _taken(load: Load) -> float:
+    """The share of its blocks or of its seats that is in use, whichever is larger."""
     blocks = (load.blocks.held + load.blocks.quarantined) / max(1, load.blocks.total)
     return max(blocks, load.running / max(1, load.max_running))

@@ -8,7 +8,7 @@ from kvrelay.frontend.dispatch.request import RoomEvent, Subrequest
 
 RECENT = 100
 TROUBLED = 50
-"""So many retried or failed ones are kept besides, since under load the recent ones soon pass."""
+"""How many retried or failed ones are also kept, since under load the recent ones soon pass."""
 MAX_HISTORY = 64
 """The most states, and the most retries, kept of one sub-request. The oldest go first."""
 
@@ -18,11 +18,11 @@ class _Row:
     started_s: float
     subrequest: Subrequest | None
     """None once it has ended, so that no prompt is kept."""
-    facts: dict[str, Any] = field(default_factory=dict)
-    """As they were at the end."""
+    summary: dict[str, Any] = field(default_factory=dict)
+    """Filled in when the sub-request ends."""
     states: deque[tuple[str, float]] = field(default_factory=lambda: deque(maxlen=MAX_HISTORY))
     retries: deque[tuple[str, float]] = field(default_factory=lambda: deque(maxlen=MAX_HISTORY))
-    """Both with the time since the start. A retry has its reason."""
+    """(state, seconds since the start) and (reason, seconds since the start)."""
     duration_s: float | None = None
     troubled: bool = False
 
@@ -38,7 +38,7 @@ class Timeline:
         self._recent.append(row)
 
     def note(self, event: RoomEvent, now_s: float) -> bool:
-        """True if this ends the sub-request. One with several rooms shows that of its record."""
+        """True if this ends the sub-request. With several rooms, it shows its `latest`."""
         subrequest = event.room.subrequest
         row = self._open.get(subrequest)
         if row is None:
@@ -50,7 +50,7 @@ class Timeline:
             row.troubled = True
             self._troubled.append(row)
         if subrequest.outcome:
-            row.facts, row.subrequest, row.duration_s = _facts(subrequest), None, at_s
+            row.summary, row.subrequest, row.duration_s = _summary(subrequest), None, at_s
             del self._open[subrequest]
             return True
         assert subrequest.latest
@@ -63,7 +63,7 @@ class Timeline:
         rows = dict.fromkeys([*reversed(self._recent), *reversed(self._troubled)])
         return [
             {
-                **(_facts(row.subrequest) if row.subrequest else row.facts),
+                **(_summary(row.subrequest) if row.subrequest else row.summary),
                 "age_s": now_s - row.started_s,
                 "duration_s": now_s - row.started_s if row.duration_s is None else row.duration_s,
                 "states": list(row.states),
@@ -73,7 +73,7 @@ class Timeline:
         ]
 
 
-def _facts(subrequest: Subrequest) -> dict[str, Any]:
+def _summary(subrequest: Subrequest) -> dict[str, Any]:
     record = subrequest.record()
     return {
         "request": subrequest.request.id,
