@@ -1,12 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+LOWEST := build/lowest
 
 # Pip would do this on one core, and like pip it passes over files that are not for this Python.
 # With LAZY_BYTECODE=1 the first import does it instead, which needs a writable .venv.
 COMPILE_BYTECODE := $(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
+PYTEST := $(BIN)/pytest --dist loadgroup --no-loadscope-reorder
 
-.PHONY: install run test lint format chaos upgrade-check gpu-check image clean
+.PHONY: install run test test-fast test-lowest lint format chaos upgrade-check gpu-check image clean
 
 install: $(INSTALLED)
 	@scripts/provide-redis.sh .venv
@@ -25,7 +27,22 @@ run: install
 # For example: make test ARGS="tests/core -k codec"
 test: install
 	@scripts/provide-tools.sh .venv
-	$(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(PYTEST) --numprocesses 3 $(ARGS)
+
+# No service, download or long computation: see tests/support/tiers.py.
+test-fast: $(INSTALLED)
+	$(PYTEST) --numprocesses 2 -m "not cluster and not slow" $(ARGS)
+
+# The tests, with each dependency at its lower bound. Those versions shadow the ones in .venv,
+# whose huggingface_hub names a pytest plugin that the older one lacks.
+test-lowest: $(LOWEST)/installed
+	PYTHONPATH=$(abspath $(LOWEST)) PYTEST_ADDOPTS="-p no:huggingface_hub" $(MAKE) test
+
+$(LOWEST)/installed: $(INSTALLED) scripts/lowest_versions.py
+	rm -rf $(LOWEST)
+	pins=$$($(BIN)/python scripts/lowest_versions.py) && \
+	$(BIN)/pip install --no-compile --no-warn-conflicts --target $(LOWEST) $$pins
+	@touch $@
 
 lint: install
 	$(BIN)/ruff check .

@@ -11,7 +11,6 @@ import time
 from pathlib import Path
 
 import httpx
-import openai
 import psutil
 
 from harness.forking import Fork, can_fork
@@ -101,6 +100,8 @@ class Endpoint:
 
     @functools.cached_property
     def openai(self):
+        import openai  # It takes a second, and most tests do without it.
+
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self._key or "-", max_retries=0)
 
     def workers(self, role=None):

@@ -1,12 +1,14 @@
 import atexit
+import contextlib
 import gc
 import os
 
 import pytest
 from hypothesis import settings
-from xdist.scheduler import LoadGroupScheduling
 
 from tests.support.groups import ENDS_ITS_GROUP, group_of
+from tests.support.scheduling import pytest_xdist_make_scheduler  # noqa: F401
+from tests.support.tiers import derived_marks, without_cluster
 
 # Triton's kernels run on the CPU in tests. It reads this as it is imported, which torch may do.
 os.environ["TRITON_INTERPRET"] = "1"
@@ -21,23 +23,7 @@ _WAITING_FOLDERS = ("ranks", "cluster", "deploy", "observability")
 _COMPUTING_FOLDERS = ("grammar", "simulation", "models", "kernels")
 
 
-class _FromBothEnds(LoadGroupScheduling):
-    """One worker takes its groups from the back of the queue, and the others from the front.
-
-    So the tests that only compute run in the pauses of those that wait for services.
-    """
-
-    def _assign_work_unit(self, node):
-        if node.gateway.id == "gw0":
-            self.workqueue.move_to_end(next(reversed(self.workqueue)), last=False)
-        super()._assign_work_unit(node)
-
-
-@pytest.hookimpl(optionalhook=True)
-def pytest_xdist_make_scheduler(config, log):
-    return _FromBothEnds(config, log) if config.getvalue("dist") == "loadgroup" else None
-
-
+@pytest.hookimpl(tryfirst=True)  # Before `-m` and xdist read the marks.
 def pytest_collection_modifyitems(items):
     order = [*_WAITING_FOLDERS, None, *_COMPUTING_FOLDERS]
 
@@ -48,10 +34,15 @@ def pytest_collection_modifyitems(items):
     items.sort(key=place)
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group_of(item)))
+        for mark in derived_marks(item):
+            item.add_marker(mark)
 
 
+@pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item, nextitem):
     item.stash[ENDS_ITS_GROUP] = nextitem is None or group_of(nextitem) != group_of(item)
+    with contextlib.nullcontext() if item.get_closest_marker("cluster") else without_cluster():
+        return (yield)
 
 
 def pytest_collection_finish():

@@ -104,7 +104,8 @@ def test_prompts_repeat_only_with_a_seed_and_never_between_repeats(mock):
     ],
 )
 def test_a_failed_request_is_a_miss_with_a_cause(mock, fault, cause):
-    (run,) = runs(url=mock.url, workload="poisson", requests=2, output_tokens=fault, status=1)
+    arrivals = {"workload": "poisson", "requests": 2, "rate": 100}
+    (run,) = runs(url=mock.url, **arrivals, output_tokens=fault, status=1)
     assert run["figures"] == {"poisson_met_share": 0}
     assert sum(count for text, count in run["errors"].items() if cause in text) == 2
 

@@ -98,6 +98,7 @@ def test_the_torch_backend_in_the_types_that_it_has_on_a_gpu(
     assert worst_error(scores, expected_logprobs(tiny_llama, TOKENS)) < tolerance
 
 
+@pytest.mark.cluster
 def test_the_default_model_on_every_instruction_set(monkeypatch: pytest.MonkeyPatch) -> None:
     folder = locate(DEFAULT_MODEL, None, weights=True)
     question = "Name the planets of the solar system in order, and say which is the largest."
@@ -120,6 +121,7 @@ def test_the_default_model_on_every_instruction_set(monkeypatch: pytest.MonkeyPa
         assert worst_error(scores, expected[: len(prompt) - 1]) < 0.05
 
 
+@pytest.mark.cluster
 def test_int8_raises_the_default_models_perplexity_by_under_two_percent() -> None:
     tokenizer = Tokenizer.from_file(
         str(locate(DEFAULT_MODEL, None, weights=True) / "tokenizer.json")

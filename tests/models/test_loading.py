@@ -198,6 +198,7 @@ def test_the_fingerprint_sees_whatever_changes_a_block(folder: Path) -> None:
     assert len(set(seen)) == len(seen)
 
 
+@pytest.mark.cluster
 def test_a_worker_is_lean_and_starts_offline_once_cached() -> None:
     locate(DEFAULT_MODEL, None, weights=True)
     script = """

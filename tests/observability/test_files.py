@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 import yaml
 
 from tests.deploy.tools import run
@@ -17,6 +18,7 @@ def test_the_runbook_has_one_entry_for_each_alert_and_each_alert_links_to_it():
         assert rule["annotations"]["runbook"] == f"docs/runbook.md#{rule['alert'].lower()}"
 
 
+@pytest.mark.cluster
 def test_each_alert_fires_when_it_should_and_stays_quiet_when_it_should():
     path = ROOT / "tests/observability/alerts_test.yaml"
     groups = yaml.safe_load(path.read_text())["tests"]
@@ -26,6 +28,7 @@ def test_each_alert_fires_when_it_should_and_stays_quiet_when_it_should():
     assert "SUCCESS" in run("promtool", "test", "rules", path)
 
 
+@pytest.mark.cluster
 def test_prometheus_can_parse_every_query_of_the_dashboard(tmp_path):
     queries = [query.replace("$__rate_interval", "1m") for query in PANEL_QUERIES]
     rules = [{"record": f"query{index}", "expr": query} for index, query in enumerate(queries)]

@@ -2,10 +2,13 @@
 
 import asyncio
 
+import pytest
+
 from harness.redis_server import LocalRedis
 from kvrelay.state.store import Store
 
 
+@pytest.mark.cluster
 def test_a_task_that_uses_redis_can_be_cancelled_at_any_point():
     async def scenario(url):
         store = await Store.connect(url)

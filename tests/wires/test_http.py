@@ -1,9 +1,15 @@
-"""What the HTTP server bounds before a request reaches the app, and its way to stream."""
+"""What the HTTP server bounds before a request reaches the app, and its way to stream.
+
+Each override of uvicorn's internals has a test here that fails if uvicorn stops calling it.
+"""
 
 import asyncio
 import contextlib
+import re
+import signal
 
 import pytest
+import uvicorn
 import uvloop
 from starlette.responses import PlainTextResponse
 
@@ -130,6 +136,47 @@ def test_no_part_is_taken_for_a_client_that_has_left():
         return await refused.wait()
 
     assert talk(client, app=app)
+
+
+def test_the_server_leaves_signals_to_the_service():
+    async def client(reader, writer):
+        writer.write(b"GET / HTTP/1.1\r\n\r\n")
+        await reader.readuntil(b"answered")
+        return signal.getsignal(signal.SIGTERM)
+
+    assert talk(client) == signal.getsignal(signal.SIGTERM)
+
+
+def test_every_tick_of_the_server_renews_the_date(monkeypatch):
+    """Uvicorn's own loop would count its ticks, and renew the date at every tenth."""
+    monkeypatch.setattr(http, "TICK_S", 0.01)
+    counters, on_tick = [], uvicorn.Server.on_tick
+    monkeypatch.setattr(
+        uvicorn.Server, "on_tick", lambda self, n: counters.append(n) or on_tick(self, n)
+    )
+
+    async def client(reader, writer):
+        dates = set()
+        while len(dates) < 2:
+            writer.write(b"GET / HTTP/1.1\r\n\r\n")
+            dates.add(re.search(rb"date: (.+)", await reader.readuntil(b"answered"))[1])
+            await asyncio.sleep(0.05)
+
+    talk(client)
+    assert set(counters) == {0}
+
+
+def test_finishing_does_not_wait_for_a_tick(monkeypatch):
+    monkeypatch.setattr(http, "TICK_S", 3600)
+
+    async def run():
+        server = http.HttpServer(PlainTextResponse(""), http.listen("127.0.0.1", 0))
+        asyncio.get_running_loop().call_later(0.1, server.finish)
+        await asyncio.wait_for(server.run(), 60)
+        with pytest.raises(ConnectionRefusedError):
+            await asyncio.open_connection("127.0.0.1", server.port)
+
+    uvloop.run(run())
 
 
 def test_a_free_port_is_not_handed_out_again_and_can_be_listened_on():

@@ -23,6 +23,8 @@ KEEP_ALIVE_S = 75
 MAX_HEAD_BYTES = 256 * 1024
 HEAD_TIMEOUT_S = KEEP_ALIVE_S
 """For a request's line and headers. Proxies open connections well before they use them."""
+TICK_S = 1
+"""How often an idle server wakes, to renew its Date header."""
 WRITE_SOON = "kvrelay.write_soon"
 """A scope's key for `_Streaming.write_soon`, where the connection allows it."""
 MAX_GATHERED_BYTES = 64 * 1024
@@ -151,7 +153,7 @@ class _Uvicorn(uvicorn.Server):
         """Uvicorn's own wakes ten times a second, which is much of an idle cluster's CPU time."""
         while not await self.on_tick(0):  # At 0 it renews the Date header.
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(1):
+                async with asyncio.timeout(TICK_S):
                     await self.finishing.wait()
 
 
