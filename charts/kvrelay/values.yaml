@@ -74,7 +74,7 @@ prefill:
   topologySpreadConstraints: []
   priorityClassName: ""
   runtimeClassName: ""
-  # Dynamic resource allocation, such as a ComputeDomain's channel for NVLink between nodes.
+  # The pod's claims for dynamic resource allocation.
   resourceClaims: []
   podAnnotations: {}
   podLabels: {}
