@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
 from harness.checkpoints import VOCAB_SIZE, write_tiny_checkpoint
-from kvrelay.frontend.api.model import ServedModel
+from kvrelay.frontend.text.model import ServedModel
 from kvrelay.runtime.settings import FrontendSettings
 from tests.api.scripted import Server, serve, wait_until
 

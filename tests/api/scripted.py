@@ -13,10 +13,10 @@ from typing import Any
 import httpx
 import uvloop
 
-from kvrelay.frontend.api.app import create_app
-from kvrelay.frontend.api.model import ServedModel
 from kvrelay.frontend.dispatch.prompt import Listener, Prompt
 from kvrelay.frontend.errors import ApiError
+from kvrelay.frontend.http.app import create_app
+from kvrelay.frontend.text.model import ServedModel
 from kvrelay.protocol.sampling import Token, finish_reason
 from kvrelay.runtime.http import HttpServer, listen
 from kvrelay.runtime.settings import FrontendSettings

@@ -6,11 +6,11 @@ import json
 import httpx
 import pytest
 
-from kvrelay.frontend.api import limits
-from kvrelay.frontend.api.answer import Answer
-from kvrelay.frontend.api.job import completion_job
-from kvrelay.frontend.api.shapes import CompletionShape
+from kvrelay.frontend import limits
+from kvrelay.frontend.dialects.chat import CompletionShape
 from kvrelay.frontend.errors import ApiError
+from kvrelay.frontend.text.answer import Answer
+from kvrelay.frontend.text.prepare import completion_job
 from kvrelay.protocol.sampling import Token
 from tests.api.scripted import events, forever, wait_until
 

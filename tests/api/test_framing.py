@@ -8,7 +8,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from harness.checkpoints import EOS_TOKEN_ID
-from kvrelay.frontend.api.model import ServedModel
+from kvrelay.frontend.text.model import ServedModel
 from tests.api.scripted import CACHED_TOKENS, Server, events
 
 

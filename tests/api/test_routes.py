@@ -2,7 +2,8 @@
 
 import pytest
 
-from kvrelay.frontend.api import body, limits
+from kvrelay.frontend import limits
+from kvrelay.frontend.http import body
 from tests.api.scripted import serve
 
 ERROR_KEYS = {"message", "type", "param", "code"}

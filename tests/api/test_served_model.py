@@ -9,9 +9,9 @@ from typing import Any
 
 import pytest
 
-from kvrelay.frontend.api.job import chat_job, completion_job
-from kvrelay.frontend.api.model import ServedModel
 from kvrelay.frontend.errors import ApiError
+from kvrelay.frontend.text.model import ServedModel
+from kvrelay.frontend.text.prepare import chat_job, completion_job
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import FrontendSettings
 
@@ -102,7 +102,7 @@ def test_a_missing_template_or_an_unknown_decoder_is_named_at_startup(folder):
 def test_serving_chat_imports_no_torch_and_prints_nothing(api_folder):
     program = f"""
 import sys
-from kvrelay.frontend.api import app
+from kvrelay.frontend.http import app
 model = app.ServedModel.load(app.FrontendSettings(model={str(api_folder)!r}))
 app.chat_job(model, {{"messages": [{USER!r}]}})
 assert "torch" not in sys.modules

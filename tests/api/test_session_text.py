@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvrelay.frontend.api.sessions import context
+from kvrelay.frontend.sessions import context
 from kvrelay.state import sessions
 from kvrelay.state.records import SubrequestRecord
 

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from harness.checkpoints import EOS_TOKEN_ID
-from kvrelay.frontend.api.answer import Answer
-from kvrelay.frontend.api.job import chat_job, completion_job
-from kvrelay.frontend.api.model import ServedModel
-from kvrelay.frontend.api.shapes import CompletionShape
-from kvrelay.frontend.api.stops import StopMatcher
-from kvrelay.frontend.api.vocabulary import Detokenizer
+from kvrelay.frontend.dialects.chat import CompletionShape
+from kvrelay.frontend.text.answer import Answer
+from kvrelay.frontend.text.model import ServedModel
+from kvrelay.frontend.text.prepare import chat_job, completion_job
+from kvrelay.frontend.text.stops import StopMatcher
+from kvrelay.frontend.text.vocabulary import Detokenizer
 from tests.api.scripted import play
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)

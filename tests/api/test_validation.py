@@ -11,12 +11,14 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from harness.checkpoints import EOS_TOKEN_ID
-from kvrelay.frontend.api import limits, schema, tokenizing
-from kvrelay.frontend.api.body import parse
-from kvrelay.frontend.api.job import Job, chat_job, completion_job
-from kvrelay.frontend.api.model import ServedModel
-from kvrelay.frontend.api.responses import error_response
+from kvrelay.frontend import limits
+from kvrelay.frontend.dialects import openai as schema
 from kvrelay.frontend.errors import ApiError
+from kvrelay.frontend.http import tokenizing
+from kvrelay.frontend.http.body import parse
+from kvrelay.frontend.http.replies import error_response
+from kvrelay.frontend.text.model import ServedModel
+from kvrelay.frontend.text.prepare import Job, chat_job, completion_job
 from kvrelay.protocol.sampling import Sampling
 from kvrelay.runner.grammar import Grammars
 from kvrelay.scheduling.step import Draw

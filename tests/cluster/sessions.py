@@ -5,7 +5,7 @@ import functools
 
 from harness.checkpoints import VOCAB_SIZE
 from harness.streams import Stream
-from kvrelay.frontend.api.vocabulary import Vocabulary
+from kvrelay.frontend.text.vocabulary import Vocabulary
 
 
 class Session:

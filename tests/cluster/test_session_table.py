@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from kvrelay.frontend.api.sessions.context import vocabulary_digest
-from kvrelay.frontend.api.sessions.turns import MAX_HELD_BYTES, Turns
 from kvrelay.frontend.errors import ApiError
+from kvrelay.frontend.sessions.context import vocabulary_digest
+from kvrelay.frontend.sessions.locks import MAX_HELD_BYTES, Turns
 from kvrelay.runtime.settings import FrontendSettings
 from kvrelay.state import sessions
 from kvrelay.state.sessions import LocalSessions, OpenText, RedisSessions, Session

@@ -11,11 +11,11 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from tokenizers import Tokenizer
 
 from harness.checkpoints import EOS_TOKEN_ID
-from kvrelay.frontend.api.answer import Answer
-from kvrelay.frontend.api.body import parse
-from kvrelay.frontend.api.job import chat_job
-from kvrelay.frontend.api.model import ServedModel
-from kvrelay.frontend.api.shapes import ChatShape
+from kvrelay.frontend.dialects.chat import ChatShape
+from kvrelay.frontend.http.body import parse
+from kvrelay.frontend.text.answer import Answer
+from kvrelay.frontend.text.model import ServedModel
+from kvrelay.frontend.text.prepare import chat_job
 from kvrelay.runner.grammar import Grammars
 from kvrelay.runtime.settings import FrontendSettings
 from kvrelay.scheduling.step import Draw

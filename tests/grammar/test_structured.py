@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import pytest
 
-from kvrelay.frontend.api import limits
-from kvrelay.frontend.api.job import completion_job
-from kvrelay.frontend.api.sessions.context import Input
-from kvrelay.frontend.api.structure.trial import Trials
+from kvrelay.frontend import limits
 from kvrelay.frontend.errors import ApiError
+from kvrelay.frontend.sessions.context import Input
+from kvrelay.frontend.text.grammar_check import Trials
+from kvrelay.frontend.text.prepare import completion_job
 from tests.api.scripted import serve
 from tests.grammar.models import answer, tool
 

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from kvrelay.frontend.api.structure.markup import HERMES, LLAMA, Calls, Markup
 from kvrelay.frontend.api.structure.reader import MessageReader
-from kvrelay.frontend.api.template import ChatTemplate
-from kvrelay.frontend.api.tokenizing import tokenize
 from kvrelay.frontend.errors import ApiError
+from kvrelay.frontend.http.tokenizing import tokenize
+from kvrelay.frontend.text.template import ChatTemplate
 from tests.grammar.models import LLAMA_TEMPLATE, USER, answer, tool
 
 WEATHER = {

@@ -7,10 +7,10 @@ import socket
 
 import uvloop
 
-from kvrelay.frontend.api.app import create_app
-from kvrelay.frontend.api.model import ServedModel
 from kvrelay.frontend.dispatch.cluster import Cluster
+from kvrelay.frontend.http.app import create_app
 from kvrelay.frontend.telemetry.metrics import count_responses
+from kvrelay.frontend.text.model import ServedModel
 from kvrelay.runtime import tracing
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.http import HttpServer, listen

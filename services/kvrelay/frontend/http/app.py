@@ -1,0 +1,127 @@
+"""The routes."""
+
+import time
+from functools import partial
+
+import msgspec
+from fastapi import Depends, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+
+from kvrelay.frontend.dialects import DIALECTS
+from kvrelay.frontend.dialects.base import Dialect
+from kvrelay.frontend.dispatch.cluster import Cluster
+from kvrelay.frontend.errors import ApiError
+from kvrelay.frontend.http import page, pools, sessions, tokenizing
+from kvrelay.frontend.http.access import Keys
+from kvrelay.frontend.http.body import BodyReader
+from kvrelay.frontend.http.generate import GenerationResponse
+from kvrelay.frontend.http.replies import bytes_response, error_response, json_response
+from kvrelay.frontend.text.model import ServedModel
+from kvrelay.runtime.settings import FrontendSettings
+from kvrelay.state.records import RequestRecord
+from kvrelay.state.store import Store
+
+
+def create_app(
+    settings: FrontendSettings, model: ServedModel, cluster: Cluster, store: Store | None = None
+) -> FastAPI:
+    keys = Keys(settings.api_key, settings.admin_key)
+    app = FastAPI(
+        openapi_url=None,
+        dependencies=[Depends(keys.check)],
+        exception_handlers={ApiError: _refuse, HTTPException: _no_route, Exception: _crash},
+    )
+    bodies = BodyReader()
+    card = {
+        "id": model.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "kvrelay",
+        "max_model_len": model.context_len,
+    }
+
+    def add_dialect(dialect: Dialect) -> None:
+        parse = partial(dialect.parse, model)
+
+        @app.post(dialect.path)
+        async def generate(request: Request) -> Response:
+            generation, encoder = await bodies.read(request, parse, dialect.needs_grammar)
+            return GenerationResponse(cluster, model.vocabulary, generation, encoder)
+
+    for dialect in DIALECTS:
+        add_dialect(dialect)
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        return json_response(await bodies.read(request, partial(tokenizing.tokenize, model)))
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        return json_response(await bodies.read(request, partial(tokenizing.detokenize, model)))
+
+    @app.get("/v1/models")
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{name:path}")
+    async def show_model(name: str) -> Response:
+        model.check_name(name)
+        return json_response(card)
+
+    @app.get("/v1/requests/{request_id}")
+    async def show_request(request_id: str) -> Response:
+        return _record_response(await cluster.describe(request_id))
+
+    @app.delete("/v1/requests/{request_id}")
+    async def abort_request(request_id: str) -> Response:
+        return _record_response(await cluster.abort(request_id))
+
+    @app.get("/workers")
+    async def list_workers() -> Response:
+        return json_response({"workers": cluster.workers()})
+
+    @app.get("/health")
+    async def health() -> Response:
+        return json_response({"status": "ok"})
+
+    @app.get("/ready")
+    async def ready() -> Response:
+        if (reason := cluster.not_ready()) is not None:
+            raise ApiError(503, reason, code="not_ready")
+        return json_response({"status": "ready"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return bytes_response(cluster.metrics(), CONTENT_TYPE_LATEST)
+
+    sessions.add_routes(app, settings, model, cluster, store, bodies)
+    pools.add_routes(app, cluster, store, bodies)
+    page.add_routes(app, model, cluster)
+    return app
+
+
+def _record_response(record: RequestRecord | None) -> Response:
+    if record is None:
+        message = "No request has this id, or its record has expired."
+        raise ApiError(404, message, code="request_not_found")
+    return json_response(msgspec.to_builtins(record))
+
+
+async def _refuse(request: Request, error: ApiError) -> Response:
+    return error_response(error, request.scope)
+
+
+async def _no_route(request: Request, error: HTTPException) -> Response:
+    message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
+    response = error_response(ApiError(error.status_code, message), request.scope)
+    response.headers.update(error.headers or {})
+    return response
+
+
+async def _crash(request: Request, error: Exception) -> Response:
+    """The server logs the exception and closes the connection. Its text stays out of the reply."""
+    failure = ApiError(500, "The server failed unexpectedly.", code="internal_error")
+    response = error_response(failure, request.scope)
+    response.headers["connection"] = "close"
+    return response

@@ -1,0 +1,112 @@
+"""Read a request's body as JSON, within limits and without holding up other streams."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import orjson
+from starlette.requests import ClientDisconnect, Request
+
+from kvrelay.frontend.errors import ApiError, invalid
+from kvrelay.frontend.fields import Json, check_nesting
+from kvrelay.frontend.limits import (
+    GRAMMAR_CHARGE_BYTES,
+    MAX_BODY_BYTES,
+    MAX_BRACKETS,
+    MAX_PREPARING_BYTES,
+)
+
+_T = TypeVar("_T")
+_INLINE_BYTES = 4096
+"""About a millisecond of tokenizing. Bodies this small never queue behind big ones."""
+_DIAGNOSE_BYTES = 2**20
+
+
+class BodyReader:
+    def __init__(self) -> None:
+        self._tokenizing = ThreadPoolExecutor(4, thread_name_prefix="tokenize")
+        self._compiling = ThreadPoolExecutor(4, thread_name_prefix="compile")
+        """Threads of their own, so that slow grammars hold up no request that has none."""
+        self._preparing_bytes = 0
+
+    async def read(
+        self,
+        request: Request,
+        prepare: Callable[[Json], _T],
+        needs_grammar: Callable[[Json], bool] | None = None,
+    ) -> _T:
+        """Return `prepare` of the body's fields. It may run on another thread."""
+        body = await _receive(request)
+        size, small = len(body), len(body) <= _INLINE_BYTES
+        fields = parse(body) if small else await self._run(self._tokenizing, size, parse, body)
+        if needs_grammar and needs_grammar(fields):
+            size = max(size, GRAMMAR_CHARGE_BYTES)
+            return await self._run(self._compiling, size, prepare, fields)
+        return (
+            prepare(fields) if small else await self._run(self._tokenizing, size, prepare, fields)
+        )
+
+    async def _run(
+        self, threads: ThreadPoolExecutor, size: int, work: Callable[[Any], _T], argument: object
+    ) -> _T:
+        if self._preparing_bytes + size > MAX_PREPARING_BYTES:
+            message = "Too many long prompts and grammars wait to be prepared."
+            raise ApiError(429, message, code="overloaded")
+        self._preparing_bytes += size
+        try:
+            return await asyncio.wrap_future(threads.submit(work, argument))
+        finally:
+            self._preparing_bytes -= size
+
+
+async def _receive(request: Request) -> bytearray:
+    declared = int(request.headers.get("content-length", 0))
+    body = bytearray()
+    if declared <= MAX_BODY_BYTES:
+        try:
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    break
+            else:
+                return body
+        except ClientDisconnect:
+            raise ApiError(400, "The connection closed before the body ended.") from None
+    raise ApiError(413, f"The body is over {MAX_BODY_BYTES} bytes.", code="request_too_large")
+
+
+def parse(body: bytes | bytearray) -> Json:
+    """Every number in the result is finite, and every string can be encoded as UTF-8."""
+    if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
+        raise ApiError(400, f"The body has more than {MAX_BRACKETS} opening brackets and braces.")
+    try:
+        fields = orjson.loads(body)
+    except orjson.JSONDecodeError as error:
+        if name := _field_at_fault(body):
+            raise invalid(name, f"not valid JSON: {error}") from None
+        raise ApiError(400, f"The body is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise ApiError(400, "The body must be a JSON object.")
+    for name, value in fields.items():
+        check_nesting(value, name)
+    return fields
+
+
+def _field_at_fault(body: bytes | bytearray) -> str | None:
+    """Find the field with a NaN or a lone surrogate, which lenient encoders write.
+
+    orjson gives only an offset. The standard parser accepts both, but is slow on a big body.
+    """
+    if len(body) > _DIAGNOSE_BYTES:
+        return None
+    with contextlib.suppress(ValueError, RecursionError):
+        fields = json.loads(body)
+        for name, value in fields.items() if isinstance(fields, dict) else ():
+            try:
+                orjson.loads(json.dumps(value))
+            except orjson.JSONDecodeError:
+                return str(name) if name.isidentifier() else None
+    return None

@@ -1,0 +1,46 @@
+"""The headers that every reply has, and the reply to an error."""
+
+import orjson
+from starlette.responses import Response
+from starlette.types import Scope
+
+from kvrelay.frontend.dialects import DIALECTS, openai
+from kvrelay.frontend.dialects.base import new_id
+from kvrelay.frontend.errors import ApiError
+
+# OpenAI's SDKs retry a 409 or a 5xx unless told not to. That would undo an abort, or hand a
+# request that has killed its workers to the ones that are left, or misplace a session's piece.
+_FINAL_CODES = frozenset(
+    {
+        "aborted",
+        "attempts_exhausted",
+        "generation_failed",
+        "piece_superseded",
+        "piece_unconfirmed",
+        "session_incompatible",
+    }
+)
+
+
+def bytes_response(
+    body: bytes, media_type: str, status: int = 200, request_id: str | None = None
+) -> Response:
+    return Response(body, status, {"x-request-id": request_id or new_id("req")}, media_type)
+
+
+def json_response(content: object, status: int = 200, request_id: str | None = None) -> Response:
+    return bytes_response(orjson.dumps(content), "application/json", status, request_id)
+
+
+def error_response(error: ApiError, scope: Scope, request_id: str | None = None) -> Response:
+    """In the envelope of the dialect that owns the path, or else in OpenAI's."""
+    owners = (each for each in DIALECTS if f"{scope['path']}/".startswith(f"{each.path}/"))
+    error_body = next((owner.error_body for owner in owners), openai.error_body)
+    response = json_response(error_body(error), error.status, request_id)
+    if error.status == 401:
+        response.headers["www-authenticate"] = "Bearer"
+    if error.status == 429:
+        response.headers["retry-after"] = "1"
+    if error.code in _FINAL_CODES:
+        response.headers["x-should-retry"] = "false"
+    return response

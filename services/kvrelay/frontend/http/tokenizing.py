@@ -1,0 +1,53 @@
+"""/tokenize and /detokenize, in vLLM's shapes."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from kvrelay.frontend.dialects.chat import parse_conversation
+from kvrelay.frontend.errors import invalid
+from kvrelay.frontend.fields import Body, Json
+from kvrelay.frontend.limits import MAX_TOKENIZE_TOKENS
+from kvrelay.frontend.text.model import ServedModel
+from kvrelay.frontend.text.prepare import check_token_ids
+
+
+class TokenizeBody(Body, kw_only=True):
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body, kw_only=True):
+    tokens: Annotated[list[int], Meta(max_length=MAX_TOKENIZE_TOKENS)]
+    skip_special_tokens: bool = False
+
+
+def tokenize(model: ServedModel, fields: Json) -> Json:
+    """Give exactly the tokens that a completion or a chat request would."""
+    body = TokenizeBody.parse(fields)
+    model.check_name(body.model)
+    if (body.prompt is None) == (fields.get("messages") is None):
+        raise invalid("prompt", "give either it or messages")
+    if body.prompt is not None:
+        param, text, add_special = "prompt", body.prompt, body.add_special_tokens
+    else:
+        conversation = parse_conversation(fields)
+        text = model.template.render(conversation).text
+        param, add_special = "messages", conversation.add_special_tokens
+    encoding = model.vocabulary.encode(text, add_special=add_special, limit=MAX_TOKENIZE_TOKENS)
+    if encoding is None:
+        raise invalid(param, f"it has more than {MAX_TOKENIZE_TOKENS} tokens")
+    return {
+        "count": len(encoding),
+        "max_model_len": model.context_len,
+        "tokens": encoding.ids,
+        "token_strs": encoding.tokens if body.return_token_strs else None,
+    }
+
+
+def detokenize(model: ServedModel, fields: Json) -> Json:
+    body = DetokenizeBody.parse(fields)
+    model.check_name(body.model)
+    check_token_ids(body.tokens, len(model.vocabulary.token_bytes), "tokens")
+    return {"prompt": model.vocabulary.decode(body.tokens, skip_special=body.skip_special_tokens)}

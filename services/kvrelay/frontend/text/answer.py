@@ -1,0 +1,173 @@
+"""Hear a Generation's tokens from the cluster, and turn them into events.
+
+This runs as tokens arrive, not as the client reads, so a stop string ends generation at once. A
+streamed and a whole reply are made of the same updates, which is why they agree.
+"""
+
+import asyncio
+from collections.abc import Callable
+
+from kvrelay.frontend.errors import ApiError
+from kvrelay.frontend.generation import End, Event, Generation, Text, Update, Usage
+from kvrelay.frontend.limits import MAX_UNREAD_ENTRIES, MAX_UNREAD_ENTRIES_PER_CHOICE
+from kvrelay.frontend.text.formats import OutputParser
+from kvrelay.frontend.text.stops import StopMatcher
+from kvrelay.frontend.text.vocabulary import Detokenizer, Vocabulary
+from kvrelay.protocol.sampling import Finish, Token
+
+WriteNow = Callable[[Update], bool]
+"""Sends an update to the client, or returns False if it cannot now. Must not block or raise."""
+
+
+class _Choice:
+    """The stages that a choice's tokens pass, in order: detokenizer, stops, parser."""
+
+    __slots__ = ("chars", "detokenizer", "min_tokens", "parser", "stops")
+
+    def __init__(self, generation: Generation, prompt_index: int, vocabulary: Vocabulary) -> None:
+        prompt, markup = generation.prompts[prompt_index], generation.markup
+        stops, echoes = generation.stops, generation.echoes
+        self.detokenizer = Detokenizer(
+            vocabulary,
+            prompt.tokens,
+            skip_special=generation.skip_special,
+            keep_markers=markup is not None,
+        )
+        if prompt.sampling.grammar and not echoes:
+            # A grammar starts at a whole character, and so never completes one of the prompt's.
+            self.detokenizer.forget_prompt()
+        self.stops = StopMatcher(stops, keep_stop=generation.keep_stop) if stops else None
+        self.parser = OutputParser(markup) if markup else None
+        self.min_tokens = prompt.sampling.min_tokens
+        self.chars = len(echoes[prompt_index].text) if echoes else 0
+
+
+class Answer:
+    """The cluster's Listener for one Generation. It queues updates for one reader to `take`.
+
+    The queue is measured in entries: a token is one, and so is each of its top logprobs.
+    """
+
+    def __init__(
+        self,
+        generation: Generation,
+        vocabulary: Vocabulary,
+        *,
+        stream: bool,
+        when_ended: Callable[[], None],
+    ) -> None:
+        self._generation = generation
+        self._n, self._logprobs = generation.n, generation.logprobs
+        self._stream = stream
+        self._when_ended = when_ended
+        prompts = generation.prompts
+        self._choices = [
+            _Choice(generation, prompt_index, vocabulary)
+            for prompt_index in range(len(prompts))
+            for _ in range(self._n)
+        ]
+        self._queue: list[Update] = []
+        self._token_entries = self._echo_entries = 0
+        self._max_entries = MAX_UNREAD_ENTRIES + MAX_UNREAD_ENTRIES_PER_CHOICE * len(self._choices)
+        self._ready = False
+        """Whether `take` would return at once."""
+        self._wakeup: asyncio.Future[None] | None = None
+        self._write_now: WriteNow | None = None
+        """Set only while the reader waits at an empty queue, so that no update overtakes one."""
+        self.usage = Usage(
+            [len(prompt.tokens) for prompt in prompts], [0] * len(prompts), [0] * len(self._choices)
+        )
+        self.ended = False
+        self.error: ApiError | None = None
+
+    async def take(self, write_now: WriteNow | None = None) -> tuple[list[Update], int]:
+        """Wait for any update if streaming, else for the end. Return the queue and its entries.
+
+        Meanwhile a token that ends nothing goes to `write_now`, which costs less than waking the
+        reader. An update that it refuses is the first of those returned.
+        """
+        if not self._ready:
+            self._wakeup, self._write_now = asyncio.get_running_loop().create_future(), write_now
+            try:
+                await self._wakeup
+            finally:
+                self._wakeup = self._write_now = None
+        taken = self._queue, self._token_entries + self._echo_entries
+        self._queue, self._token_entries, self._echo_entries, self._ready = [], 0, 0, False
+        return taken
+
+    def on_prompt(self, prompt_index: int, cached_tokens: int, scores: tuple[Token, ...]) -> None:
+        self.usage.cached_tokens[prompt_index] = cached_tokens
+        prompt, echoes = self._generation.prompts[prompt_index], self._generation.echoes
+        ends = prompt.sampling.max_tokens == 0
+        if not (echoes or ends):
+            return
+        first, text = prompt_index * self._n, ""
+        tokens: tuple[Token, ...] = ()
+        offsets: tuple[int, ...] = ()
+        if echoes:
+            echo = echoes[prompt_index]
+            text = echo.text + (self._choices[first].detokenizer.flush() if ends else "")
+            if self._logprobs:
+                tokens, offsets = (Token(prompt.tokens[0]), *scores), echo.offsets
+            # An echo arrives all at once and has a limit of its own, so it is not the reader's lag.
+            entries_per_token = 1 + (prompt.sampling.logprobs or 0)
+            self._echo_entries += self._n * len(prompt.tokens) * entries_per_token
+        events: list[Event] = [Text(text)] if text else []
+        if ends:
+            events.append(End("length"))
+        for index in range(first, first + self._n):
+            self._queue.append(Update(index, events, 0, tokens, offsets))
+        if self._stream:
+            self._wake_reader()
+
+    def on_token(self, prompt_index: int, choice: int, token: Token, finish: Finish | None) -> bool:
+        if self._token_entries >= self._max_entries and self._stream:
+            raise ApiError(408, "The client fell too far behind its stream.", code="slow_reader")
+        index = prompt_index * self._n + choice
+        state, counts = self._choices[index], self.usage.generated_tokens
+        generated = counts[index] = counts[index] + 1
+
+        text = "" if finish == "stop" else state.detokenizer.add(token.id)
+        if finish is not None:
+            text += state.detokenizer.flush()
+        offset = state.chars
+        state.chars += len(text)
+        stop_string = None
+        if state.stops is not None and generated > state.min_tokens:
+            text, stop_string = state.stops.feed(text, last=finish is not None)
+            if stop_string:
+                finish = "stop"
+
+        parser, end = state.parser, finish and End(finish, stop_string)
+        cut_here = stop_string is not None
+        if parser is None:
+            events: list[Event] = [Text(text)] if text else []
+        else:
+            events = parser.feed(text, last=finish is not None)
+            if parser.finished or (parser.called and finish == "stop"):
+                end, cut_here = End("calls", stop_string), cut_here or parser.finished
+        if end:
+            events.append(end)
+
+        if self._logprobs:
+            update = Update(index, events, generated, (token,), (offset,))
+        else:
+            update = Update(index, events, generated)
+        if end is None and self._write_now and self._write_now(update):
+            return False
+        self._queue.append(update)
+        self._token_entries += 1 + len(token.top)
+        if self._stream:
+            self._wake_reader()
+        return cut_here
+
+    def on_end(self, error: ApiError | None) -> None:
+        self.ended, self.error = True, error
+        self._wake_reader()
+        self._when_ended()
+
+    def _wake_reader(self) -> None:
+        if self._wakeup and not self._wakeup.done():
+            self._wakeup.set_result(None)
+        self._ready, self._write_now = True, None

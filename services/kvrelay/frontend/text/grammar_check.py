@@ -1,0 +1,116 @@
+"""Compile each new grammar in a child process, before any worker sees it.
+
+llguidance cannot be interrupted. A short regex can take it minutes, and a long chain of `$ref`s
+overflows its stack, which ends the process. The child has a clock and a quarter of a worker's
+stack, so what it survives is safe for workers. It runs this file as a script, to start quickly.
+"""
+
+import contextlib
+import hashlib
+import json
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+MAX_COMPILE_S = 0.4
+"""Of CPU time. A worker compiles before it takes a room, which after 1.5 s would count as lost."""
+_STACK_BYTES = 2**21
+_MAX_VERDICTS = 4096
+
+_Child = subprocess.Popen[bytes]
+
+
+class GrammarChecker:
+    """Any thread may call `problem`. Each that does so at once gets a child, which is kept."""
+
+    def __init__(self, markers: Iterable[str]) -> None:
+        """`markers` are the tokens that a grammar may name."""
+        self._command = [sys.executable, "-P", __file__, *sorted(markers)]
+        self._lock = threading.Lock()
+        self._verdicts: dict[bytes, str] = {}
+        self._idle: list[_Child] = []
+        weakref.finalize(self, _close, self._idle)
+
+    def problem(self, grammar: str) -> str:
+        """Why the grammar cannot be used, or the empty string. It blocks."""
+        line = json.dumps(grammar).encode() + b"\n"
+        key = hashlib.sha256(line).digest()
+        if (verdict := self._verdicts.get(key)) is None:
+            verdict = self._ask(line)
+            with self._lock:
+                if len(self._verdicts) >= _MAX_VERDICTS:
+                    del self._verdicts[next(iter(self._verdicts))]
+                self._verdicts[key] = verdict
+        return verdict
+
+    def _ask(self, line: bytes) -> str:
+        with self._lock:
+            child = self._idle.pop() if self._idle else None
+        if child is not None and child.poll() is not None:
+            _close([child])
+            child = None
+        # In a session of its own it misses Ctrl-C. It ends with its input, however we end.
+        pipe = subprocess.PIPE
+        child = child or subprocess.Popen(
+            self._command, stdin=pipe, stdout=pipe, start_new_session=True
+        )
+        assert child.stdin and child.stdout
+        with contextlib.suppress(BrokenPipeError):
+            child.stdin.write(line)
+            child.stdin.flush()
+        if reply := child.stdout.readline():
+            with self._lock:
+                self._idle.append(child)
+            return str(json.loads(reply))
+        _close([child])
+        if child.returncode == -signal.SIGPROF:
+            return f"it is too complex: compiling it takes over {MAX_COMPILE_S} s"
+        if child.returncode in (-signal.SIGSEGV, -signal.SIGABRT):
+            return "it is too complex: it is nested, or refers to itself, too deeply"
+        raise RuntimeError(f"the process that tries grammars ended with status {child.returncode}")
+
+
+def _close(children: list[_Child]) -> None:
+    for child in children:
+        child.kill()
+        child.communicate()
+
+
+class _Bytes:
+    """A vocabulary of single bytes, an EOS and the markers. Compiling does not depend on it."""
+
+    bos_token_id = None
+    eos_token_id = 256
+
+    def __init__(self, markers: Sequence[str]) -> None:
+        self.tokens = [bytes([byte]) for byte in range(256)]
+        self.tokens += [name.encode() for name in ("<eos>", *markers)]
+        self.special_token_ids = list(range(256, len(self.tokens)))
+
+    def __call__(self, text: bytes) -> list[int]:
+        return list(text)
+
+
+def _serve() -> None:
+    tokenizer = LLTokenizer(TokenizerWrapper(_Bytes(sys.argv[1:])))
+    limits = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
+    for line in sys.stdin.buffer:
+        signal.setitimer(signal.ITIMER_PROF, MAX_COMPILE_S)
+        matcher = LLMatcher(tokenizer, json.loads(line), log_level=0, limits=limits)
+        matcher.compute_bitmask()
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(matcher.get_error()), flush=True)
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    for number in (signal.SIGPROF, signal.SIGPIPE):
+        signal.signal(number, signal.SIG_DFL)
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=_serve).start()

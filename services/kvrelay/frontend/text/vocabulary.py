@@ -1,0 +1,180 @@
+"""Text to tokens, and tokens back to text.
+
+Decoding goes through each token's raw bytes and one incremental UTF-8 decoder. Logprobs need those
+bytes anyway, and the library's DecodeStream raises on a stray byte from a byte-fallback model and
+cannot flush a broken last character.
+"""
+
+import codecs
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import orjson
+from tokenizers import Encoding, Tokenizer, pre_tokenizers
+
+from kvrelay.frontend.errors import ApiError
+from kvrelay.frontend.text.formats import MARKERS, VISIBLE_MARKERS
+from kvrelay.runtime.errors import StartupError
+
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_CUT_SLACK_TOKENS = 256
+"""Cutting a text changes only the tokens of its last word, which are far fewer than this."""
+
+
+class Vocabulary:
+    def __init__(self, file: Path, model_vocab_size: int) -> None:
+        try:
+            source = file.read_text(encoding="utf-8")
+            self._tokenizer = Tokenizer.from_str(source)
+        except Exception as error:  # The library raises a bare Exception.
+            raise StartupError(f"cannot read {file}: {error}") from error
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._bos: list[int] = self._tokenizer.encode("").ids[:1]
+
+        to_bytes, self.strips_first_space = _spelling(orjson.loads(source).get("decoder"))
+        ids = self._tokenizer.get_vocab(with_added_tokens=False)
+        added = self._tokenizer.get_added_tokens_decoder()
+        size = max(model_vocab_size, max([*ids.values(), *added], default=0) + 1)
+        self.token_bytes = [b""] * size
+        """Each id's bytes. A model pads its vocabulary with ids that have none."""
+        for name, token_id in ids.items():
+            self.token_bytes[token_id] = to_bytes(name)
+        for token_id, token in added.items():
+            literal = to_bytes is _byte_level
+            self.token_bytes[token_id] = (
+                token.content.encode() if literal else to_bytes(token.content)
+            )
+        self.plain_bytes = list(self.token_bytes)
+        """As `token_bytes`, but special tokens have none."""
+        for token_id, token in added.items():
+            if token.special:
+                self.plain_bytes[token_id] = b""
+        self.marked_bytes = list(self.plain_bytes)
+        """As `plain_bytes`, but the markers of reasoning and tool calls keep theirs."""
+        for token_id, token in added.items():
+            if token.content in VISIBLE_MARKERS:
+                self.marked_bytes[token_id] = token.content.encode()
+        self.marker_tokens = MARKERS.intersection(token.content for token in added.values())
+        """The chat formats' markers that are single tokens here."""
+
+    def encode(self, text: str, *, add_special: bool, limit: int) -> Encoding | None:
+        """Return None if there are more than `limit` tokens, at a cost that `limit` bounds."""
+        chars = 8 * (limit + _CUT_SLACK_TOKENS)
+        while chars < len(text):
+            if len(self._encode(text[:chars], False)) > limit + _CUT_SLACK_TOKENS:
+                return None
+            chars *= 2
+        # A text that has been through a chat template spells its BOS itself.
+        if self._bos and text.encode().startswith(self.token_bytes[self._bos[0]]):
+            add_special = False
+        encoding = self._encode(text, add_special)
+        return encoding if len(encoding) <= limit else None
+
+    def _encode(self, text: str, add_special: bool) -> Encoding:
+        # Unlike encode, encode_batch releases the GIL.
+        return self._tokenizer.encode_batch([text], add_special_tokens=add_special)[0]
+
+    def decode(self, token_ids: Sequence[int], *, skip_special: bool) -> str:
+        decoder = Detokenizer(self, (), skip_special=skip_special)
+        return "".join(map(decoder.add, token_ids)) + decoder.flush()
+
+    def label(self, token_id: int) -> str:
+        """A token's name in logprobs. Part of a character is spelled as OpenAI spells it."""
+        data = self.token_bytes[token_id]
+        try:
+            return data.decode() or f"token_id:{token_id}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+class BareVocabulary(Vocabulary):
+    """For a model with no tokenizer. Prompts are token ids, and a token's text is its id."""
+
+    def __init__(self, model_vocab_size: int) -> None:
+        self.strips_first_space = False
+        self.token_bytes = self.plain_bytes = [b" %d" % i for i in range(model_vocab_size)]
+        self.marked_bytes, self.marker_tokens = self.token_bytes, frozenset()
+
+    def encode(self, text: str, *, add_special: bool, limit: int) -> Encoding | None:
+        message = "The model has no tokenizer.json: send prompts to /v1/completions as token ids."
+        raise ApiError(400, message, param="prompt")
+
+
+class Detokenizer:
+    """The text that tokens add to a prompt. A character comes out with its last byte."""
+
+    __slots__ = ("_bytes", "_pending", "_strip_space")
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        prompt: Sequence[int],
+        *,
+        skip_special: bool,
+        keep_markers: bool = False,
+    ) -> None:
+        plain = vocabulary.marked_bytes if keep_markers else vocabulary.plain_bytes
+        self._bytes = plain if skip_special else vocabulary.token_bytes
+        # SentencePiece puts a space before a text's first word, and nowhere else takes one away.
+        self._strip_space = vocabulary.strips_first_space and not any(
+            self._bytes[token_id] for token_id in prompt
+        )
+        # A prompt of token ids may end inside a character, at most three bytes into it.
+        tail = b"".join(vocabulary.token_bytes[token_id] for token_id in prompt[-3:])
+        self._pending = tail[codecs.utf_8_decode(tail, "replace", False)[1] :]
+
+    def forget_prompt(self) -> None:
+        """Drop the character that the prompt left unfinished, if any."""
+        self._pending = b""
+
+    def add(self, token_id: int) -> str:
+        data = self._pending + self._bytes[token_id]
+        if self._strip_space and data:
+            self._strip_space = False
+            data = data.removeprefix(b" ")
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._pending = data[used:]
+        return text
+
+    def flush(self) -> str:
+        """End the text. An unfinished character becomes U+FFFD."""
+        return self._pending.decode(errors="replace")
+
+
+def _spelling(decoder: dict[str, Any] | None) -> tuple[Callable[[str], bytes], bool]:
+    """How tokenizer.json's decoder reads a token's name, and whether it drops a first space."""
+    steps = decoder.get("decoders", [decoder]) if decoder else []
+    kinds = [step["type"] for step in steps]
+    if kinds == ["ByteLevel"]:
+        return _byte_level, False
+    if kinds == ["Metaspace"]:
+        return _sentencepiece, steps[0].get("prepend_scheme") != "never"
+    if kinds[:3] == ["Replace", "ByteFallback", "Fuse"] and kinds[3:] in ([], ["Strip"]):
+        return _sentencepiece, len(steps) > 3 and steps[3]["start"] > 0
+    raise StartupError(
+        f"the tokenizer's decoder ({', '.join(kinds) or 'none'}) is not supported: "
+        "only byte-level and SentencePiece ones are"
+    )
+
+
+def _byte_alphabet() -> dict[str, bytes]:
+    """Printable bytes stand for themselves. The rest, in order, are the characters from U+0100."""
+    alphabet = set(pre_tokenizers.ByteLevel.alphabet())
+    others = [byte for byte in range(256) if chr(byte) not in alphabet]
+    printable = {char: bytes([ord(char)]) for char in alphabet if ord(char) < 256}
+    return printable | {chr(256 + rank): bytes([byte]) for rank, byte in enumerate(others)}
+
+
+_BYTE_OF = _byte_alphabet()
+
+
+def _byte_level(name: str) -> bytes:
+    return b"".join([_BYTE_OF.get(char) or char.encode() for char in name])
+
+
+def _sentencepiece(name: str) -> bytes:
+    byte = _FALLBACK_BYTE.fullmatch(name)
+    return bytes.fromhex(byte[1]) if byte else name.replace("▁", " ").encode()
