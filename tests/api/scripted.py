@@ -13,9 +13,13 @@ from typing import Any
 import httpx
 import uvloop
 
+from kvrelay.frontend.dialects import chat, completions
+from kvrelay.frontend.dialects.base import Encoder
 from kvrelay.frontend.dispatch.prompt import Listener, Prompt
 from kvrelay.frontend.errors import ApiError
+from kvrelay.frontend.generation import Generation
 from kvrelay.frontend.http.app import create_app
+from kvrelay.frontend.text.answer import Answer
 from kvrelay.frontend.text.model import ServedModel
 from kvrelay.protocol.sampling import Token, finish_reason
 from kvrelay.runtime.http import HttpServer, listen
@@ -46,6 +50,28 @@ def play(prompts: Sequence[Prompt], listener: Listener, script: Script) -> Itera
                 running.remove((index, choice))
         position += 1
         yield
+
+
+def chat_generation(model: ServedModel, fields: dict[str, Any]) -> Generation:
+    return chat.parse(model, fields)[0]
+
+
+def completion_generation(model: ServedModel, fields: dict[str, Any]) -> Generation:
+    return completions.parse(model, fields)[0]
+
+
+def reply(
+    model: ServedModel, generation: Generation, encoder: Encoder, tokens: Sequence[int]
+) -> bytes:
+    """The body that these tokens become, with no server. A stream lacks its ending."""
+    answer = Answer(generation, model.vocabulary, stream=encoder.stream, when_ended=lambda: None)
+    list(play(generation.prompts, answer, lambda *_: tokens))
+    answer.on_end(None)
+    updates, _ = asyncio.run(answer.take())
+    if not encoder.stream:
+        return encoder.whole(updates, answer.usage)
+    start = encoder.start(answer.usage)
+    return start + b"".join(encoder.update(update, answer.usage) for update in updates)
 
 
 def _token(prompt: Prompt, token_id: int) -> Token:

@@ -7,12 +7,12 @@ import httpx
 import pytest
 
 from kvrelay.frontend import limits
-from kvrelay.frontend.dialects.chat import CompletionShape
+from kvrelay.frontend.dialects.completions import CompletionEncoder
 from kvrelay.frontend.errors import ApiError
+from kvrelay.frontend.http.generate import GenerationResponse
 from kvrelay.frontend.text.answer import Answer
-from kvrelay.frontend.text.prepare import completion_job
 from kvrelay.protocol.sampling import Token
-from tests.api.scripted import events, forever, wait_until
+from tests.api.scripted import completion_generation, events, forever, wait_until
 
 # About 50 MB of events: more than the sockets and the allowance for a slow reader hold together.
 FLOOD = {"stream": True, "n": 128, "max_tokens": 2000}
@@ -60,25 +60,25 @@ def test_an_unexpected_exception_is_a_500_that_reveals_nothing(server):
 
 
 def test_tokens_that_come_one_by_one_do_not_wake_the_streams_task(server, monkeypatch):
-    by_task, encode = [], CompletionShape.events
+    by_task, encode = [], GenerationResponse._encode_backlog
 
-    def noting(shape, pieces, answer):
-        by_task.extend(pieces)
-        return encode(shape, pieces, answer)
+    def noting(response, updates, usage):
+        by_task.extend(updates)
+        return encode(response, updates, usage)
 
-    monkeypatch.setattr(CompletionShape, "events", noting)
+    monkeypatch.setattr(GenerationResponse, "_encode_backlog", noting)
 
     assert len(events(server.complete(stream=True, max_tokens=50))) == 50
     assert 0 < len(by_task) < 5
 
 
 def test_no_token_overtakes_one_that_could_not_be_passed_on(model):
-    job = completion_job(model, {"prompt": "Hello", "stream": True})
-    answer, passed = Answer(job, model.vocabulary, lambda: None), []
+    generation = completion_generation(model, {"prompt": "Hello", "stream": True})
+    answer, passed = Answer(generation, model.vocabulary, stream=True, when_ended=lambda: None), []
 
-    def all_but_the_second(piece):
-        passed.append(piece.generated)
-        return piece.generated != 2
+    def all_but_the_second(update):
+        passed.append(update.generated)
+        return update.generated != 2
 
     async def three_tokens():
         taking = asyncio.create_task(answer.take(all_but_the_second))
@@ -87,17 +87,17 @@ def test_no_token_overtakes_one_that_could_not_be_passed_on(model):
             answer.on_token(0, 0, Token(70), None)
         return await taking
 
-    pieces, _ = asyncio.run(three_tokens())
-    assert (passed, [piece.generated for piece in pieces]) == ([1, 2], [2, 3])
+    updates, _ = asyncio.run(three_tokens())
+    assert (passed, [update.generated for update in updates]) == ([1, 2], [2, 3])
 
 
 @pytest.mark.parametrize("position", [1, 10])
 def test_a_fault_while_encoding_a_token_ends_the_stream(server, monkeypatch, position):
-    def event(shape, piece, answer):
-        return 1 / 0 if piece.generated == position else b": a token\n\n"
+    def encode(encoder, update, usage):
+        return 1 / 0 if update.generated == position else b": a token\n\n"
 
     cluster = server.cluster
-    monkeypatch.setattr(CompletionShape, "event", event)
+    monkeypatch.setattr(CompletionEncoder, "update", encode)
     cluster.after_step = lambda: forever() if cluster.steps == position else asyncio.sleep(0)
     with pytest.raises(httpx.RemoteProtocolError):
         server.complete(stream=True)
@@ -129,7 +129,7 @@ def test_a_running_request_can_be_shown_and_aborted(server):
 
 
 def test_a_stop_string_ends_generation(server, model):
-    server.cluster.script = lambda *_: [model.vocabulary.pieces.index(b"x")]
+    server.cluster.script = lambda *_: [model.vocabulary.token_bytes.index(b"x")]
     answer = server.complete(stop="xxx", max_tokens=100).json()
     assert server.cluster.steps == answer["usage"]["completion_tokens"] == 3
 

@@ -14,7 +14,7 @@ from tests.api.scripted import CACHED_TOKENS, Server, events
 
 def spell(model: ServedModel, text: str) -> list[int]:
     """One token for each byte."""
-    return [model.vocabulary.pieces.index(bytes([byte])) for byte in text.encode()]
+    return [model.vocabulary.token_bytes.index(bytes([byte])) for byte in text.encode()]
 
 
 @pytest.fixture
@@ -108,7 +108,7 @@ def test_echo_scores_every_token_of_each_prompt_and_answer(server, model, logpro
         assert scores["token_logprobs"][0] is scores["top_logprobs"][0] is None
         rows = zip(tokens, scores["token_logprobs"], scores["top_logprobs"], strict=True)
         for token, logprob, top in list(rows)[1:]:
-            assert logprob == top[token] == -model.vocabulary.pieces.index(token.encode()) / 4
+            assert logprob == top[token] == -model.vocabulary.token_bytes.index(token.encode()) / 4
             assert len(top) == logprobs + 1
 
         own = [chunk for chunk in chunks if chunk["index"] == choice["index"]]

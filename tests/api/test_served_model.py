@@ -11,9 +11,9 @@ import pytest
 
 from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.text.model import ServedModel
-from kvrelay.frontend.text.prepare import chat_job, completion_job
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import FrontendSettings
+from tests.api.scripted import chat_generation, completion_generation
 
 USER = {"role": "user", "content": "Hi"}
 
@@ -28,7 +28,7 @@ def load(folder: Path, **settings: Any) -> ServedModel:
 
 
 def rendered(model: ServedModel, *messages: dict[str, Any], **fields: Any) -> str:
-    tokens = chat_job(model, {"messages": list(messages)} | fields).prompts[0].tokens
+    tokens = chat_generation(model, {"messages": list(messages)} | fields).prompts[0].tokens
     return model.vocabulary.decode(tokens, skip_special=False)
 
 
@@ -59,7 +59,7 @@ def test_a_given_template_sees_special_tokens_and_the_requests_variables(folder)
 def test_a_model_without_a_template_serves_only_completions(folder):
     (folder / "tokenizer_config.json").unlink()
     model = load(folder)
-    assert completion_job(model, {"prompt": "Hi"}).prompts
+    assert completion_generation(model, {"prompt": "Hi"}).prompts
     with pytest.raises(ApiError, match="--chat-template"):
         rendered(model, USER)
 
@@ -69,7 +69,9 @@ def test_every_eos_id_counts_but_sampling_defaults_apply_only_on_request(folder)
     (folder / "generation_config.json").write_text(json.dumps(config))
     fields = {"prompt": "Hi", "temperature": None, "top_k": 5}
     for on, temperature in [(False, 1.0), (True, 0.6)]:
-        sampling = completion_job(load(folder, generation_config=on), fields).prompts[0].sampling
+        sampling = (
+            completion_generation(load(folder, generation_config=on), fields).prompts[0].sampling
+        )
         assert (sampling.temperature, sampling.top_k) == (temperature, 5)
         assert sampling.stop_token_ids == (2, 7)
 
@@ -102,9 +104,10 @@ def test_a_missing_template_or_an_unknown_decoder_is_named_at_startup(folder):
 def test_serving_chat_imports_no_torch_and_prints_nothing(api_folder):
     program = f"""
 import sys
+from kvrelay.frontend.dialects import chat
 from kvrelay.frontend.http import app
 model = app.ServedModel.load(app.FrontendSettings(model={str(api_folder)!r}))
-app.chat_job(model, {{"messages": [{USER!r}]}})
+chat.parse(model, {{"messages": [{USER!r}]}})
 assert "torch" not in sys.modules
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

@@ -16,8 +16,8 @@ def after(model, pieces, generated=(), **options):
     session = context.new_session(model, "", options)
     for piece in pieces:
         fields = piece if isinstance(piece, dict) else {"prompt": piece}
-        extended, job = context.extend(model, session, context.Input.parse(model, fields))
-        session = context.conclude(extended, job.prompts[0], generated, SERVED)
+        extended, generation, _ = context.extend(model, session, context.Piece.parse(model, fields))
+        session = context.conclude(extended, generation.prompts[0], generated, SERVED)
         session = sessions.decode(sessions.encode(session))
     return list(session.token_ids)
 

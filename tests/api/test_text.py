@@ -1,6 +1,5 @@
 """Tokens become the right text, and stop strings cut it in the right place."""
 
-import asyncio
 import json
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,11 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from harness.checkpoints import EOS_TOKEN_ID
-from kvrelay.frontend.dialects.chat import CompletionShape
-from kvrelay.frontend.text.answer import Answer
+from kvrelay.frontend.dialects import completions
 from kvrelay.frontend.text.model import ServedModel
-from kvrelay.frontend.text.prepare import chat_job, completion_job
 from kvrelay.frontend.text.stops import StopMatcher
 from kvrelay.frontend.text.vocabulary import Detokenizer
-from tests.api.scripted import play
+from tests.api.scripted import chat_generation, completion_generation, reply
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 ALPHABET = "ab é日🙂\n\ufffd"
@@ -39,14 +36,11 @@ def either(request: pytest.FixtureRequest) -> tuple[ServedModel, Tokenizer]:
 
 def generate(model: ServedModel, tokens: list[int], **fields: Any) -> list[dict[str, Any]]:
     """The choice of each event of a stream, or the one choice of a whole response."""
-    job = completion_job(model, {"prompt": "a", "max_tokens": len(tokens)} | fields)
-    answer, shape = Answer(job, model.vocabulary, lambda: None), CompletionShape(job, model)
-    list(play(job.prompts, answer, lambda *_: tokens))
-    answer.on_end(None)
-    pieces, _ = asyncio.run(answer.take())
-    if not job.stream:
-        return [json.loads(shape.whole(pieces, answer))["choices"][0]]
-    lines = shape.events(pieces, answer).split(b"\n\n")[:-1]
+    fields = {"prompt": "a", "max_tokens": len(tokens)} | fields
+    body = reply(model, *completions.parse(model, fields), tokens)
+    if not fields.get("stream"):
+        return [json.loads(body)["choices"][0]]
+    lines = body.split(b"\n\n")[:-1]
     return [json.loads(line.removeprefix(b"data: "))["choices"][0] for line in lines]
 
 
@@ -119,7 +113,7 @@ def test_only_what_could_become_a_stop_string_is_held_back(pieces, stops):
 
 
 def test_stop_strings_wait_for_min_tokens(model):
-    tokens = [model.vocabulary.pieces.index(char) for char in (b"a", b"x", b"b", b"x", b"c")]
+    tokens = [model.vocabulary.token_bytes.index(char) for char in (b"a", b"x", b"b", b"x", b"c")]
     assert generate(model, tokens, stop="x")[0]["text"] == "a"
     assert generate(model, tokens, stop="x", min_tokens=2)[0]["text"] == "axb"
 
@@ -155,13 +149,16 @@ def test_bos_comes_once_and_is_never_added_to_ids(sentencepiece_model):
         return build(sentencepiece_model, fields).prompts[0].tokens
 
     messages = [{"role": "user", "content": "ab ab ab ab ab"}]
-    plain = tokens(completion_job, prompt="ab ab ab ab ab")
+    plain = tokens(completion_generation, prompt="ab ab ab ab ab")
     assert (plain[0], plain.count(1), len(plain)) == (1, 1, 6)
-    assert tokens(completion_job, prompt="<s>ab ab ab ab ab") == plain
-    assert tokens(chat_job, messages=messages) == plain
-    assert tokens(chat_job, messages=messages, add_special_tokens=True) == plain
-    assert tokens(completion_job, prompt="ab ab ab ab ab", add_special_tokens=False) == plain[1:]
-    assert tokens(completion_job, prompt=[260]) == (260,)
+    assert tokens(completion_generation, prompt="<s>ab ab ab ab ab") == plain
+    assert tokens(chat_generation, messages=messages) == plain
+    assert tokens(chat_generation, messages=messages, add_special_tokens=True) == plain
+    assert (
+        tokens(completion_generation, prompt="ab ab ab ab ab", add_special_tokens=False)
+        == plain[1:]
+    )
+    assert tokens(completion_generation, prompt=[260]) == (260,)
 
 
 def test_a_hopeless_text_is_refused_after_reading_little_of_it(model, monkeypatch):

@@ -12,26 +12,29 @@ from hypothesis import strategies as st
 
 from harness.checkpoints import EOS_TOKEN_ID
 from kvrelay.frontend import limits
-from kvrelay.frontend.dialects import openai as schema
+from kvrelay.frontend.dialects.chat import ChatBody, ConversationBody
+from kvrelay.frontend.dialects.completions import CompletionBody
 from kvrelay.frontend.errors import ApiError
+from kvrelay.frontend.generation import Generation
 from kvrelay.frontend.http import tokenizing
 from kvrelay.frontend.http.body import parse
 from kvrelay.frontend.http.replies import error_response
 from kvrelay.frontend.text.model import ServedModel
-from kvrelay.frontend.text.prepare import Job, chat_job, completion_job
+from kvrelay.models.config import read_config
 from kvrelay.protocol.sampling import Sampling
 from kvrelay.runner.grammar import Grammars
 from kvrelay.scheduling.step import Draw
+from tests.api.scripted import chat_generation, completion_generation
 
 USER = {"role": "user", "content": "Hello"}
 
 
-def completion(model: ServedModel, /, **fields: Any) -> Job:
-    return completion_job(model, parse(json.dumps({"prompt": "Hello"} | fields).encode()))
+def completion(model: ServedModel, /, **fields: Any) -> Generation:
+    return completion_generation(model, parse(json.dumps({"prompt": "Hello"} | fields).encode()))
 
 
-def chat(model: ServedModel, /, **fields: Any) -> Job:
-    return chat_job(model, parse(json.dumps({"messages": [USER]} | fields).encode()))
+def chat(model: ServedModel, /, **fields: Any) -> Generation:
+    return chat_generation(model, parse(json.dumps({"messages": [USER]} | fields).encode()))
 
 
 def nested(depth: int) -> Any:
@@ -171,7 +174,7 @@ def test_null_is_the_default_and_fields_that_ask_for_nothing_are_accepted(model)
         "never_heard_of_it": nested(limits.MAX_NESTING),
         "seed": 1,
     }
-    for build, body in [(completion, schema.CompletionBody), (chat, schema.ChatBody)]:
+    for build, body in [(completion, CompletionBody), (chat, ChatBody), (chat, ConversationBody)]:
         nulls = dict.fromkeys({*body.__struct_fields__, *body.refused} - {"prompt"})
         assert build(model, **nulls | harmless) == build(model, seed=1)
 
@@ -228,8 +231,8 @@ def test_a_batch_shares_a_given_seed_and_otherwise_gets_fresh_ones(model):
 
 
 def test_only_a_default_max_tokens_shrinks_to_fit(model):
-    def max_tokens(job, fits=None):
-        return job.fitted(lambda prompt_len: fits).prompts[0].sampling.max_tokens
+    def max_tokens(generation, fits=None):
+        return generation.fitted(lambda prompt_len: fits).prompts[0].sampling.max_tokens
 
     assert max_tokens(completion(model)) == 16
     assert max_tokens(completion(model, prompt=[5] * 2045)) == 3
@@ -252,7 +255,7 @@ keys = st.sampled_from(["role", "content", "type", "text", "include_usage", "5",
 values = st.recursive(
     scalars, lambda v: st.lists(v, max_size=3) | st.dictionaries(keys, v, max_size=3), max_leaves=6
 )
-BODIES = [schema.CompletionBody, schema.ChatBody, schema.Conversation, schema.DetokenizeBody]
+BODIES = [CompletionBody, ChatBody, ConversationBody, tokenizing.DetokenizeBody]
 names = st.sampled_from(sorted({name for body in BODIES for name in body.__struct_fields__}))
 
 
@@ -260,20 +263,20 @@ names = st.sampled_from(sorted({name for body in BODIES for name in body.__struc
 @given(fields=st.dictionaries(names, scalars | values, min_size=1, max_size=2))
 def test_any_body_is_refused_or_is_safe_for_a_worker(model, fields):
     for build, valid in [
-        (completion_job, {"prompt": "a"}),
-        (chat_job, {"messages": [USER]}),
+        (completion_generation, {"prompt": "a"}),
+        (chat_generation, {"messages": [USER]}),
         (tokenizing.tokenize, {"messages": [USER]}),
         (tokenizing.detokenize, {"tokens": [5]}),
     ]:
         try:
             result = build(model, parse(json.dumps(valid | fields).encode()))
         except ApiError as error:
-            assert error_response(error).status_code == (
+            assert error_response(error, {"path": "/v1/completions"}).status_code == (
                 404 if error.code == "model_not_found" else 400
             )
             assert any(error.param.startswith(name) for name in [*fields, *valid, "prompt"])
             continue
-        for prompt in result.prompts if isinstance(result, Job) else ():
+        for prompt in result.prompts if isinstance(result, Generation) else ():
             sampling = prompt.sampling
             assert (
                 msgspec.msgpack.decode(msgspec.msgpack.encode(sampling), type=Sampling) == sampling
@@ -333,8 +336,8 @@ GRAMMAR_FIELDS = st.one_of(
 
 
 @pytest.fixture(scope="module")
-def grammars(api_folder, model):
-    return Grammars(api_folder, model.vocab_size)
+def grammars(api_folder):
+    return Grammars(api_folder, read_config(api_folder).card)
 
 
 @settings(
@@ -349,7 +352,7 @@ def test_any_grammar_or_tool_is_refused_or_can_be_started_by_a_worker(model, gra
     try:
         (prompt,) = chat(model, **fields).prompts
     except ApiError as error:
-        assert error_response(error).status_code == 400
+        assert error_response(error, {"path": "/v1/completions"}).status_code == 400
         assert error.param.startswith(("tools", *fields))
         return
     if prompt.sampling.grammar:

@@ -1,6 +1,5 @@
 """Runs a chat request from its fields to its response, with a script or dice for a model."""
 
-import asyncio
 import json
 import random
 import shutil
@@ -11,15 +10,14 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from tokenizers import Tokenizer
 
 from harness.checkpoints import EOS_TOKEN_ID
-from kvrelay.frontend.dialects.chat import ChatShape
+from kvrelay.frontend.dialects import chat
 from kvrelay.frontend.http.body import parse
-from kvrelay.frontend.text.answer import Answer
 from kvrelay.frontend.text.model import ServedModel
-from kvrelay.frontend.text.prepare import chat_job
+from kvrelay.models.config import read_config
 from kvrelay.runner.grammar import Grammars
 from kvrelay.runtime.settings import FrontendSettings
 from kvrelay.scheduling.step import Draw
-from tests.api.scripted import play
+from tests.api.scripted import reply
 
 HERMES_TEMPLATE = """\
 {% for tool in tools or [] %}[tool {{ tool | tojson }}]{% endfor %}
@@ -64,15 +62,18 @@ class Model:
         if template:
             (folder / "chat_template.jinja").write_text(template)
         self.served = ServedModel.load(FrontendSettings(model=str(folder)))
-        self.grammars = Grammars(folder, self.served.vocab_size)
+        self.grammars = Grammars(folder, read_config(folder).card)
 
-    def job(self, **fields):
+    def generation(self, **fields):
+        return self._parse(fields)[0]
+
+    def _parse(self, fields):
         if self.flavour == "plain":  # So that every flavour passes the same tests.
-            fields.setdefault("parallel_tool_calls", True)
-        return chat_job(self.served, parse(json.dumps({"messages": [USER]} | fields).encode()))
+            fields = {"parallel_tool_calls": True} | fields
+        return chat.parse(self.served, parse(json.dumps({"messages": [USER]} | fields).encode()))
 
     def prompt(self, **fields):
-        return self.tokenizer.decode(self.job(**fields).prompts[0].tokens, False)
+        return self.tokenizer.decode(self.generation(**fields).prompts[0].tokens, False)
 
     def spell(self, text):
         return [*self.tokenizer.encode(text).ids, EOS_TOKEN_ID]
@@ -84,7 +85,7 @@ class Model:
 
     def allows(self, text, **fields):
         """Whether the request's grammar accepts this whole answer."""
-        sampling, tokens = self.job(**fields).prompts[0].sampling, self.spell(text)
+        sampling, tokens = self.generation(**fields).prompts[0].sampling, self.spell(text)
         return all(
             self.grammars.allowed(sampling, Draw(0, (), tuple(tokens[:position])))[token]
             for position, token in enumerate(tokens)
@@ -92,8 +93,8 @@ class Model:
 
     def improvise(self, seed, **fields):
         """A random answer that the grammar allows. Tokens that close things are favoured."""
-        sampling, generator = self.job(**fields).prompts[0].sampling, random.Random(seed)
-        pieces = self.served.vocabulary.pieces
+        sampling, generator = self.generation(**fields).prompts[0].sampling, random.Random(seed)
+        pieces = self.served.vocabulary.token_bytes
         weights = np.array([30 if p[-1:] in b'">]},' else 1 for p in pieces])
         tokens = ()
         while EOS_TOKEN_ID not in tokens[-1:]:
@@ -116,15 +117,7 @@ class Model:
         return _summary(whole)
 
     def _encode(self, tokens, fields):
-        job = self.job(**fields)
-        answer = Answer(job, self.served.vocabulary, lambda: None)
-        shape = ChatShape(job, self.served)
-        list(play(job.prompts, answer, lambda *_: tokens))
-        answer.on_end(None)
-        pieces, _ = asyncio.run(answer.take())
-        if job.stream:
-            return shape.opening(answer) + shape.events(pieces, answer)
-        return shape.whole(pieces, answer)
+        return reply(self.served, *self._parse(fields), tokens)
 
 
 def _summary(choice):

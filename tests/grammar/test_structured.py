@@ -11,10 +11,9 @@ import pytest
 
 from kvrelay.frontend import limits
 from kvrelay.frontend.errors import ApiError
-from kvrelay.frontend.sessions.context import Input
-from kvrelay.frontend.text.grammar_check import Trials
-from kvrelay.frontend.text.prepare import completion_job
-from tests.api.scripted import serve
+from kvrelay.frontend.sessions.context import Piece
+from kvrelay.frontend.text.grammar_check import GrammarChecker
+from tests.api.scripted import completion_generation, serve
 from tests.grammar.models import answer, tool
 
 PET = {
@@ -65,9 +64,11 @@ def test_every_spelling_gives_the_same_grammar_in_chat_and_completions(model):
         [{"structured_outputs": {"regex": "a+"}}, {"guided_regex": "a+"}, {"regex": "a+"}],
         [{"structured_outputs": {"choice": ["a", "b"]}}, {"guided_choice": ["a", "b"]}],
     ]:
-        jobs = [model.job(**fields) for fields in spellings]
-        jobs += [completion_job(model.served, {"prompt": "a"} | fields) for fields in spellings]
-        (grammar,) = {job.prompts[0].sampling.grammar for job in jobs}
+        generations = [model.generation(**fields) for fields in spellings]
+        generations += [
+            completion_generation(model.served, {"prompt": "a"} | fields) for fields in spellings
+        ]
+        (grammar,) = {generation.prompts[0].sampling.grammar for generation in generations}
         assert grammar
 
 
@@ -121,7 +122,7 @@ def test_only_strict_false_passes_over_a_keyword_that_cannot_be_enforced(model):
     schema = {"type": "array", "uniqueItems": True}
     assert model.allows("[1, 1]", **response_format(schema, strict=False))
     with pytest.raises(ApiError, match="uniqueItems"):
-        model.job(**response_format(schema))
+        model.generation(**response_format(schema))
 
 
 @pytest.mark.parametrize(
@@ -138,7 +139,7 @@ def test_a_lenient_schema_passes_over_only_a_pattern_with_look_around(model, pat
     assert model.allows('{"x": "z"}', **response_format(schema, strict=False)) != enforced
     if not enforced:
         with pytest.raises(ApiError, match="not supported"):
-            model.job(**response_format(schema))
+            model.generation(**response_format(schema))
 
 
 @pytest.mark.parametrize(("kind", "end"), [("integer", 2**63), ("number", sys.float_info.max)])
@@ -161,14 +162,16 @@ def test_null_types_and_whole_floats_are_read_as_clean_ones(model):
         named = {"type": kind, "function": {"name": "f"}}
         messages = [{"role": "user", "content": "?"}, {"role": "assistant", "tool_calls": [named]}]
         numbers = dict.fromkeys(["seed", "max_tokens", "top_k", "n"], number)
-        return model.job(messages=messages, tools=[named], tool_choice=named, **numbers).prompts
+        return model.generation(
+            messages=messages, tools=[named], tool_choice=named, **numbers
+        ).prompts
 
     assert prompt(None, 40.0) == prompt("function", 40)
 
 
 def test_a_piece_has_its_grammar_tried_before_it_queues(model):
     with pytest.raises(ApiError, match="unclosed group"):
-        Input.parse(model.served, {"prompt": "a", "regex": "(a"})
+        Piece.parse(model.served, {"prompt": "a", "regex": "(a"})
 
 
 SCHEMA = "response_format.json_schema.schema"
@@ -201,7 +204,7 @@ SCHEMA = "response_format.json_schema.schema"
 )
 def test_a_bad_grammar_is_refused_with_its_field_and_cause(model, fields, param, cause):
     with pytest.raises(ApiError) as caught:
-        model.job(**fields)
+        model.generation(**fields)
     assert (caught.value.status, caught.value.param) == (400, param)
     assert cause in caught.value.message
 
@@ -209,18 +212,18 @@ def test_a_bad_grammar_is_refused_with_its_field_and_cause(model, fields, param,
 def test_a_batch_cannot_multiply_a_big_grammar(model):
     fields = {"prompt": [[5]] * 2048, "guided_json": {"title": "x" * 20_000}}
     with pytest.raises(ApiError, match="times the prompts"):
-        completion_job(model.served, fields)
+        completion_generation(model.served, fields)
 
 
 def test_the_child_is_kept_replaced_if_it_dies_and_ended_with_its_owner():
-    trials = Trials(())
-    assert trials.problem('start: "a"') == trials.problem('start: "b"') == ""
-    (first,) = trials._idle
+    checker = GrammarChecker(())
+    assert checker.problem('start: "a"') == checker.problem('start: "b"') == ""
+    (first,) = checker._idle
     first.kill()
     first.wait()
-    assert trials.problem('start: "c"') == ""
-    (second,) = trials._idle
-    del trials
+    assert checker.problem('start: "c"') == ""
+    (second,) = checker._idle
+    del checker
     assert second.returncode is not None
 
 
@@ -232,7 +235,7 @@ def test_requests_flow_while_grammars_compile(model, monkeypatch):
         assert release.wait(60)
         return ""
 
-    monkeypatch.setattr(model.served.trials, "problem", slow)
+    monkeypatch.setattr(model.served.grammar_checker, "problem", slow)
     with serve(model.served) as server, ThreadPoolExecutor() as threads:
         waiting = [threads.submit(server.complete, regex="a") for _ in range(3)]
         waiting.append(threads.submit(server.chat, tools=[tool("f", strict=True)], max_tokens=1))

@@ -7,10 +7,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvrelay.frontend.api.structure.markup import HERMES, LLAMA, Calls, Markup
-from kvrelay.frontend.api.structure.reader import MessageReader
 from kvrelay.frontend.errors import ApiError
+from kvrelay.frontend.generation import (
+    CallArguments,
+    CallStart,
+    ExpectedCalls,
+    Markup,
+    Reasoning,
+    Text,
+)
 from kvrelay.frontend.http.tokenizing import tokenize
+from kvrelay.frontend.text.formats import OutputParser
 from kvrelay.frontend.text.template import ChatTemplate
 from tests.grammar.models import LLAMA_TEMPLATE, USER, answer, tool
 
@@ -107,7 +114,7 @@ def test_calls_as_models_really_write_them(models, flavour, text, content, skip)
 def test_tool_choice_none_offers_no_tool_and_reads_no_call(models):
     model, fields = models["plain"], {"tools": STRICT, "tool_choice": "none"}
     text = model.call("weather", OSLO)
-    assert model.job(seed=1, **fields) == model.job(seed=1)
+    assert model.generation(seed=1, **fields) == model.generation(seed=1)
     assert model.respond(model.spell(text), **fields) == answer(text)
 
 
@@ -152,7 +159,7 @@ def test_parameters_may_refer_to_themselves(any_model, header):
 
 
 def test_in_auto_mode_only_strict_or_allowed_tools_bind_calls_and_text_stays_free(any_model):
-    assert not any_model.job(tools=TOOLS).prompts[0].sampling.grammar
+    assert not any_model.generation(tools=TOOLS).prompts[0].sampling.grammar
     narrowed = {"tools": TOOLS, "tool_choice": allowed_tools("auto", "weather")}
     assert any_model.prompt(**narrowed) == any_model.prompt(tools=TOOLS)
     for fields in ({"tools": STRICT}, narrowed):
@@ -207,29 +214,42 @@ FRAGMENTS = [
     *('{"name": "f", "arguments": ', '{"name": "f"', '{"a": ', "{}", "}", '"', "\\", "x"),
     '<tool_call>\n{"name": "f", "arguments": {"a": "<"}}',
 ]
-calls = st.builds(
-    Calls, st.sampled_from([HERMES, LLAMA]), st.just({"f"}), *[st.booleans()] * 2, st.just(False)
-) | st.just(Calls(HERMES, frozenset("f"), required=False, parallel=True, after_text=True))
+
+
+@st.composite
+def markups(draw):
+    thought = draw(st.sampled_from([(), (("think", "possible"),), (("think", "open"),)]))
+    if not (name := draw(st.sampled_from([None, "hermes", "llama_json"]))):
+        return Markup(thought, None)
+    required, parallel, free_text = (draw(st.booleans()) for _ in range(3))
+    calls = ExpectedCalls({"f": {}}, required, parallel, free_text and not required)
+    return Markup((*thought, (name, "possible")), calls)
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=500)
 @given(
     text=st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("".join),
-    markup=st.builds(Markup, st.sampled_from([None, "possible", "open"]), st.none() | calls),
+    markup=markups(),
     size=st.integers(1, 5),
 )
 def test_where_tokens_begin_changes_nothing_and_plain_text_is_kept(text, markup, size):
     def read(pieces):
-        reader = MessageReader(markup)
-        parts = [reader.feed(p, last=i == len(pieces) - 1) for i, p in enumerate(pieces)]
-        arguments = {}
-        for delta in (delta for part in parts for delta in part[2]):
-            arguments[delta.index] = arguments.get(delta.index, "") + delta.arguments
-        return *("".join(part[i] for part in parts) for i in (0, 1)), arguments, reader.called
+        parser, texts, arguments = OutputParser(markup), {Reasoning: "", Text: ""}, {}
+        for i, piece in enumerate(pieces):
+            for event in parser.feed(piece, last=i == len(pieces) - 1):
+                if type(event) in texts:
+                    texts[type(event)] += event.text
+                elif type(event) is CallStart:
+                    arguments[event.index] = ""
+                elif type(event) is CallArguments:
+                    arguments[event.index] += event.text
+        return *texts.values(), arguments, parser.called
 
     reasoning, content, arguments, _ = whole = read([text])
     assert read([*(text[i : i + size] for i in range(0, len(text), size)), ""]) == whole
-    if not (markup.thought or arguments or (markup.calls and markup.calls.required)):
+    if not (
+        "think" in dict(markup.formats) or arguments or (markup.calls and markup.calls.required)
+    ):
         assert (reasoning, content) == ("", text)
 
 
@@ -271,7 +291,10 @@ def test_tools_calls_and_results_reach_the_prompt(models, flavour, tools):
     prompt = model.prompt(**fields)
     assert prompt.endswith(PROMPT_ENDINGS[flavour])
     assert (json.dumps(WEATHER) in prompt) == bool(tools)
-    assert tuple(tokenize(model.served, fields)["tokens"]) == model.job(**fields).prompts[0].tokens
+    assert (
+        tuple(tokenize(model.served, fields)["tokens"])
+        == model.generation(**fields).prompts[0].tokens
+    )
 
 
 def test_broken_arguments_can_be_sent_back(any_model):
@@ -283,7 +306,7 @@ def test_a_separate_template_for_tools_is_used(tmp_path):
     templates = [("default", "{{ messages[0].content }}"), ("tool_use", LLAMA_TEMPLATE)]
     config = {"chat_template": [{"name": name, "template": text} for name, text in templates]}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-    assert ChatTemplate(tmp_path, None).call_format is LLAMA
+    assert list(ChatTemplate(tmp_path, None).formats) == ["llama_json"]
 
 
 @pytest.mark.parametrize(
@@ -315,5 +338,5 @@ def test_a_separate_template_for_tools_is_used(tmp_path):
 )
 def test_bad_tools_are_refused_by_their_path(models, fields, param):
     with pytest.raises(ApiError) as caught:
-        models["qwen"].job(**fields)
+        models["qwen"].generation(**fields)
     assert (caught.value.status, caught.value.param) == (400, param)
