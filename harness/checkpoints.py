@@ -66,7 +66,10 @@ def write_tiny_checkpoint(
         for name, parameter in model.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator)
             if "norm" in name:
-                parameter.copy_(1.2 + 0.2 * noise)
+                # A norm that starts at 0 multiplies by 1 + its weights.
+                parameter.copy_((1.2 if parameter.any() else 0.2) + 0.2 * noise)
+            elif name.endswith("sinks"):
+                parameter.copy_(2 + noise)
             elif name.endswith("bias"):
                 parameter.copy_(0.3 * noise)
             else:

@@ -39,14 +39,19 @@ def checks(rig: Rig) -> Checks:
         yield f"batch-invariant product, {dtype}", partial(check_linear, fixed, *size)
         yield f"its bits in any batch, {dtype}", partial(check_linear_bits, fixed, *size)
         yield f"residual and norm, {dtype}", partial(check_norm, ops, *size[:2])
-        yield f"activation, {dtype}", partial(check_silu_mul, ops, *size[:2])
-        for shape in rig.pick((llama, Heads(9, 3, 64, 16), odd), (Heads(2, 1, 16, 16),)):
+        yield f"activation, {dtype}", partial(check_activation, ops, *size[:2])
+        yield f"GELU, {dtype}", partial(check_activation, ops, *size[:2], "gelu_mul")
+        for shape in rig.pick(
+            (llama, Heads(9, 3, 64, 16), Heads(8, 4, 256, 16), odd), (Heads(2, 1, 16, 16),)
+        ):
             name = f"{shape}, {dtype}"
             yield f"rotary and KV write, {name}", partial(check_store, ops, shape, lengths, True)
             yield f"partial rotary, {name}", partial(check_store, ops, shape, lengths, True, 12)
             for window in rig.pick((None, 200), (None,)):
                 check = partial(check_attention, ops, shape, lengths, window)
                 yield f"attention, window {window}, {name}", check
+        sunk = rig.pick(Heads(64, 8, 64, 16), shape), lengths, rig.pick(128, 8), True
+        yield f"attention with sinks, {dtype}", partial(check_attention, ops, *sunk)
         check = partial(check_attention_bits, fixed, rig.pick(llama, shape), lengths, None)
         yield f"attention's bits in any chunks, {dtype}", check
     check = partial(check_far_blocks, ops, rig.pick(llama, shape), lengths[-2:])
@@ -117,11 +122,11 @@ def check_norm(ops: TritonBackend, rows: int, width: int) -> None:
         compare(residual, expected)
 
 
-def check_silu_mul(ops: TritonBackend, rows: int, width: int) -> None:
+def check_activation(ops: TritonBackend, rows: int, width: int, op: str = "silu_mul") -> None:
     x, out = noise(ops, rows, 2 * width, scale=4), Output(ops, rows, width)
     x[0, :4] = torch.tensor((0, 200, -200, torch.nan))
-    ops.silu_mul(x, out.ours)
-    reference(ops).silu_mul(exact(x), out.theirs)
+    getattr(ops, op)(x, out.ours)
+    getattr(reference(ops), op)(exact(x), out.theirs)
     out.check()
 
 
@@ -135,6 +140,7 @@ class Sequences:
         heads, kv_heads, head_dim, block_size = shape
         self.ops, self.width = ops, heads * head_dim
         self.scale = 0.9 * head_dim**-0.5
+        self.sinks: Tensor | None = None
         width = -(-max(lengths) // block_size)
         blocks = np.random.default_rng(0).permutation(len(lengths) * width).astype(np.int32)
         size = (len(blocks), kv_heads, LAYERS, 2, block_size, head_dim)
@@ -161,13 +167,14 @@ class Sequences:
     def attend(self, q: Tensor, rows: Indices, window: int | None) -> Output:
         out = Output(self.ops, len(rows), self.width)
         paging = self.ops.page(kv_cache(self.cache), self.placement.select(rows))
-        self.ops.attend(q[rows.tolist()], paging, LAYER, window, self.scale, out.ours)
+        self.ops.attend(q[rows.tolist()], paging, LAYER, window, self.scale, out.ours, self.sinks)
         return out
 
     def check_attend(self, q: Tensor, rows: Indices, window: int | None) -> Tensor:
         out, theirs = self.attend(q, rows, window), reference(self.ops)
         paging = theirs.page(kv_cache(self.cache.cpu()), self.placement.select(rows))
-        theirs.attend(exact(q[rows.tolist()]), paging, LAYER, window, self.scale, out.theirs)
+        queries, sinks = exact(q[rows.tolist()]), exact(self.sinks)
+        theirs.attend(queries, paging, LAYER, window, self.scale, out.theirs, sinks)
         out.check()
         return out.ours
 
@@ -189,10 +196,16 @@ def check_store(
 
 
 def check_attention(
-    ops: TritonBackend, shape: Heads, lengths: Sequence[int], window: int | None
+    ops: TritonBackend,
+    shape: Heads,
+    lengths: Sequence[int],
+    window: int | None,
+    sinks: bool = False,
 ) -> None:
     """Whole prompts, a late chunk with gaps beside rows that decode, and those rows alone."""
     data = Sequences(ops, shape, lengths)
+    if sinks:
+        data.sinks = 4 + noise(ops, shape.heads, scale=3).float()
     q = data.queries()
     late = np.union1d(data.rows[lengths[0] // 2 : lengths[0] : 3], data.last_rows)
     for rows in (data.rows, late, data.last_rows):

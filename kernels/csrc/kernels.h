@@ -95,6 +95,7 @@ struct AttentionTask {
   int tokens, heads;
   int window;
   float scale;  // of the scores, times log2(e)
+  const float* sinks;  // [heads] or null
 };
 
 // Each thread has one.
@@ -120,6 +121,7 @@ struct Kernels {
   void (*scale)(float* x, float factor, Index n);
   void (*rms_norm)(const float* x, const float* weight, float eps, float* out, Index n);
   void (*silu_mul)(const float* gate, const float* up, float* out, Index n);
+  void (*gelu_mul)(const float* gate, const float* up, float* out, Index n);
   void (*rotate)(const float* x, const float* cos_sin, float* out, int dims);
   void (*store_kv)(const float* k, const float* v, const HeadCache& cache, int position);
   void (*widen)(const Half* halves, float* out, Index n);

@@ -157,6 +157,11 @@ class Queue {
     queue_.push_back([=] { ops_.silu_mul(rows_of(gate_up), rows_of(out)); });
   }
 
+  void gelu_mul(Floats gate_up, Floats out) {
+    require_shape(gate_up, out.shape(0), 2 * out.shape(1));
+    queue_.push_back([=] { ops_.gelu_mul(rows_of(gate_up), rows_of(out)); });
+  }
+
   void rotate_and_store(Floats qkv, Floats cos_sin, std::optional<Vector> q_norm,
                         std::optional<Vector> k_norm, float eps, const OwnedPaging& paging,
                         int layer, Floats q) {
@@ -175,12 +180,14 @@ class Queue {
   }
 
   void attend(Floats q, const OwnedPaging& paging, int layer, std::optional<int> window,
-              double scale, Floats out) {
+              double scale, Floats out, std::optional<Vector> sinks) {
     paging.require_queries(q, layer);
     require_shape(out, q.shape(0), q.shape(1));
     require(window.value_or(1) > 0, "a window must hold a position");
+    require(!sinks || sinks->size() * paging.head_dim == q.shape(1), "the sinks do not match the heads");
     queue_.push_back([=, &paging, alive = nb::find(paging)] {
-      ops_.attend(rows_of(q), paging, layer, window.value_or(INT_MAX), scale, rows_of(out));
+      ops_.attend(rows_of(q), paging, layer, window.value_or(INT_MAX), scale, rows_of(out),
+                  data_or_null(sinks));
     });
   }
 
@@ -299,11 +306,12 @@ NB_MODULE(_cpu, module) {
            exact("weight"), nb::arg("eps"), exact("out"))
       .def("scale", Queue::bind(&Queue::scale), exact("x"), nb::arg("factor"))
       .def("silu_mul", Queue::bind(&Queue::silu_mul), exact("gate_up"), exact("out"))
+      .def("gelu_mul", Queue::bind(&Queue::gelu_mul), exact("gate_up"), exact("out"))
       .def("rotate_and_store", Queue::bind(&Queue::rotate_and_store), exact("qkv"), exact("cos_sin"),
            exact("q_norm").none(), exact("k_norm").none(), nb::arg("eps"), exact("paging"),
            exact("layer"), exact("q"))
       .def("attend", Queue::bind(&Queue::attend), exact("q"), exact("paging"), exact("layer"),
-           exact("window").none(), nb::arg("scale"), exact("out"))
+           exact("window").none(), nb::arg("scale"), exact("out"), exact("sinks").none() = nb::none())
       .def("keep_rows", &Queue::keep_rows, exact("x"), exact("rows"))
       .def("share_cores", &Queue::share_cores, exact("slots"), nb::arg("own"), nb::arg("cores"))
       .def("run", &Queue::run, nb::arg("threads"))

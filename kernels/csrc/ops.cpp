@@ -92,6 +92,12 @@ void Ops::silu_mul(Rows gate_up, Rows out) {
   });
 }
 
+void Ops::gelu_mul(Rows gate_up, Rows out) {
+  for_each_row(out, [&](Index row) {
+    kernels.gelu_mul(gate_up[row], gate_up[row] + out.width, out[row], out.width);
+  });
+}
+
 void Ops::rotate_and_store(Rows qkv, Rows cos_sin, HeadNorms norms, const Paging& paging, int layer,
                            Rows q) {
   const int dim = paging.head_dim;
@@ -112,7 +118,8 @@ void Ops::rotate_and_store(Rows qkv, Rows cos_sin, HeadNorms norms, const Paging
   });
 }
 
-void Ops::attend(Rows q, const Paging& paging, int layer, int window, double scale, Rows out) {
+void Ops::attend(Rows q, const Paging& paging, int layer, int window, double scale, Rows out,
+                 const float* sinks) {
   // Rounded as a division by sqrt(head_dim) is. Another rounding would change every answer's bits.
   const float base_2_scale = float(M_LOG2E) / float(1 / scale);
   const int dim = paging.head_dim, group = q.width / dim / paging.kv_heads;
@@ -128,7 +135,7 @@ void Ops::attend(Rows q, const Paging& paging, int layer, int window, double sca
         const Index at = Index{kv_head * group + head} * dim;
         tasks_.push_back({paging.head(row, kv_head, layer), q[row] + at, out[row] + at, q.width,
                           paging.positions + row, int(end - row), std::min(heads, group - head),
-                          window, base_2_scale});
+                          window, base_2_scale, sinks ? sinks + at / dim : nullptr});
       }
     }
   }

@@ -52,9 +52,11 @@ class Ops {
   void add_rms_norm(Rows residual, const float* delta, const float* weight, float eps, Rows out);
   void scale(Rows x, float factor);
   void silu_mul(Rows gate_up, Rows out);
+  void gelu_mul(Rows gate_up, Rows out);
   void rotate_and_store(Rows qkv, Rows cos_sin, HeadNorms norms, const Paging& paging, int layer,
                         Rows q);
-  void attend(Rows q, const Paging& paging, int layer, int window, double scale, Rows out);
+  void attend(Rows q, const Paging& paging, int layer, int window, double scale, Rows out,
+              const float* sinks);
   void keep_rows(Rows x, const int32_t* rows, Index count);
 
   const Kernels& kernels;

@@ -38,8 +38,9 @@ def compile_for(capability):
     return kernels.values()
 
 
-def attend(ops, shape, norm=None, rotated=0):
+def attend(ops, shape, norm=None, rotated=0, sinks=None):
     data = Sequences(ops, shape, (20, 300), rotated)
+    data.sinks = sinks
     q = data.store(ops.empty(len(data.rows), data.width), (norm, norm))
     for rows in (data.rows, data.rows[:17], data.last_rows, data.last_rows[1:]):
         data.attend(q, rows, None if len(rows) > 1 else 64)
@@ -50,12 +51,15 @@ def launch_all():
     ops, fixed = TritonBackend(CPU, torch.bfloat16), TritonBackend(CPU, torch.bfloat16, True)
     attend(ops, Heads(32, 8, 128, 16))
     attend(fixed, Heads(32, 8, 128, 16))
-    attend(TritonBackend(CPU, torch.float16), Heads(9, 3, 64, 16), torch.ones(64), rotated=48)
+    attend(
+        TritonBackend(CPU, torch.float16), Heads(9, 3, 64, 16), torch.ones(64), 48, torch.ones(9)
+    )
     matrix = fixed.pack(torch.zeros(256, 4096), torch.zeros(256))
     for rows in (1, 3, 16):
         x, logits = ops.empty(rows, 4096), ops.empty(rows, 128256)
         ops.add_rms_norm(x, x, torch.ones(4096), 1e-5, x)
         ops.silu_mul(ops.empty(rows, 28672), ops.empty(rows, 14336))
+        ops.gelu_mul(ops.empty(rows, 28672), ops.empty(rows, 14336))
         fixed.linear(x, matrix, ops.empty(rows, 256))
         rules = torch.zeros(rows, sampling.RULE_WIDTH.value, dtype=torch.float64)
         tokens, adjusted = torch.zeros(rows, dtype=torch.int32), logits.float()

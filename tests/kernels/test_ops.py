@@ -94,14 +94,15 @@ def test_add_rms_norm(native: NativeBackend, width: int, add: bool) -> None:
 
 
 @pytest.mark.parametrize("width", [1, 23, 512])
-def test_silu_mul(native: NativeBackend, width: int) -> None:
+@pytest.mark.parametrize(("op", "atol"), [("silu_mul", 1e-30), ("gelu_mul", 3e-6)])
+def test_activation(native: NativeBackend, width: int, op: str, atol: float) -> None:
     x = 4 * noise(70, 2 * width)
     x[:6, 0] = (0, 200, -200, 1e30, -1e30, np.nan)
 
     def compute(ops: AnyBackend) -> Floats:
-        return run(ops, lambda out: ops.silu_mul(ops.upload(x), out), 70, width)
+        return run(ops, lambda out: getattr(ops, op)(ops.upload(x), out), 70, width)
 
-    np.testing.assert_allclose(compute(native), compute(REFERENCE), rtol=3e-6, atol=1e-30)
+    np.testing.assert_allclose(compute(native), compute(REFERENCE), rtol=3e-6, atol=atol)
 
 
 class Sequences:
@@ -139,12 +140,15 @@ class Sequences:
 
         return run(ops, op, len(self.rows), self.width)
 
-    def attend(self, q: Floats, rows: Any, window: int | None = None) -> Floats:
+    def attend(
+        self, q: Floats, rows: Any, window: int | None = None, sinks: Floats | None = None
+    ) -> Floats:
         ops, paging = self.ops, self.ops.page(kv_cache(self.cache), self.placement.select(rows))
         queries, scale = ops.upload(q[rows]), 0.9 * self.head_dim**-0.5
+        uploaded = None if sinks is None else ops.upload(sinks)
         return run(
             ops,
-            lambda out: ops.attend(queries, paging, LAYER, window, scale, out),
+            lambda out: ops.attend(queries, paging, LAYER, window, scale, out, uploaded),
             len(rows),
             self.width,
         )
@@ -231,3 +235,14 @@ def test_scale(native: NativeBackend) -> None:
     for ops in (native, REFERENCE):
         scaled = run(ops, partial(ops.scale, factor=0.22), 3, 37)
         np.testing.assert_array_equal(scaled, np.full((3, 37), 7 * np.float32(0.22)))
+
+
+@pytest.mark.parametrize("window", [None, 50])
+def test_attention_with_sinks(native: NativeBackend, window: int | None) -> None:
+    sinks = np.array([3, 0, -4, 200, -np.inf, 6], np.float32)
+    ours, theirs = (Sequences(ops, 6, 2, 64, 16) for ops in (native, REFERENCE))
+    q, theirs.cache = ours.store(), ours.cache
+    whole = ours.attend(q, ours.rows, window, sinks)
+    np.testing.assert_allclose(whole, theirs.attend(q, ours.rows, window, sinks), atol=2e-5)
+    alone = ours.attend(q, ours.last_rows, window, sinks)
+    np.testing.assert_array_equal(alone, whole[ours.last_rows])

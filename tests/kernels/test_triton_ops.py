@@ -45,7 +45,8 @@ def test_triton_product_has_the_same_bits_in_any_batch():
 @pytest.mark.parametrize(("rows", "width"), [(70, 17), (5, 576), (2, 4100)])
 def test_triton_norm_and_activation(dtype, rows, width):
     checks.check_norm(backend(dtype), rows, width)
-    checks.check_silu_mul(backend(dtype), rows, width)
+    for op in ("silu_mul", "gelu_mul"):
+        checks.check_activation(backend(dtype), rows, width, op)
 
 
 @pytest.mark.parametrize(
@@ -147,3 +148,15 @@ def test_triton_decode_plan_covers_each_context_once_and_fits_its_padding(contex
         assert own == list(range(first, first + count))
         partials += own * (row in merges)
     assert partials == list(range(len(partials)))
+
+
+@pytest.mark.parametrize("window", [None, 40])
+def test_triton_attention_counts_a_sink_once_in_a_split_context(window):
+    ops, shape, lengths = backend(FP32), Heads(4, 2, 16, 16), (600, 1)
+    ops.stream.processors = 4
+    data = Sequences(ops, shape, lengths)
+    data.sinks = torch.tensor((7.0, 200.0, -torch.inf, 4.0))
+    q = data.queries()
+    assert len(ops.page(kv_cache(data.cache), data.placement.select(data.last_rows)).merges)
+    for rows in (data.last_rows, data.rows[590:]):
+        data.check_attend(q, rows, window)

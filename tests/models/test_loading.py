@@ -59,7 +59,7 @@ def refusal(model: Path | str, **settings: Any) -> str:
             {"rope_parameters": {"rope_type": "longrope", "short_factor": [1], "long_factor": [1]}},
             "short_factor is not supported: it must have 32",
         ),
-        ({"rope_scaling": {"type": "linear", "factor": 4}}, "rope_type linear"),
+        ({"rope_scaling": {"type": "linear"}}, "missing required field `factor`"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 4}}, "low_freq_factor"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 1}}}, "rope_parameters"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),

@@ -23,6 +23,16 @@ LONG_ROPE = {
     "long_factor": [1.5, 3.0, 6.0, 11.0, 20.0, 32.0],
 }
 WINDOW = {"use_sliding_window": True, "sliding_window": 21}
+GEMMA3 = {
+    "head_dim": 32,
+    "query_pre_attn_scalar": 48,
+    "sliding_window": 21,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "linear", "rope_theta": 1e3, "factor": 8.0},
+    },
+}
 VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
     "llama": ("llama", {}),
     "llama3 scaling": ("llama", {"rope_parameters": LLAMA3 | {"rope_theta": 5e4}}),
@@ -64,6 +74,8 @@ VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "smollm3": ("smollm3", {"num_hidden_layers": 4, "tie_word_embeddings": True}),
     "smollm3 window": ("smollm3", WINDOW | {"no_rope_layers": [0, 1]}),
+    "gemma3": ("gemma3_text", GEMMA3 | {"tie_word_embeddings": True}),
+    "gemma3 wide heads": ("gemma3_text", GEMMA3 | {"head_dim": 256, "query_pre_attn_scalar": 256}),
     "phi3": ("phi3", {"sliding_window": 21}),
     "phi3 longrope": (
         "phi3",

@@ -143,6 +143,10 @@ template <int Vecs> class Attention {
       }
       store(s_.sum[query], Sum16{});
       s_.max[query] = -__FLT_MAX__;
+      if (task_.sinks) {  // as if a position with this score and no value had come first
+        s_.max[query] = greater(task_.sinks[query % task_.heads] * kLog2E, -__FLT_MAX__);
+        s_.sum[query][0] = 1;
+      }
       s_.end[query] = task_.positions[query / task_.heads] + 1;
     }
   }

@@ -63,8 +63,8 @@ double drain(const uint8_t* memory, Index size, bool prefetching) {
 }  // namespace
 
 const Kernels KVRELAY_ISA = {
-    NAME_OF(KVRELAY_ISA), linear, attend, quantize, add, scale, rms_norm, silu_mul, rotate,
-    store_kv, widen_run, burn, drain,
+    NAME_OF(KVRELAY_ISA), linear, attend, quantize, add, scale, rms_norm, silu_mul, gelu_mul,
+    rotate, store_kv, widen_run, burn, drain,
 };
 
 }  // namespace kvrelay

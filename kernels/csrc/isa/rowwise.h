@@ -38,6 +38,16 @@ void silu_mul(const float* gate, const float* up, float* out, Index n) {
   }
 }
 
+// GELU's tanh form is also the gate times a sigmoid, since (1 + tanh(z)) / 2 is the sigmoid of 2z.
+void gelu_mul(const float* gate, const float* up, float* out, Index n) {
+  for (Index i = 0; i < n; i += kLanes) {
+    const Vec g = load(gate + i, n - i);
+    const Vec logit = g * fma(g * g, splat(0.0713548163f), splat(1.5957691216f));
+    const Vec e = exp2((Vec)((Bits)logit | 0x80000000) * kLog2E);
+    store(out + i, (g < 0 ? g * e : g) / (1.f + e) * load(up + i, n - i), n - i);
+  }
+}
+
 // Turns the pairs (x[i], x[i + half]). `cos_sin` is the cosines, then the sines. `out` may be `x`.
 void rotate(const float* x, const float* cos_sin, float* out, int dims) {
   const int half = dims / 2;

@@ -101,6 +101,9 @@ class Backend(Protocol[Array, Matrix, Paging]):
     def silu_mul(self, gate_up: Array, out: Array) -> None:
         """out = silu(the left half of each row) * its right half."""
 
+    def gelu_mul(self, gate_up: Array, out: Array) -> None:
+        """As `silu_mul`, with GELU in its tanh form."""
+
     def rotate_and_store(
         self,
         qkv: Array,
@@ -120,11 +123,20 @@ class Backend(Protocol[Array, Matrix, Paging]):
         """
 
     def attend(
-        self, q: Array, paging: Paging, layer: int, window: int | None, scale: float, out: Array
+        self,
+        q: Array,
+        paging: Paging,
+        layer: int,
+        window: int | None,
+        scale: float,
+        out: Array,
+        sinks: Array | None = None,
     ) -> None:
         """Each row attends to its own position and those before it: at most `window` in all.
 
         `scale` multiplies the scores. The cache past a sequence's last row has no effect.
+        `sinks` has one more score for each head, which takes its share of the softmax and has no
+        value. It is not scaled.
         """
 
     def keep_rows(self, x: Array, rows: Indices) -> None:

@@ -143,6 +143,10 @@ class TorchBackend:
         gate, up = gate_up.chunk(2, dim=-1)
         torch.mul(functional.silu(gate), up, out=out)
 
+    def gelu_mul(self, gate_up: Tensor, out: Tensor) -> None:
+        gate, up = gate_up.chunk(2, dim=-1)
+        torch.mul(functional.gelu(gate, approximate="tanh"), up, out=out)
+
     def rotate_and_store(
         self,
         qkv: Tensor,
@@ -179,6 +183,7 @@ class TorchBackend:
         window: int | None,
         scale: float,
         out: Tensor,
+        sinks: Tensor | None = None,
     ) -> None:
         kv_heads, head_dim = len(paging.layout.heads), paging.layout.head_dim
         for group in paging.groups:
@@ -190,6 +195,8 @@ class TorchBackend:
             age = group.positions[..., None] - torch.arange(keys.shape[1], device=self.device)
             hidden = age < 0 if window is None else (age < 0) | (age >= window)
             weights = scores.masked_fill_(hidden[:, None, None], -torch.inf).softmax(-1)
+            if sinks is not None:
+                weights *= (scores.logsumexp(-1, True) - sinks.view(kv_heads, -1, 1, 1)).sigmoid()
             out[group.rows] = torch.einsum("bhgrp,bphd->brhgd", weights, values).flatten(2).to(out)
 
     def keep_rows(self, x: Tensor, rows: Indices) -> None:

@@ -6,6 +6,7 @@ import torch
 
 from kvrelay.kernels.ops import AnyBackend, FixedPoint
 from kvrelay.kernels.reference import TorchBackend
+from kvrelay.models.config import ModelConfig
 from kvrelay.models.spec import ModelSpec
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.machine import usable_cores
@@ -40,6 +41,18 @@ def find_device(settings: EngineSettings, rank: int = 0) -> torch.device:
             f"{settings.tensor_parallel_size} needs GPUs {first} to {last}, but CUDA sees {gpus}"
         )
     return torch.device("cuda", first + rank)
+
+
+def choose_dtype(settings: EngineSettings, config: ModelConfig) -> torch.dtype | None:
+    """The type in which to read matrices. None leaves it to the checkpoint."""
+    asked: torch.dtype | None = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    # Elsewhere, activations have the type of the weights.
+    fp32_activations = settings.device == "cpu" and settings.backend != "triton"
+    if fp32_activations or not config.overflows_float16:
+        return asked
+    if asked == torch.float16:
+        raise StartupError("this model's activations overflow float16: use --dtype bfloat16")
+    return asked or (torch.float32 if config.dtype == "float32" else torch.bfloat16)
 
 
 def make_backend(

@@ -9,6 +9,7 @@ import msgspec
 
 from kvrelay.models.config import ModelConfig, read_config
 from kvrelay.models.table import check_divisible
+from kvrelay.models.wrappers import table_name
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import EngineSettings
 
@@ -65,14 +66,15 @@ def locate(model: str, revision: str | None, *, weights: bool) -> Path:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The safetensors files that make up the model. Any others in the folder are duplicates."""
+    """The safetensors files that hold the text model. Any others in the folder are not read."""
     if (folder / _UNSHARDED).is_file() or not (folder / _INDEX).is_file():
         return [folder / _UNSHARDED]
     try:
         index = msgspec.json.decode((folder / _INDEX).read_bytes(), type=_Index)
     except (OSError, msgspec.DecodeError) as error:
         raise StartupError(f"cannot read {folder / _INDEX}: {error}") from error
-    return [folder / name for name in sorted(set(index.weight_map.values()))]
+    names = {file for tensor, file in index.weight_map.items() if table_name(tensor)}
+    return [folder / name for name in sorted(names)]
 
 
 def tokenizer_file(folder: Path) -> Path | None:

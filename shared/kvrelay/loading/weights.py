@@ -19,9 +19,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from kvrelay.loading.backends import choose_dtype
 from kvrelay.loading.checkpoint import weight_files
 from kvrelay.models.config import ModelConfig
 from kvrelay.models.table import WHOLE, Parameter, Shape, Shard, matrix_shapes
+from kvrelay.models.wrappers import table_name
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import EngineSettings
 
@@ -35,7 +37,7 @@ _DUMMY_PERIOD = 262_147
 def open_weights(
     settings: EngineSettings, folder: Path, config: ModelConfig, device: torch.device, shard: Shard
 ) -> "Weights":
-    dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    dtype = choose_dtype(settings, config)
     if settings.load_format != "dummy":
         return CheckpointWeights(folder, config, dtype, shard)
     declared = {"float16": torch.float16, "float32": torch.float32}.get(config.dtype or "")
@@ -72,7 +74,7 @@ class Weights(ABC):
         tensor = _cut(whole, parameter, self.shard).to(dtype)
         if dtype == torch.float16 != whole.dtype and tensor.isinf().any():
             raise StartupError(f"tensor {name} overflows float16: use another --dtype")
-        return tensor
+        return tensor + 1 if parameter.plus_one else tensor
 
     def digest(self) -> int:
         """Summed over the ranks, this stands for the content of every tensor, however the files
@@ -121,7 +123,8 @@ class DummyWeights(Weights):
         run = torch.from_numpy(generator.random(min(count, _DUMMY_PERIOD), np.float32) - 0.5)
         repeats = -(-count // len(run))
         if parameter.form != "matrix":
-            vector = 0.2 * run.repeat(repeats)[:count] + (parameter.form == "norm")
+            mean = parameter.form == "norm" and not parameter.plus_one
+            vector = 0.2 * run.repeat(repeats)[:count] + mean
             return vector, vector
         # A variance of 1 / inputs keeps every activation near 1, at any width and depth.
         run = (run * math.sqrt(12 / shape[1])).to(self.dtype)
@@ -133,6 +136,7 @@ class _Stored:
     """A tensor as its file's header describes it."""
 
     file: Path
+    name: str
     shape: Shape
     dtype: str
 
@@ -146,6 +150,8 @@ class CheckpointWeights(Weights):
         table: Sequence[Parameter] = config.table
         names = {parameter.slot: parameter.name for parameter in table}
         tied, head = config.spec.tied_head, names["head"]
+        if tied and head in self._stored and names["embedding"] not in self._stored:
+            self._stored[names["embedding"]] = self._stored.pop(head)
         _check(self._stored, _without_head(table) if tied and head not in self._stored else table)
         # Some tied checkpoints store the head too. If it differs, transformers uses it; so do we.
         if tied and (head not in self._stored or self._equal(head, names["embedding"])):
@@ -164,7 +170,7 @@ class CheckpointWeights(Weights):
     def _map(self, name: str) -> Tensor:
         # Opened anew for each tensor, so that the pages of those before it have left this process.
         with _open(self._stored[name].file) as file:
-            tensor: Tensor = file.get_tensor(name)
+            tensor: Tensor = file.get_tensor(self._stored[name].name)
         return tensor
 
     def _equal(self, first: str, second: str) -> bool:
@@ -181,17 +187,18 @@ def _open(path: Path) -> Iterator[Any]:
 
 
 def _list_tensors(folder: Path) -> dict[str, _Stored]:
+    """Those of the text model, by their names in its table."""
     stored: dict[str, _Stored] = {}
     for path in weight_files(folder):
         with _open(path) as file:
             names: list[str] = file.keys()
-            for name in names:
-                if name.endswith(_IGNORED):
+            for key in names:
+                if (name := table_name(key)) is None or name.endswith(_IGNORED):
                     continue
                 if name in stored:
                     raise StartupError(f"the checkpoint holds tensor {name} twice")
-                header = file.get_slice(name)
-                stored[name] = _Stored(path, tuple(header.get_shape()), header.get_dtype())
+                header = file.get_slice(key)
+                stored[name] = _Stored(path, key, tuple(header.get_shape()), header.get_dtype())
     return stored
 
 

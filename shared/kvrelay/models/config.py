@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
-from kvrelay.models.families import FAMILIES
+from kvrelay.models.families import FAMILIES, WRAPPERS
 from kvrelay.models.families.base import Family
 from kvrelay.models.spec import ModelSpec
 from kvrelay.models.table import Parameter
@@ -25,6 +25,7 @@ _SIGNIFICANT_KEYS = (
     "dual_chunk_attention_config",
     "attn_logit_softcapping",
     "final_logit_softcapping",
+    "use_bidirectional_attention",
 )
 
 
@@ -67,6 +68,7 @@ class ModelConfig:
     table: tuple[Parameter, ...]
     dtype: str | None
     """The type that the config declares. The tensors themselves have the last word."""
+    overflows_float16: bool = False
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -78,7 +80,8 @@ def read_config(folder: Path) -> ModelConfig:
         spec, card = family.spec(), _card(family, generation)
     except msgspec.ValidationError as error:
         raise StartupError(f"{folder / 'config.json'} is invalid: {error}") from error
-    return ModelConfig(card, spec, tuple(family.table()), family.dtype or family.torch_dtype)
+    dtype = family.dtype or family.torch_dtype
+    return ModelConfig(card, spec, tuple(family.table()), dtype, family.overflows_float16)
 
 
 def _read(file: Path, kind: type[_T]) -> _T:
@@ -93,10 +96,13 @@ def _read(file: Path, kind: type[_T]) -> _T:
 def _parse(raw: dict[str, Any]) -> Family:
     model_type = str(raw.get("model_type"))
     classes = msgspec.convert(raw.get("architectures") or [], list[str])
+    wrapper = WRAPPERS.get(model_type)
+    if wrapper and (not classes or wrapper.architecture in classes):
+        return _parse(wrapper.text_config(raw))
     family = FAMILIES.get(model_type)
     if family is None or (classes and family.architecture not in classes):
         name = f"{', '.join(classes)} (model_type {model_type})" if classes else model_type
-        known = ", ".join(each.architecture for each in FAMILIES.values())
+        known = ", ".join(each.architecture for each in (FAMILIES | WRAPPERS).values())
         raise unsupported(f"architecture {name}", f": use {known}")
     for key in _SIGNIFICANT_KEYS:
         if raw.get(key) and key not in family.__struct_fields__:

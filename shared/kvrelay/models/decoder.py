@@ -53,6 +53,8 @@ class _Layer(NamedTuple):
     rotary: int
     feed_forward_norm: Any
     feed_forward: MlpLayer
+    mixer_output_norm: Any | None
+    feed_forward_output_norm: Any | None
 
 
 def buffers(spec: ModelSpec, shapes: Mapping[str, Shape]) -> list[Buffer]:
@@ -98,7 +100,15 @@ class Decoder:
             )
             rotary = ropes.index(layer.mixer.rope)
             self._layers.append(
-                _Layer(own["mixer_norm"], mixer, rotary, own["feed_forward_norm"], feed_forward)
+                _Layer(
+                    own["mixer_norm"],
+                    mixer,
+                    rotary,
+                    own["feed_forward_norm"],
+                    feed_forward,
+                    own.get("mixer_output_norm"),
+                    own.get("feed_forward_output_norm"),
+                )
             )
         self._buffers = buffers(spec, shapes)
         # These are never replaced, since a CUDA graph holds their addresses.
@@ -139,10 +149,10 @@ class Decoder:
                     layer.mixer.keep_rows(x, wanted)
                     x, paging = x.top(len(wanted)), wanted_paging
                 layer.mixer.mix(x, paging)
-                delta = self._sum_output(x)
+                delta = self._sum_output(x, layer.mixer_output_norm)
                 ops.add_rms_norm(x.residual, delta, layer.feed_forward_norm, eps, x.hidden)
                 layer.feed_forward.run(x)
-                delta = self._sum_output(x)
+                delta = self._sum_output(x, layer.feed_forward_output_norm)
             ops.add_rms_norm(x.residual, delta, self._norm, eps, x.hidden)
         return x.hidden
 
@@ -155,10 +165,12 @@ class Decoder:
             self._ops.linear(states, self._head, logits)
             self._scale(logits, self.spec.logit_scale)
 
-    def _sum_output(self, x: Activations) -> Any:
+    def _sum_output(self, x: Activations, norm: Any | None) -> Any:
         """Turn this rank's term of a layer's output into what is added to the residual."""
         if self._reduce:
             self._ops.reduce(x.hidden, self._reduce)
+        if norm is not None:
+            self._ops.add_rms_norm(x.hidden, None, norm, self.spec.norm_eps, x.hidden)
         self._scale(x.hidden, self.spec.residual_scale)
         return x.hidden
 

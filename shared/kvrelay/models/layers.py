@@ -30,7 +30,7 @@ class Activations:
 
 
 class AttentionLayer:
-    """Its slots are qkv and output, and optionally q_norm and k_norm."""
+    """Its slots are qkv and output, and optionally q_norm, k_norm and sinks."""
 
     @staticmethod
     def buffers(shapes: Mapping[str, Shape]) -> tuple[Buffer, ...]:
@@ -67,7 +67,8 @@ class AttentionLayer:
 
     def mix(self, x: Activations, paging: Any) -> None:
         ops, q, attended = self._ops, x.arrays[self._q], x.arrays[self._attended]
-        ops.attend(q, paging, self._kv_layer, self._window, self._scale, attended)
+        sinks = self._weights.get("sinks")
+        ops.attend(q, paging, self._kv_layer, self._window, self._scale, attended, sinks)
         ops.linear(attended, self._weights["output"], x.hidden)
 
 
@@ -83,12 +84,13 @@ class MlpLayer:
     ) -> None:
         self._ops = ops
         self._weights = weights
+        self._activate = ops.gelu_mul if spec.activation == "gelu" else ops.silu_mul
         self._gate_up, self._gated = self.buffers(shapes)
 
     def run(self, x: Activations) -> None:
         ops, gate_up, gated = self._ops, x.arrays[self._gate_up], x.arrays[self._gated]
         ops.linear(x.hidden, self._weights["gate_up"], gate_up)
-        ops.silu_mul(gate_up, gated)
+        self._activate(gate_up, gated)
         ops.linear(gated, self._weights["down"], x.hidden)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.kernels.ops import Floats, Indices
-from kvrelay.models.spec import Llama3Scaling, LongRopeScaling, Rope, YarnScaling
+from kvrelay.models.spec import LinearScaling, Llama3Scaling, LongRopeScaling, Rope, YarnScaling
 
 
 class Rotary:
@@ -29,6 +29,8 @@ class Rotary:
         match scaling := rope.scaling:
             case None:
                 frequencies = 1.0 / periods
+            case LinearScaling():
+                frequencies = 1.0 / periods / scaling.factor
             case Llama3Scaling():
                 frequencies = _llama3(1.0 / periods, scaling)
             case YarnScaling():

@@ -5,7 +5,7 @@ fingerprint, less the fields that have their defaults. So give a new field the d
 older models as they were, and do not rename a field or a class.
 """
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -15,6 +15,12 @@ Positive = Annotated[float, Meta(gt=0)]
 
 class _Spec(Struct, frozen=True, omit_defaults=True, tag=True, tag_field="kind"):
     pass
+
+
+class LinearScaling(_Spec, frozen=True):
+    """Slows down every rotary frequency alike."""
+
+    factor: Positive
 
 
 class Llama3Scaling(_Spec, frozen=True):
@@ -54,7 +60,7 @@ class Rope(_Spec, frozen=True):
     theta: float
     dims: int
     """How many of a head's leading dimensions are rotated."""
-    scaling: Llama3Scaling | YarnScaling | LongRopeScaling | None = None
+    scaling: LinearScaling | Llama3Scaling | YarnScaling | LongRopeScaling | None = None
 
 
 class Attention(_Spec, frozen=True):
@@ -69,13 +75,17 @@ class Attention(_Spec, frozen=True):
 
 
 class Mlp(_Spec, frozen=True):
-    """down(silu(gate(x)) * up(x))."""
+    """down(activation(gate(x)) * up(x))."""
 
     width: int
+    activation: Literal["silu", "gelu"] = "silu"
 
 
 class Layer(_Spec, frozen=True):
-    """Each of the two reads the normed residual, and its output is added to the residual."""
+    """Each of the two reads the normed residual, and its output is added to the residual.
+
+    That output is normed first, if the table has a norm for it.
+    """
 
     mixer: Attention
     feed_forward: Mlp

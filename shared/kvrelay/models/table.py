@@ -65,6 +65,8 @@ class Parameter:
     """A matrix is [outputs, inputs]."""
     first_rank_only: bool = False
     """For a bias of outputs that the ranks sum: the others take zeros."""
+    plus_one: bool = False
+    """For a norm that multiplies by 1 + its stored weights. The 1 is added as they are read."""
 
     def within(self, module: str, layer: str) -> "Parameter":
         """The same, named from the root of the checkpoint and of the decoder."""
@@ -98,8 +100,8 @@ def linear(
         yield Parameter(f"{module}.bias", slot, "bias", (outputs,), first_rank_only=summed)
 
 
-def norm(module: str, slot: str, width: int) -> Parameter:
-    return Parameter(f"{module}.weight", slot, "norm", (width,))
+def norm(module: str, slot: str, width: int, *, plus_one: bool = False) -> Parameter:
+    return Parameter(f"{module}.weight", slot, "norm", (width,), plus_one=plus_one)
 
 
 def matrix_shapes(table: Iterable[Parameter], shard: Shard) -> dict[str, Shape]:

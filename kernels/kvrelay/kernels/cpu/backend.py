@@ -54,6 +54,7 @@ class NativeBackend:
         self.add_rms_norm = queue.add_rms_norm
         self.scale = queue.scale
         self.silu_mul = queue.silu_mul
+        self.gelu_mul = queue.gelu_mul
         self.rotate_and_store = queue.rotate_and_store
         self.attend = queue.attend
         self.keep_rows = queue.keep_rows

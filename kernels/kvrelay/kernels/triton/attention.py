@@ -19,6 +19,7 @@ from kvrelay.kernels.triton.matmul import dot
 from kvrelay.kernels.triton.paging import TASK_ROWS, TritonPaging
 
 _NO_WINDOW = 2**30
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _LOWEST = tl.constexpr(-1e30)
 """Where a running peak starts. With minus infinity, an unseen tile would give inf - inf."""
 
@@ -31,6 +32,7 @@ def attend(
     scale: float,
     out: Tensor,
     fixed_order: bool,
+    sinks: Tensor | None = None,
 ) -> None:
     kv_heads, layers, _, block_size, head_dim = paging.cache.layout.block_shape
     heads = q.shape[1] // head_dim
@@ -43,7 +45,7 @@ def attend(
     def launch(tasks: Tensor, rows: int, tile_m: int, partials: Tensor | None) -> None:
         tiles = triton.cdiv(rows * group, tile_m)
         _attend[(len(tasks) * tiles * kv_heads,)](
-            *(q, paging.cache.tensor, paging.positions, paging.tables, tasks, out, partials),
+            *(q, paging.cache.tensor, paging.positions, paging.tables, tasks, out, partials, sinks),
             *(
                 tiles,
                 layer,
@@ -67,7 +69,7 @@ def attend(
         launch(paging.singles, 1, 16, partials)
         if len(paging.merges):
             _merge[(len(paging.merges), heads)](
-                partials, paging.merges, out, heads, head_dim, tile_d
+                partials, paging.merges, out, sinks, heads, head_dim, tile_d
             )
 
 
@@ -80,6 +82,7 @@ def _attend(
     tasks,
     out,
     partials,
+    sinks,
     tiles,
     layer,
     window,
@@ -149,12 +152,20 @@ def _attend(
             tl.store(line[:, None] + d[None, :], result, live)
             tl.store(line + HEAD_DIM, peak + tl.log2(total), pair < pairs)
             return
+    if sinks is not None:
+        result = weighted / _with_sink(total, peak, tl.load(sinks + head))[:, None]
     tl.store(out + at, result, live)
 
 
 @triton.jit
+def _with_sink(total, peak, sink):
+    """A whole context's `total`, plus its sink's weight, which is capped short of infinity."""
+    return total + tl.exp2(tl.minimum(sink * _LOG2_E - peak, 120.0))
+
+
+@triton.jit
 def _merge(
-    partials, merges, out, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, TILE_D: tl.constexpr
+    partials, merges, out, sinks, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, TILE_D: tl.constexpr
 ):
     merge, head = merges + 3 * tl.program_id(0), tl.program_id(1)
     count = tl.load(merge + 2)
@@ -173,5 +184,7 @@ def _merge(
         fade, weights = tl.exp2(peak - new_peak), tl.exp2(logs - new_peak)
         weighted = weighted * fade + tl.sum(results * weights[:, None], 0)
         peak, total = new_peak, total * fade + tl.sum(weights, 0)
+    if sinks is not None:
+        total = _with_sink(total, peak, tl.load(sinks + head))
     at = (tl.load(merge).to(tl.int64) * HEADS + head) * HEAD_DIM + d
     tl.store(out + at, weighted / total, d < HEAD_DIM)

@@ -45,6 +45,7 @@ class TritonBackend:
         self._deterministic = deterministic
         self.add_rms_norm = rowwise.add_rms_norm
         self.silu_mul = rowwise.silu_mul
+        self.gelu_mul = rowwise.gelu_mul
         self.rotate_and_store = rowwise.rotate_and_store
 
     @property
@@ -115,8 +116,9 @@ class TritonBackend:
         window: int | None,
         scale: float,
         out: Tensor,
+        sinks: Tensor | None = None,
     ) -> None:
-        attention.attend(q, paging, layer, window, scale, out, fixed_order=self._deterministic)
+        attention.attend(q, paging, layer, window, scale, out, self._deterministic, sinks)
 
     def keep_rows(self, x: Tensor, rows: Indices | Tensor) -> None:
         x[: len(rows)] = x.index_select(0, self._index(rows))

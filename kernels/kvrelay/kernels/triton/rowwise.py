@@ -50,21 +50,39 @@ def _add_rms_norm(
 
 
 def silu_mul(gate_up: Tensor, out: Tensor) -> None:
+    _launch_gated(gate_up, out, gelu=False)
+
+
+def gelu_mul(gate_up: Tensor, out: Tensor) -> None:
+    _launch_gated(gate_up, out, gelu=True)
+
+
+def _launch_gated(gate_up: Tensor, out: Tensor, gelu: bool) -> None:
     rows, width = out.shape
     tile_w = min(triton.next_power_of_2(width), _TILE)
     tile_r = _TILE // tile_w
     grid = (triton.cdiv(rows, tile_r), triton.cdiv(width, tile_w))
-    _silu_mul[grid](gate_up, out, rows, width, tile_r, tile_w)
+    _gated[grid](gate_up, out, rows, gelu, width, tile_r, tile_w)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _silu_mul(gate_up, out, rows, WIDTH: tl.constexpr, TILE_R: tl.constexpr, TILE_W: tl.constexpr):
+def _gated(
+    gate_up,
+    out,
+    rows,
+    GELU: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE_R: tl.constexpr,
+    TILE_W: tl.constexpr,
+):
     row = (tl.program_id(0) * TILE_R + tl.arange(0, TILE_R)).to(tl.int64)[:, None]
     column = (tl.program_id(1) * TILE_W + tl.arange(0, TILE_W))[None, :]
     live = (row < rows) & (column < WIDTH)
     gate = tl.load(gate_up + row * 2 * WIDTH + column, live, 0.0).to(tl.float32)
     up = tl.load(gate_up + row * 2 * WIDTH + WIDTH + column, live, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + column, gate / (1 + tl.exp(-gate)) * up, live)
+    # Both are the gate times a sigmoid, since (1 + tanh(z)) / 2 is the sigmoid of 2z.
+    logit = gate * (1.5957691216 + 0.0713548163 * gate * gate) if GELU else gate
+    tl.store(out + row * WIDTH + column, gate / (1 + tl.exp(-logit)) * up, live)
 
 
 def rotate_and_store(

@@ -1,6 +1,7 @@
 """The model families, by the `model_type` of their config.json. `base` says how to write one."""
 
 from kvrelay.models.families.base import Family
+from kvrelay.models.families.gemma3 import Gemma3
 from kvrelay.models.families.granite import Granite
 from kvrelay.models.families.llama import Llama
 from kvrelay.models.families.mistral import Mistral
@@ -8,6 +9,7 @@ from kvrelay.models.families.phi3 import Phi3
 from kvrelay.models.families.qwen2 import Qwen2
 from kvrelay.models.families.qwen3 import Qwen3
 from kvrelay.models.families.smollm3 import SmolLm3
+from kvrelay.models.wrappers import Wrapper
 
 FAMILIES: dict[str, type[Family]] = {
     "llama": Llama,
@@ -17,4 +19,8 @@ FAMILIES: dict[str, type[Family]] = {
     "granite": Granite,
     "smollm3": SmolLm3,
     "phi3": Phi3,
+    "gemma3_text": Gemma3,
+}
+WRAPPERS: dict[str, Wrapper] = {
+    "gemma3": Wrapper("Gemma3ForConditionalGeneration", "gemma3_text"),
 }

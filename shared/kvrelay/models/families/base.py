@@ -23,6 +23,10 @@ class Family(Struct, kw_only=True):
     """The class that config.json names under `architectures`."""
     partial_rotary: ClassVar[bool] = False
     """Whether a rope may leave some of a head's dimensions alone."""
+    norms_plus_one: ClassVar[bool] = False
+    """Whether the norms of the residual multiply by 1 + their weights."""
+    overflows_float16: ClassVar[bool] = False
+    """Whether the trained models' activations pass 65,504."""
 
     vocab_size: Size
     hidden_size: Size
@@ -60,7 +64,7 @@ class Family(Struct, kw_only=True):
             raise unsupported(f"num_key_value_heads {kv_heads}", f": it must divide {heads} heads")
         if self.head_size == 0 or self.head_size % 2:
             raise unsupported(f"head_dim {self.head_size}", ": it must be even")
-        return Attention(heads, kv_heads, self.head_size, self.rope(index), self._window_of(index))
+        return Attention(heads, kv_heads, self.head_size, self.rope(index), self.window_of(index))
 
     def feed_forward(self, index: int) -> Mlp:
         if self.hidden_act not in ("silu", "swish"):
@@ -68,13 +72,13 @@ class Family(Struct, kw_only=True):
         return Mlp(self.intermediate_size)
 
     def rope(self, index: int) -> Rope | None:
-        rope = parse_rope(self.rope_fields(), self.head_size, self.max_position_embeddings)
+        rope = parse_rope(self.rope_fields(index), self.head_size, self.max_position_embeddings)
         if rope.dims < self.head_size and not self.partial_rotary:
             raise unsupported(f"partial_rotary_factor {rope.dims / self.head_size:g}")
         return rope
 
-    def rope_fields(self) -> dict[str, Any]:
-        """`rope_parameters` as transformers 5 would write it."""
+    def rope_fields(self, index: int) -> dict[str, Any]:
+        """A layer's `rope_parameters`, as transformers 5 would write them."""
         older = {"rope_theta": self.rope_theta, "partial_rotary_factor": self.partial_rotary_factor}
         return older | (self.rope_scaling or self.rope_parameters or {})
 
@@ -95,7 +99,7 @@ class Family(Struct, kw_only=True):
         ]
         return max([self.max_position_embeddings, *stretched])
 
-    def _window_of(self, index: int) -> int | None:
+    def window_of(self, index: int) -> int | None:
         window = self.window()
         if window == 0:
             raise unsupported("sliding_window 0")
@@ -118,14 +122,15 @@ class Family(Struct, kw_only=True):
         for index in range(self.num_hidden_layers):
             for parameter in self.layer_table(index):
                 yield parameter.within(f"model.layers.{index}", str(index))
-        yield norm("model.norm", "norm", hidden)
+        yield norm("model.norm", "norm", hidden, plus_one=self.norms_plus_one)
         # Listed even if it is tied, since some tied checkpoints store it.
         yield from linear("lm_head", "head", self.vocab_size, hidden)
 
     def layer_table(self, index: int) -> Iterator[Parameter]:
-        yield norm("input_layernorm", "mixer_norm", self.hidden_size)
+        hidden, plus_one = self.hidden_size, self.norms_plus_one
+        yield norm("input_layernorm", "mixer_norm", hidden, plus_one=plus_one)
         yield from self.mixer_table(index)
-        yield norm("post_attention_layernorm", "feed_forward_norm", self.hidden_size)
+        yield norm("post_attention_layernorm", "feed_forward_norm", hidden, plus_one=plus_one)
         yield from self.feed_forward_table(index)
 
     def mixer_table(self, index: int) -> Iterator[Parameter]:

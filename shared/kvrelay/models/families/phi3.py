@@ -20,8 +20,8 @@ class Phi3(Family, kw_only=True):
     eos_token_id: int | list[int] | None = 32000
     sliding_window: Window = None
 
-    def rope_fields(self) -> dict[str, Any]:
-        fields = super().rope_fields()
+    def rope_fields(self, index: int) -> dict[str, Any]:
+        fields = super().rope_fields(index)
         # Early checkpoints have two other names for LongRoPE.
         if fields.get("rope_type", fields.get("type")) in ("su", "yarn"):
             fields["rope_type"] = "longrope"

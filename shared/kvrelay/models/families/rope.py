@@ -5,7 +5,15 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, convert
 
-from kvrelay.models.spec import Llama3Scaling, LongRopeScaling, Positive, Rope, Size, YarnScaling
+from kvrelay.models.spec import (
+    LinearScaling,
+    Llama3Scaling,
+    LongRopeScaling,
+    Positive,
+    Rope,
+    Size,
+    YarnScaling,
+)
 from kvrelay.runtime.errors import unsupported
 
 
@@ -33,6 +41,8 @@ def parse_rope(fields: dict[str, Any], head_dim: int, max_positions: int) -> Rop
     match given.get("rope_type", given.get("type", "default")):
         case "default":
             return Rope(common.rope_theta, dims)
+        case "linear":
+            return Rope(common.rope_theta, dims, convert(given, LinearScaling))
         case "llama3":
             return Rope(common.rope_theta, dims, _llama3(given))
         case "yarn":
@@ -40,7 +50,9 @@ def parse_rope(fields: dict[str, Any], head_dim: int, max_positions: int) -> Rop
         case "longrope":
             return Rope(common.rope_theta, dims, _long_rope(given, common, factor, dims))
         case kind:
-            raise unsupported(f"rope_type {kind}", ": only default, llama3, yarn and longrope are")
+            raise unsupported(
+                f"rope_type {kind}", ": use default, linear, llama3, yarn or longrope"
+            )
 
 
 def _llama3(given: dict[str, Any]) -> Llama3Scaling:
