@@ -7,6 +7,9 @@ cores, synthetic workers send it one delta per stream per step, and a raw client
 and checks each one's text. A frontend that falls behind puts several tokens in one write, which is
 cheaper. So "flat out" sends a stream's next token only when the client has the one before, and
 every row shows its tokens per write. The last two rows are the load that a model on a CPU gives.
+
+With --plain-asgi, each flat-out case also runs without the fast path of runtime/http.py. That shows
+what subclassing uvicorn's protocol gains.
 """
 
 import argparse
@@ -40,10 +43,10 @@ from kvrelay.protocol.messages import (
     Delta,
     Load,
     Message,
-    Opening,
     Output,
     Peer,
     Ping,
+    PromptResult,
     RoleName,
     Status,
     Submit,
@@ -69,6 +72,8 @@ class Case:
     steps: int
     steps_per_s: float | None
     """None is flat out."""
+    plain_asgi: bool = False
+    """Ask in HTTP/1.0, to which the frontend sends every token through ASGI's `send`."""
 
     @property
     def max_tokens(self) -> int:
@@ -121,8 +126,8 @@ class SyntheticWorker:
         elif isinstance(message, Submit):
             if message.decode == self.channel.peer:
                 self.orders[message.room] = message
-            opening = Opening(message.room, 0, (), (self._delta(message, 0),))
-            self.channel.send(sender, Output((opening,)))
+            result = PromptResult(message.room, 0, (), (self._delta(message, 0),))
+            self.channel.send(sender, Output((result,)))
         elif isinstance(message, Abort):
             self.orders.pop(message.room, None)
         return True
@@ -161,9 +166,8 @@ class Stream(asyncio.Protocol):
         path, fields = ROUTES[self._case.route]
         rest = {"stream": True, "seed": self._seed, "max_tokens": self._case.max_tokens}
         body = orjson.dumps(fields | rest)
-        head = (
-            f"POST {path} HTTP/1.1\r\nhost: x\r\nconnection: close\r\ncontent-length: {len(body)}"
-        )
+        head = f"POST {path} HTTP/{'1.0' if self._case.plain_asgi else '1.1'}\r\n"
+        head += f"host: x\r\nconnection: close\r\ncontent-length: {len(body)}"
         transport.write(f"{head}\r\n\r\n".encode() + body)
 
     def data_received(self, data: bytes) -> None:
@@ -300,12 +304,16 @@ async def _wait_until_ready(port: int, frontend: subprocess.Popen[bytes]) -> Non
     raise RuntimeError("the frontend has exited")
 
 
-def cases(routes: list[str], stream_counts: list[int], tokens: int) -> Iterator[Case]:
+def cases(
+    routes: list[str], stream_counts: list[int], tokens: int, plain_asgi: bool
+) -> Iterator[Case]:
     for route in routes:
         for paced in (False, True):
             for streams in stream_counts:
                 pace = PACED_TOKENS_PER_S / streams if paced else None
-                yield Case(route, streams, max(1, tokens // streams), pace)
+                yield (case := Case(route, streams, max(1, tokens // streams), pace))
+                if plain_asgi and not paced:
+                    yield dataclasses.replace(case, plain_asgi=True)
     yield Case(routes[0], 1, 280, 70)
     yield Case(routes[0], 16, 100, 25)
 
@@ -316,7 +324,7 @@ async def run(options: argparse.Namespace, redis_url: str) -> None:
         for route in options.routes:
             await rig.measure(Case(route, 16, 100, None))  # A warm-up.
         print("route        streams  steps/s  tokens/s  CPU us/token  tokens/write  CPU us/request")
-        chosen = list(cases(options.routes, options.streams, options.tokens))
+        chosen = list(cases(options.routes, options.streams, options.tokens, options.plain_asgi))
         runs: dict[Case, list[dict[str, float]]] = {case: [] for case in chosen}
         # A machine's speed drifts, so the cases take turns.
         for case in chosen * options.repeats:
@@ -328,7 +336,8 @@ async def run(options: argparse.Namespace, redis_url: str) -> None:
             rows.append(dataclasses.asdict(case) | figures | {"runs": runs[case]})
             pace = f"{case.steps_per_s:.0f}" if case.steps_per_s else "flat out"
             line = "{:<12}{:>8}{:>9}{:>10,.0f}{:>14.1f}{:>14.2f}{:>16,.0f}"
-            print(line.format(case.route, case.streams, pace, *figures.values()), flush=True)
+            route = f"{case.route:.6} ASGI" if case.plain_asgi else case.route
+            print(line.format(route, case.streams, pace, *figures.values()), flush=True)
         idle_s, started_cpu_s = 3, rig.cpu_s()
         await asyncio.sleep(idle_s)
         idle_share = (rig.cpu_s() - started_cpu_s) / idle_s
@@ -344,6 +353,7 @@ def main() -> None:
     parser.add_argument("--routes", choices=ROUTES, nargs="+", default=list(ROUTES))
     parser.add_argument("--tokens", type=int, default=75_000, help="timed in each case")
     parser.add_argument("--repeats", type=int, default=1, help="report the median of this many")
+    parser.add_argument("--plain-asgi", action="store_true", help="also run without the fast path")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     options = parser.parse_args()
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)

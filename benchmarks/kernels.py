@@ -260,7 +260,7 @@ def main() -> None:
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     arguments = parser.parse_args()
     bench = Bench(arguments)
-    print(f"{arguments.model}: {bench.runner.description}")
+    print(f"{arguments.model}: {bench.runner.model.description}")
     fp32, int16, read = np.max([bench.limits() for _ in range(30)], axis=0) / 1e9
     print(f"Limits: {fp32:.0f} GFLOP/s in fp32, {int16:.0f} in int16, {read:.1f} GB/s read")
     print(f"{'':<44}{'ms':>10}{'GFLOP/s':>9}{'of fp32':>9}{'of int16':>9}{'GB/s':>9}{'of read':>9}")
