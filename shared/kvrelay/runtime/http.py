@@ -118,7 +118,10 @@ class _Gatherer:
 
 
 class _Streaming(_BoundedHead):
-    """ASGI's `send` needs a task, and waking one costs a stream more than all else in a token."""
+    """Writes tokens without ASGI's `send`, which has to wake a task for each.
+
+    docs/performance.md has the measured gain, which is the reason to rely on uvicorn's internals.
+    """
 
     def __init__(self, gatherer: _Gatherer, **uvicorns: Any) -> None:
         super().__init__(**uvicorns)
