@@ -200,6 +200,7 @@ class Intake:
             room.sequence.submit.retry,
             self._waiting.setdefault(room.prefill.id, OrderedDict()),
         )
+        # A retry's key is negative, which puts it ahead of every new room.
         room.queue_key = next(self._arrivals) * (-1 if retry else 1)
         queue[room.id] = room
         queue.move_to_end(room.id, last=not retry)

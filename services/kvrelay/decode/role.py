@@ -89,7 +89,7 @@ class DecodeRole:
     def on_result(self, sequence: Sequence, result: ChunkResult) -> None:
         if sequence.remaining:
             return
-        if len(sequence.choices) > 1:
+        if len(sequence.choices) > 1:  # Only a prompt that was computed here has several.
             self._start(sequence, sequence.finish_prompt(result.drawn))
             return
         room, (choice,) = sequence.submit.room, sequence.choices

@@ -115,7 +115,7 @@ class Decoder:
         self._activations = self._allocate(max_rows)
 
     def forward(self, rows: Rows, cache: KvCache, drawn_before: Indices | None) -> Any:
-        """`compute`, on a backend that has finished the step before. Others use runner/graphs."""
+        """Upload the rows and `compute` them. A GPU's steps come by `runner/graphs.py` instead."""
         ops, placement = self._ops, rows.placement
         inputs = Inputs(
             rows.tokens if drawn_before is None else fill_in(rows.tokens, drawn_before),

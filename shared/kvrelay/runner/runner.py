@@ -88,6 +88,7 @@ class Runner:
     def _launch(self, batch: Batch, cache: KvCache) -> _Launched:
         """On a GPU this waits for nothing, unless a grammar needs a token of the step before."""
         before, rows = self._before, batch.rows
+        # A token that the step before is still drawing is written as ~(its index among the picks).
         rows.tokens[batch.followers] = ~before.last_picks[batch.followed]
         if len(rows.tokens):
             drawn = before.picked.tokens if len(batch.followers) else None

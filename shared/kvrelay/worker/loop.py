@@ -1,7 +1,8 @@
 """The loop that both roles run in: the pure core, wired to ZeroMQ, NIXL, the model and the clock.
 
-The core lives on the event loop. Steps run on one thread and transfers on another, so neither can
-hold up a message or a heartbeat.
+The core lives on the event loop. One thread launches steps, one waits for their results and one
+moves blocks, so none of that can hold up a message or a heartbeat. Steps and transfers go through
+`Leader`, which on a worker with one rank just passes them to the runner and the mover.
 """
 
 import asyncio

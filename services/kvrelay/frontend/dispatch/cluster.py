@@ -88,6 +88,7 @@ class Cluster:
         self, request_id: str, prompts: Sequence[Prompt], listener: Listener, traceparent: str = ""
     ) -> None:
         """Return once the request is on workers. Whatever happens, `release` must follow."""
+        # The timer is a Listener too: it notes each token's time, and passes the token on.
         timer = self._observer.begin(request_id, prompts, listener, traceparent)
         try:
             request = self._dispatcher.submit(

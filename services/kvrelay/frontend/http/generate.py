@@ -75,7 +75,10 @@ class GenerationResponse(Response):
         await self._cluster.submit(self._request_id, prompts, listener, traceparent)
 
     async def _commit(self) -> None:
-        """Runs once generation has succeeded, before the client learns so. May raise ApiError."""
+        """For a subclass to store its result, as a session does. May raise ApiError.
+
+        It runs once generation has succeeded, and before the client learns so.
+        """
 
     async def _send_whole(self, answer: Answer, send: Send) -> None:
         updates, entries = await answer.take()
