@@ -34,5 +34,7 @@ GRAMMAR_CHARGE_BYTES = 2**16
 MAX_UNREAD_ENTRIES = 32768
 MAX_UNREAD_ENTRIES_PER_CHOICE = 256
 """A stream may fall behind by the sum of these two. A token and each top logprob are an entry."""
+KEEP_ALIVE_S = 5.0
+"""How often a stream is checked for silence, which a dialect may fill with an event."""
 READ_TIMEOUT_S = 300.0
 """How long a client may take to read what is left once generation has ended."""

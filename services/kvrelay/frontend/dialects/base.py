@@ -32,6 +32,10 @@ class Encoder(ABC):
     def update(self, update: Update, usage: Usage) -> bytes:
         """Runs for every streamed token, so it has to be cheap."""
 
+    def keep_alive(self) -> bytes:
+        """The stream has been silent for `limits.KEEP_ALIVE_S`, or up to twice that."""
+        return b""
+
     @abstractmethod
     def end(self, error: ApiError | None, usage: Usage) -> bytes:
         """SDKs take a clean close for success, so a failure has to be an event."""

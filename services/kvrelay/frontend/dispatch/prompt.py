@@ -18,6 +18,15 @@ class Home:
 
 
 @dataclass(frozen=True, slots=True)
+class Resume:
+    """How far another frontend got with a prompt of one choice. The listener hears what follows."""
+
+    generated: tuple[int, ...]
+    fingerprint: str | None
+    """That of the workers that computed it."""
+
+
+@dataclass(frozen=True, slots=True)
 class Prompt:
     """One validated prompt. It becomes one sub-request."""
 
@@ -26,6 +35,7 @@ class Prompt:
     n: int = 1
     cache_salt: str = ""
     home: Home | None = None
+    resume: Resume | None = None
 
 
 class Listener(Protocol):

@@ -61,6 +61,10 @@ class Request:
             choices = range(prompt.n)
             subrequest = Subrequest(request, index, prompt, [[] for _ in choices], set(choices))
             request.subrequests.append(subrequest)
+            if prompt.resume:
+                subrequest.accepted = [list(prompt.resume.generated)]
+                subrequest.prompt_done = request.answered = True
+                request.fingerprint = prompt.resume.fingerprint
         return request
 
     def record(self) -> RequestRecord:
@@ -88,8 +92,9 @@ class Subrequest:
     def first_room(self, room_id: int, now_s: float) -> "Room":
         # A batch takes no shortcut: prefill computes it in fewer steps, and if it kills its worker
         # there, no stream is interrupted.
-        single = len(self.request.subrequests) == 1
-        return Room(room_id, self, set(self.unfinished), (), now_s, may_shortcut=single)
+        single = len(self.request.subrequests) == 1 and not self.prompt_done
+        generated = tuple(self.accepted[0])
+        return Room(room_id, self, set(self.unfinished), generated, now_s, may_shortcut=single)
 
     def on_room_done(self, room: "Room") -> None:
         """A room has run its choices to their ends, and is closed. The request may be done too."""

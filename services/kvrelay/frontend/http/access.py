@@ -12,6 +12,13 @@ _PROBES = frozenset({"/health", "/ready", "/metrics"})
 _PAGE_FILES = frozenset({"/", "/page/{name}"})
 """They hold no data, and a browser must load them before it can ask for a key."""
 _CLIENT_PREFIXES = ("/v1/", "/tokenize", "/detokenize")
+_KEY_DIGEST = "kvrelay.key_digest"
+
+
+def owner_of(request: Request) -> str:
+    """Names the key that admitted a request. Without --api-key, all clients are one owner."""
+    digest = request.scope.get(_KEY_DIGEST)
+    return hashlib.sha256(b"owner" + digest).hexdigest()[:32] if digest else "anyone"
 
 
 class Keys:
@@ -29,6 +36,8 @@ class Keys:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer":
             offered = _digest(key.encode("latin-1").strip())
+            if self._api:
+                request.scope[_KEY_DIGEST] = offered
             if _among(offered, self._admin):
                 return
             if _among(offered, self._api):

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -37,11 +37,18 @@ class BodyReader:
         request: Request,
         prepare: Callable[[Json], _T],
         needs_grammar: Callable[[Json], bool] | None = None,
+        fetch: Callable[[Json], Awaitable[int]] | None = None,
     ) -> _T:
-        """Return `prepare` of the body's fields. It may run on another thread."""
+        """Return `prepare` of the body's fields. It may run on another thread.
+
+        `fetch` first gets whatever the unchecked fields refer to, and returns its size in bytes.
+        """
         body = await _receive(request)
         size, small = len(body), len(body) <= _INLINE_BYTES
         fields = parse(body) if small else await self._run(self._tokenizing, size, parse, body)
+        if fetch:
+            size += await fetch(fields)
+            small = size <= _INLINE_BYTES
         if needs_grammar and needs_grammar(fields):
             size = max(size, GRAMMAR_CHARGE_BYTES)
             return await self._run(self._compiling, size, prepare, fields)

@@ -5,7 +5,7 @@ All three happen inside the response's own ASGI call, so nothing is submitted an
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -80,12 +80,19 @@ class GenerationResponse(Response):
         It runs once generation has succeeded, and before the client learns so.
         """
 
+    async def _whole(self, answer: Answer, updates: Sequence[Update], entries: int) -> bytes:
+        return await _encode(self._encoder.whole, updates, entries, answer.usage)
+
+    async def _last_events(self, answer: Answer) -> bytes:
+        """Runs once the encoder has had every update of a stream."""
+        return self._encoder.end(answer.error, answer.usage)
+
     async def _send_whole(self, answer: Answer, send: Send) -> None:
         updates, entries = await answer.take()
         if answer.error is not None:
             raise answer.error
         await self._commit()
-        body = await _encode(self._encoder.whole, updates, entries, answer.usage)
+        body = await self._whole(answer, updates, entries)
         response = bytes_response(body, "application/json", request_id=self._request_id)
         await send_response(response, send)
 
@@ -96,30 +103,37 @@ class GenerationResponse(Response):
         # What became of the update that `write_now` refused. An encoder may keep state, so it must
         # not see that update a second time.
         refused: list[bytes | Exception] = []
+        spoke = False
+        """Whether `write_now` has sent anything since this task last woke."""
 
         def write_now(update: Update) -> bool:
             """Nearly every token goes out here, straight from the cluster's callback."""
+            nonlocal spoke
             try:
-                data = encode(update, usage)
-                if not data or (write_soon is not None and write_soon(data)):
+                if not (data := encode(update, usage)):
+                    return True
+                if write_soon is not None and write_soon(data):
+                    spoke = True
                     return True
                 refused.append(data)
             except Exception as fault:  # Raised below, where it ends only this stream.
                 refused.append(fault)
             return False
 
-        headers = [
-            (b"content-type", b"text/event-stream; charset=utf-8"),
-            (b"cache-control", b"no-cache"),
-            (b"x-accel-buffering", b"no"),
-            (b"x-request-id", self._request_id.encode()),
-        ]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await start_stream(self._request_id, send)
         body, ended = self._encoder.start(usage), False
         while not ended:
             if body:
                 await send({"type": "http.response.body", "body": body, "more_body": True})
-            updates, entries = await answer.take(write_now)
+            spoke = False
+            timer = asyncio.get_running_loop().call_later(limits.KEEP_ALIVE_S, answer.interrupt)
+            try:
+                updates, entries = await answer.take(write_now)
+            finally:
+                timer.cancel()
+            if not (updates or spoke or answer.ended):
+                body = self._encoder.keep_alive()
+                continue
             ended = answer.ended  # Read before the next await, during which more may arrive.
             unsent = refused.pop() if refused else b""
             if isinstance(unsent, Exception):
@@ -133,11 +147,28 @@ class GenerationResponse(Response):
                     answer.error = error
                     updates = [update for update in updates if not update.is_last]
             body = unsent + await _encode(self._encode_backlog, updates, entries, usage)
-        body += self._encoder.end(answer.error, usage)
+        body += await self._last_events(answer)
         await send({"type": "http.response.body", "body": body})
 
     def _encode_backlog(self, updates: Sequence[Update], usage: Usage) -> bytes:
         return b"".join([self._encoder.update(update, usage) for update in updates])
+
+
+class Deferred(Response):
+    """A response that waits before it starts, for only as long as its client does."""
+
+    def __init__(self, serve: Callable[[Scope, Send], Awaitable[None]]) -> None:
+        super().__init__()
+        self._serve = serve
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def respond() -> None:
+            try:
+                await self._serve(scope, send)
+            except ApiError as error:
+                await send_response(error_response(error, scope), send)
+
+        await while_connected(receive, respond())
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
@@ -158,6 +189,16 @@ async def _encode(
     if entries <= _INLINE_ENTRIES:
         return encode(updates, usage)
     return await asyncio.to_thread(encode, updates, usage)
+
+
+async def start_stream(request_id: str, send: Send) -> None:
+    headers = [
+        (b"content-type", b"text/event-stream; charset=utf-8"),
+        (b"cache-control", b"no-cache"),
+        (b"x-accel-buffering", b"no"),
+        (b"x-request-id", request_id.encode()),
+    ]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
 
 
 async def send_response(response: Response, send: Send) -> None:

@@ -2,11 +2,10 @@
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable
 from functools import partial
 
 from fastapi import FastAPI, Request, Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Scope, Send
 
 from kvrelay.frontend.dialects import completions
 from kvrelay.frontend.dialects.base import Encoder, new_id
@@ -15,8 +14,8 @@ from kvrelay.frontend.dispatch.prompt import Listener
 from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.generation import Generation
 from kvrelay.frontend.http.body import BodyReader
-from kvrelay.frontend.http.generate import GenerationResponse, send_response, while_connected
-from kvrelay.frontend.http.replies import error_response, json_response
+from kvrelay.frontend.http.generate import Deferred, GenerationResponse
+from kvrelay.frontend.http.replies import json_response
 from kvrelay.frontend.sessions import context
 from kvrelay.frontend.sessions.locks import (
     SessionLock,
@@ -80,7 +79,7 @@ def add_routes(
     async def add_input(session_id: str, request: Request) -> Response:
         parse = partial(context.Piece.parse, model)
         piece = await bodies.read(request, parse, completions.DIALECT.needs_grammar)
-        return _Deferred(partial(serve_piece, _checked(session_id), piece))
+        return Deferred(partial(serve_piece, _checked(session_id), piece))
 
     async def serve_piece(session_id: str, piece: context.Piece, scope: Scope, send: Send) -> None:
         with locks.take(session_id, piece.size_bytes) as lock:
@@ -94,23 +93,6 @@ def add_routes(
                 cluster, model.vocabulary, generation, encoder, lock, extended
             )
             await response.serve(scope, send)
-
-
-class _Deferred(Response):
-    """A response that waits before it starts, for only as long as its client does."""
-
-    def __init__(self, serve: Callable[[Scope, Send], Awaitable[None]]) -> None:
-        super().__init__()
-        self._serve = serve
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def respond() -> None:
-            try:
-                await self._serve(scope, send)
-            except ApiError as error:
-                await send_response(error_response(error, scope), send)
-
-        await while_connected(receive, respond())
 
 
 class _PieceResponse(GenerationResponse):

@@ -92,9 +92,16 @@ class Answer:
                 await self._wakeup
             finally:
                 self._wakeup = self._write_now = None
+        return self.take_now()
+
+    def take_now(self) -> tuple[list[Update], int]:
         taken = self._queue, self._token_entries + self._echo_entries
         self._queue, self._token_entries, self._echo_entries, self._ready = [], 0, 0, False
         return taken
+
+    def interrupt(self) -> None:
+        """Make `take` return, with nothing if need be."""
+        self._wake_reader()
 
     def on_prompt(self, prompt_index: int, cached_tokens: int, scores: tuple[Token, ...]) -> None:
         self.usage.cached_tokens[prompt_index] = cached_tokens
