@@ -175,7 +175,7 @@ def test_null_is_the_default_and_fields_that_ask_for_nothing_are_accepted(model)
         "seed": 1,
     }
     for build, body in [(completion, CompletionBody), (chat, ChatBody), (chat, ConversationBody)]:
-        nulls = dict.fromkeys({*body.__struct_fields__, *body.refused} - {"prompt"})
+        nulls = dict.fromkeys({*body.__struct_fields__, *body.refused} - {"prompt", "messages"})
         assert build(model, **nulls | harmless) == build(model, seed=1)
 
 

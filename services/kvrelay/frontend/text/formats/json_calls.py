@@ -6,6 +6,7 @@ from collections.abc import Container
 import orjson
 
 from kvrelay.frontend.errors import invalid
+from kvrelay.frontend.fields import Json
 from kvrelay.frontend.generation import ExpectedCalls
 from kvrelay.frontend.limits import MAX_PARALLEL_CALLS
 from kvrelay.frontend.text.conversation import JsonOutput, Tool, ToolUse
@@ -129,7 +130,7 @@ def repeated(call: str, separator: str, tools: ToolUse) -> str:
 
 def _call_schema(tool: Tool, arguments_key: str) -> JsonOutput:
     """The whole call is one schema, so that the lexer can follow it and a JSON answer at once."""
-    schema = {"type": "object"} | (tool.schema or {"properties": {}})
+    schema: Json = {"type": "object"} | (tool.schema or {"properties": {}})
     if schema["type"] != "object":
         raise invalid(tool.schema_param, 'its type must be "object"')
     if schema.get("properties") == {} and not schema.get("required"):
