@@ -8,7 +8,7 @@ import pytest
 
 from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.sessions.context import vocabulary_digest
-from kvrelay.frontend.sessions.locks import MAX_HELD_BYTES, Turns
+from kvrelay.frontend.sessions.locks import MAX_HELD_BYTES, SessionLocks
 from kvrelay.runtime.settings import FrontendSettings
 from kvrelay.state import sessions
 from kvrelay.state.sessions import LocalSessions, OpenText, RedisSessions, Session
@@ -140,16 +140,16 @@ def test_a_frontend_alone_holds_a_bounded_number(run):
 
 def test_a_frontend_bounds_the_pieces_that_it_holds_and_their_wait(run):
     table = LocalSessions(60)
-    turns = Turns(table, FrontendSettings(max_pending=2, request_timeout_s=0.01))
+    locks = SessionLocks(table, FrontendSettings(max_pending=2, request_timeout_s=0.01))
 
     async def main():
         await table.create("s", session_of())
-        with turns.take("s", 1) as first:
+        with locks.take("s", 1) as first:
             await first.wait()
-            with pytest.raises(ApiError, match="overloaded"), turns.take("s", MAX_HELD_BYTES):
+            with pytest.raises(ApiError, match="overloaded"), locks.take("s", MAX_HELD_BYTES):
                 pass
-            with turns.take("s", 1) as second:
-                with pytest.raises(ApiError, match="overloaded"), turns.take("s", 1):
+            with locks.take("s", 1) as second:
+                with pytest.raises(ApiError, match="overloaded"), locks.take("s", 1):
                     pass
                 with pytest.raises(ApiError, match="earlier pieces"):
                     await second.wait()
@@ -183,10 +183,10 @@ def test_a_commit_never_misreports_what_it_did(run, reply_lost, passed, code, ke
 
     async def commit():
         await table.create("s", session_of())
-        with Turns(table, FrontendSettings()).take("s", 1) as turn:
-            await turn.wait()
+        with SessionLocks(table, FrontendSettings()).take("s", 1) as lock:
+            await lock.wait()
             try:
-                return await turn.commit(session_of(1))
+                return await lock.commit(session_of(1))
             except ApiError as error:
                 return error.code
 

@@ -6,7 +6,7 @@ import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvrelay.models.shard import Shard
+from kvrelay.models.table import Shard
 from kvrelay.protocol.actions import Connect, ExpectWrite, Gone, Landed, Linked, Write, Written
 from kvrelay.worker.ranks.fanout import Fanout, rank_name, routes
 
