@@ -27,6 +27,7 @@ from kvrelay.scheduling.step import Draw
 from tests.api.scripted import chat_generation, completion_generation
 
 USER = {"role": "user", "content": "Hello"}
+SCOPE = {"method": "POST", "path": "/v1/completions", "headers": []}
 
 
 def completion(model: ServedModel, /, **fields: Any) -> Generation:
@@ -271,7 +272,7 @@ def test_any_body_is_refused_or_is_safe_for_a_worker(model, fields):
         try:
             result = build(model, parse(json.dumps(valid | fields).encode()))
         except ApiError as error:
-            assert error_response(error, {"path": "/v1/completions"}).status_code == (
+            assert error_response(error, SCOPE).status_code == (
                 404 if error.code == "model_not_found" else 400
             )
             assert any(error.param.startswith(name) for name in [*fields, *valid, "prompt"])
@@ -352,7 +353,7 @@ def test_any_grammar_or_tool_is_refused_or_can_be_started_by_a_worker(model, gra
     try:
         (prompt,) = chat(model, **fields).prompts
     except ApiError as error:
-        assert error_response(error, {"path": "/v1/completions"}).status_code == 400
+        assert error_response(error, SCOPE).status_code == 400
         assert error.param.startswith(("tools", *fields))
         return
     if prompt.sampling.grammar:

@@ -47,6 +47,7 @@ class HostSampler:
         rules, seeds = picks.rules.tolist(), picks.rules.view(np.uint64)[:, SEED].tolist()
         tokens = np.empty(len(rules), np.int32)
         reports = np.zeros((len(rules), picks.report_width))
+        ranked = set(picks.ranked)
         row_before, first, logits = -1, 0, np.empty((0, 0), np.float32)
         for pick, (row, rule) in enumerate(zip(picks.rows.tolist(), rules, strict=True)):
             if row >= first + len(logits):
@@ -60,6 +61,8 @@ class HostSampler:
             if token >= 0 and rule[ALTERNATIVES] >= 0:
                 report = distribution.report(token, int(rule[ALTERNATIVES]))
                 reports[pick, : len(report)] = report
+                if pick in ranked:
+                    reports[pick, -1] = distribution.rank(token)
         return Picked(tokens, lambda: (tokens, reports) if picks.report_width else (tokens,))
 
     def hold(self, tokens: Indices) -> Picked:
@@ -99,6 +102,9 @@ class _Distribution:
             ids = ids[np.argsort(-self._logits[ids], kind="stable")]
             self._likeliest[alternatives] = [n for i in ids.tolist() for n in (i, self._logprob(i))]
         return [self._logprob(token), *self._likeliest[alternatives]]
+
+    def rank(self, token: int) -> int:
+        return int(np.count_nonzero(self._logits >= self._logits[token]))
 
     def _logprob(self, token: int) -> float:
         if self._log_total is None:

@@ -78,7 +78,9 @@ class Picks:
     edits: Mapping[int, Edits]
     """By pick."""
     report_width: int
-    """Room for the longest report, or 0 if no pick has logprobs."""
+    """Room for the longest report and a rank, or 0 if no pick has logprobs."""
+    ranked: Sequence[int] = ()
+    """The picks whose report has, in its last column, how many logits reach their token's."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -259,7 +259,7 @@ class _LocalCluster:
     def _banner(self) -> str:
         settings, sizes = self._settings, self._layout.sizes
         urls = [f"http://{join_host_port(self._host, port)}" for port in self._ports]
-        model = settings.served_model_name or settings.model
+        model = settings.model_names[0]
         body = {"model": model, "prompt": "The capital of France is", "max_tokens": 16}
         key = ' -H "Authorization: Bearer $KVRELAY_API_KEY"' if self._admin_keys else ""
         return (

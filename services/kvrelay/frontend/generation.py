@@ -59,6 +59,8 @@ class Generation(Struct, frozen=True, kw_only=True):
     skip_special: bool
     markup: Markup | None
     """None if the whole answer is Text."""
+    keep_tokens: bool = False
+    """Whether updates have their tokens even without logprobs."""
 
     @property
     def n(self) -> int:
@@ -128,9 +130,11 @@ class Update(Struct, frozen=True, gc=False):
     generated: int
     """How many tokens the choice has generated, with this one."""
     tokens: Sequence[Token] = ()
-    """Empty unless logprobs were asked for."""
+    """Empty unless logprobs or `keep_tokens` were asked for."""
     offsets: Sequence[int] = ()
     """Where each of `tokens` starts in the choice's whole text."""
+    scores: Sequence[Token] = ()
+    """With `rank_prompt`, a choice's first update has the prompt's tokens, less the first."""
 
     @property
     def is_last(self) -> bool:

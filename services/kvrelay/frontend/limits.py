@@ -12,6 +12,12 @@ MAX_STOP_STRINGS = 256
 MAX_STOP_CHARS = 1024
 MAX_STOP_TOKENS = 1024
 MAX_LOGIT_BIASES = 4096
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_CHARS = 128
+MAX_BAD_WORD_TOKENS = 2**14
+"""Of all bad words together, each with and without a leading space."""
+MAX_LISTED_TOKENS = 2**22
+"""Allowed tokens and those of bad words, times the prompts, each of which carries them."""
 MAX_TOP_LOGPROBS = 20
 MAX_CACHE_SALT_CHARS = 1024
 MAX_TOOLS = 512
@@ -38,3 +44,6 @@ KEEP_ALIVE_S = 5.0
 """How often a stream is checked for silence, which a dialect may fill with an event."""
 READ_TIMEOUT_S = 300.0
 """How long a client may take to read what is left once generation has ended."""
+MAX_CALLER_ID_CHARS = 200
+"""The rest of an X-Request-Id is dropped."""
+MAX_REFUSAL_LINES_PER_S = 200

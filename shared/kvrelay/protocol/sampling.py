@@ -41,6 +41,12 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     """Report logprobs for the prompt's tokens as well."""
     grammar: str = ""
     """In llguidance's form. Each draw is limited to the tokens that it allows next."""
+    allowed_token_ids: tuple[Count, ...] = ()
+    """If there are any, no other token is drawn."""
+    bad_words: tuple[Annotated[tuple[Count, ...], Meta(min_length=1)], ...] = ()
+    """Runs of tokens that the answer never holds: no draw completes one."""
+    rank_prompt: bool = False
+    """With `score_prompt`, report the rank of each of the prompt's tokens too."""
 
     @property
     def greedy(self) -> bool:
@@ -51,10 +57,15 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     def reads_history(self) -> bool:
         """Whether a draw depends on which tokens came before it, and not only on how many."""
         penalties = self.presence_penalty or self.frequency_penalty
-        return bool(penalties or self.grammar or self.repetition_penalty != 1)
+        return bool(penalties or self.follows_text or self.repetition_penalty != 1)
+
+    @property
+    def follows_text(self) -> bool:
+        """Whether the host must know the last token to say which may come next."""
+        return bool(self.grammar or self.bad_words)
 
 
-CAPABILITY_FIELDS = ("grammar",)
+CAPABILITY_FIELDS = ("grammar", "allowed_token_ids", "bad_words", "rank_prompt")
 """The fields of `Sampling` that not every worker honours. List each new field here: it becomes a
 capability of the same name, which a room needs if the field is not at its default."""
 
@@ -66,6 +77,8 @@ class Token(Struct, frozen=True, array_like=True, gc=False):
     logprob: float | None = None
     top: tuple[tuple[Count, float], ...] = ()
     """(id, logprob), likeliest first."""
+    rank: Count = 0
+    """How many tokens are at least as likely, itself included. 0 unless it was asked for."""
 
 
 def finish_reason(sampling: Sampling, token_id: int, position: int) -> Finish | None:

@@ -4,6 +4,7 @@ import math
 from itertools import pairwise
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from kvrelay.kernels.ops import Indices
@@ -29,6 +30,8 @@ from kvrelay.kernels.sampling import (
 from kvrelay.protocol.sampling import MIN_LOGPROB, Sampling, Token
 from kvrelay.runner.batch import Batch, failure, indices
 from kvrelay.runner.grammar import GrammarError, Grammars
+from kvrelay.runner.restrictions import Restrictions
+from kvrelay.runtime.recent import Recent
 from kvrelay.scheduling.step import Chunk, ChunkResult, Draw
 
 ERRORS = {
@@ -51,6 +54,7 @@ class PickPlanner:
         self._prompts: dict[int, tuple[tuple[int, ...], Indices]] = {}
         """Those that this step has needed as arrays."""
         self._prompts_before = self._prompts.copy()
+        self._restrictions: Recent[int, Restrictions] = Recent(2 * max_seqs)
 
     def plan(
         self, batch: Batch, before: Picked, last_picks: Indices
@@ -67,7 +71,7 @@ class PickPlanner:
             draw = batch.draws[index][pick - int(batch.pick_bounds[index + 1])]
             if chunk.follows is not None and draw.generated:
                 last = ~int(last_picks[chunk.follows])
-                if chunk.sampling.grammar:  # Grammars run on the host, and take no stand-in.
+                if chunk.sampling.follows_text:  # That runs on the host, and takes no stand-in.
                     last = max(int(before.wait()[0][~last]), 0)
                 draw = Draw(draw.choice, draw.prompt, (*draw.generated[:-1], last), draw.left_out)
             try:
@@ -78,7 +82,7 @@ class PickPlanner:
                 errors[pick] = failure("a token is outside the vocabulary")
         self._prompts_before, self._prompts = self._prompts, {}
         alternatives = int(rules[:, ALTERNATIVES].max(initial=-1))
-        return Picks(batch.pick_rows, rules, edits, 2 + 2 * alternatives), errors
+        return Picks(batch.pick_rows, rules, edits, 2 + 2 * alternatives, _ranked(batch)), errors
 
     def _rules_of(self, batch: Batch) -> NDArray[np.float64]:
         if len(self._samplings) > self._most_rules:
@@ -108,7 +112,7 @@ class PickPlanner:
             rule[TOP_K] = sampling.top_k if sampling.top_k < vocab_size else 0
             rule[TOP_P], rule[MIN_P] = sampling.top_p, min(sampling.min_p, 1)
         rule[ALTERNATIVES] = -1 if logprobs is None else min(logprobs, vocab_size)
-        always = sampling.logit_bias or sampling.reads_history
+        always = sampling.logit_bias or sampling.allowed_token_ids or sampling.reads_history
         rule[EDITS_UNTIL] = math.inf if always else sampling.min_tokens
         rule.view(np.uint64)[SEED] = sampling.seed
         self._samplings.append(sampling)
@@ -120,7 +124,13 @@ class PickPlanner:
         if sampling.grammar:
             edits.allowed = self._grammars.allowed(sampling, draw)
         biases = dict(sampling.logit_bias)
-        forbidden = _forbidden(sampling, draw, edits.allowed)
+        forbidden: list[int] = []
+        if sampling.allowed_token_ids or sampling.bad_words:
+            restrictions = self._restrictions_of(sampling)
+            forbidden = restrictions.forbidden(draw.generated)
+            if (listed := restrictions.allowed) is not None:
+                edits.allowed = listed if edits.allowed is None else edits.allowed & listed
+        forbidden += _forbidden(sampling, draw, edits.allowed)
         if max((0, *biases, *forbidden)) >= self._vocab_size:
             raise IndexError
         if biases:
@@ -139,10 +149,26 @@ class PickPlanner:
             edits.presence_penalty = sampling.presence_penalty
         return edits
 
+    def _restrictions_of(self, sampling: Sampling) -> Restrictions:
+        found = self._restrictions.pop(id(sampling), None)
+        found = self._restrictions[id(sampling)] = found or Restrictions(sampling, self._vocab_size)
+        return found
+
     def _prompt_array(self, prompt: tuple[int, ...]) -> Indices:
         entry = self._prompts_before.get(id(prompt)) or (prompt, indices(prompt))
         self._prompts[id(prompt)] = entry
         return entry[1]
+
+
+def _ranked(batch: Batch) -> list[int]:
+    if batch.decoding:
+        return []
+    return [
+        start + offset
+        for chunk, start in zip(batch.chunks, batch.pick_bounds.tolist(), strict=False)
+        if chunk.sampling.rank_prompt
+        for offset in range(len(chunk.scored))
+    ]
 
 
 def _forbidden(
@@ -170,6 +196,8 @@ def read_results(
         for pick, line, count in zip(reported.tolist(), lines, counts, strict=True):
             top = zip(map(int, line[1 : 2 * count : 2]), line[2 : 2 * count + 1 : 2], strict=True)
             tokens[pick] = Token(tokens[pick].id, line[0], tuple(top))
+        for pick in picks.ranked:
+            tokens[pick] = replace(tokens[pick], rank=int(reports[0][pick, -1]))
     errors = errors | {pick: ERRORS[int(ids[pick])] for pick in (ids < 0).nonzero()[0].tolist()}
 
     if batch.decoding and not errors:

@@ -86,7 +86,7 @@ class Runner:
         return self.launch(step)()
 
     def _launch(self, batch: Batch, cache: KvCache) -> _Launched:
-        """On a GPU this waits for nothing, unless a grammar needs a token of the step before."""
+        """On a GPU this waits for nothing, unless a grammar or bad word needs the last token."""
         before, rows = self._before, batch.rows
         # A token that the step before is still drawing is written as ~(its index among the picks).
         rows.tokens[batch.followers] = ~before.last_picks[batch.followed]

@@ -1,12 +1,18 @@
 """Every option, declared once. A field `a_b` is the flag `--a-b` and the variable `KVRELAY_A_B`."""
 
+import re
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_MULTIPLES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_DEFAULT_PORT = re.compile(r"^(?:(http://.+):80|(https://.+):443)$")
 
 
 def _split_commas(value: str | list[str]) -> list[str]:
@@ -39,7 +45,7 @@ class ServiceSettings(BaseSettings):
     revision: str | None = None
     """The model's branch, tag or commit."""
     max_model_len: int | None = Field(None, ge=2)
-    """The longest prompt plus answer, in tokens. Default: the model's own limit."""
+    """The longest prompt plus answer, in tokens, such as 4096 or 32k. Default: the model's."""
     host: str = "127.0.0.1"
     """The address to listen on."""
     redis_url: str | None = Field(None, repr=False)
@@ -57,12 +63,22 @@ class ServiceSettings(BaseSettings):
     log_format: Literal["text", "json"] = "text"
     """json writes one object per line, with the request and room where there is one."""
 
+    @field_validator("max_model_len", mode="before")
+    @classmethod
+    def _read_length(cls, value: object) -> object:
+        text = str(value).strip()
+        if short := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", text):
+            return int(Decimal(short[1]) * _MULTIPLES[short[2]])
+        return None if text in ("auto", "-1") else value
+
 
 class FrontendSettings(ServiceSettings):
     port: Port = 8000
     """The HTTP port."""
-    served_model_name: str | None = None
-    """The model's name in the API. Default: the value of --model."""
+    served_model_name: Several = []
+    """The model's name in the API. Repeat it for aliases. Default: the value of --model."""
+    allowed_origins: Several = []
+    """An origin whose web pages may call the API, or * for all. Repeat it, or use commas."""
     chat_template: str | None = None
     """A Jinja file to use in place of the model's chat template."""
     generation_config: bool = False
@@ -85,6 +101,18 @@ class FrontendSettings(ServiceSettings):
     """The deadline of each request."""
     session_ttl_s: int = Field(3600, ge=1)
     """How long a session outlives its last use."""
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.served_model_name)) or (self.model,)
+
+    @field_validator("allowed_origins")
+    @classmethod
+    def _as_browsers_send_them(cls, origins: list[str]) -> list[str]:
+        for origin in origins:
+            if not re.fullmatch(r"\*|null|[\w+.-]+://[^/*\s]+/?", origin):
+                raise ValueError(f"{origin!r} is not * or an origin such as https://example.com")
+        return [_DEFAULT_PORT.sub(r"\1\2", each.lower().removesuffix("/")) for each in origins]
 
 
 class EngineSettings(ServiceSettings):
@@ -130,6 +158,11 @@ class EngineSettings(ServiceSettings):
     """The most sub-requests that wait on one worker."""
     step_timeout_s: float = Field(120, gt=0)
     """A worker whose step takes longer is stuck: it fails its health check and loses its work."""
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _read_dtype(cls, value: object) -> object:
+        return _DTYPE_ALIASES.get(str(value).strip(), value)
 
 
 class WorkerSettings(EngineSettings):

@@ -47,12 +47,19 @@ class TritonSampler:
                 kernels.choose(logits, adjusted, rules[group], tokens[group])
                 if picks.report_width:
                     kernels.report(logits, rules[group], tokens[group], outputs[1][group])
+                if picks.ranked:
+                    outputs[1][group, -1] = self._ranks(logits, tokens[group])
             return Picked(tokens, self._stream.receive(outputs))
 
     def hold(self, tokens: Indices) -> Picked:
         with self._stream.current():
             sent = self._stream.send([tokens])
             return Picked(sent[0], self._stream.receive(sent))
+
+    def _ranks(self, logits: Tensor, tokens: Tensor) -> Tensor:
+        """It overwrites the adjusted logits. Sums in fp32 are exact for any vocabulary's size."""
+        own = logits.gather(1, tokens.clamp(0, logits.shape[1] - 1).long()[:, None])
+        return self._adjusted[: len(logits)].copy_(logits).ge_(own.float()).sum(1)
 
     def _adjust(
         self, logits: Tensor, picks: Picks, group: slice, rules: Tensor, drawn_before: Tensor

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from kvrelay.frontend.errors import ApiError
-from kvrelay.frontend.fields import Json
+from kvrelay.frontend.fields import Body, Json
 from kvrelay.frontend.generation import Generation, Update, Usage
 from kvrelay.frontend.text.model import ServedModel
 
@@ -50,8 +50,12 @@ class Dialect:
     needs_grammar: Callable[[Json], bool]
     """Whether `parse` may wait for a grammar to compile. It sees fields that are not checked."""
     error_body: Callable[[ApiError], Json]
+    bodies: tuple[type[Body], ...] = ()
+    """What `parse` reads the fields as. /openapi.json is made from them."""
+    id_header: str = ""
+    """Where its clients look for a reply's id, if not in x-request-id."""
 
 
-def new_id(prefix: str) -> str:
+def new_id(prefix: str, separator: str = "-") -> str:
     """Unguessable, because whoever knows a request's id can abort it."""
-    return f"{prefix}-{secrets.token_hex(16)}"
+    return f"{prefix}{separator}{secrets.token_hex(16)}"

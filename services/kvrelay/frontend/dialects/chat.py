@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta, Struct, structs
 
 from kvrelay.frontend import limits
-from kvrelay.frontend.dialects import openai
+from kvrelay.frontend.dialects import choices, openai
 from kvrelay.frontend.dialects.base import Dialect, Encoder
 from kvrelay.frontend.errors import invalid, unsupported
 from kvrelay.frontend.fields import Body, Json, Positive, Refused, TopLogprobs
@@ -132,10 +132,11 @@ def parse(model: ServedModel, fields: Json) -> tuple[Generation, Encoder]:
     model.check_name(body.model)
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "it needs logprobs to be true")
-    options = openai.sampling_options(body, body.top_logprobs if body.logprobs else None)
+    logprobs = body.top_logprobs if body.logprobs else None
+    options = openai.sampling_options(body, logprobs)
     conversation = structs.replace(parse_conversation(fields), output=openai.output_format(body))
     generation = prepare_chat(model, conversation, options)
-    return generation, ChatEncoder(model, body, generation)
+    return generation, ChatEncoder(model, body, generation, logprobs)
 
 
 def parse_conversation(fields: Json) -> Conversation:
@@ -229,10 +230,11 @@ def _function(tool: _Tool | _ToolChoice, param: str) -> _Function:
     return tool.function
 
 
-class ChatEncoder(openai.OpenAiEncoder):
+class ChatEncoder(choices.ChoicesEncoder):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    prompt_in_choice = False
 
     def start(self, usage: Usage) -> bytes:
         # SDKs join deltas, and an answer that is only calls must come out with null content.
@@ -256,7 +258,7 @@ class ChatEncoder(openai.OpenAiEncoder):
         choice = {
             "index": update.choice,
             "delta": delta,
-            "logprobs": self._logprobs(update.tokens) if update.tokens else None,
+            "logprobs": self._logprobs(update.tokens) if self._with_logprobs else None,
             "finish_reason": finish,
         }
         return self._chunk(choice, update, usage)
@@ -268,7 +270,7 @@ class ChatEncoder(openai.OpenAiEncoder):
         return {
             "index": joined.choice,
             "message": {"role": "assistant", "content": None, "refusal": None} | delta,
-            "logprobs": self._logprobs(joined.tokens) if joined.tokens else None,
+            "logprobs": self._logprobs(joined.tokens) if self._with_logprobs else None,
             "finish_reason": finish,
         }
 
@@ -287,7 +289,7 @@ class ChatEncoder(openai.OpenAiEncoder):
             elif type(event) is CallArguments:
                 arguments.setdefault(event.index, []).append(event.text)
             elif type(event) is End:
-                finish = openai.FINISH_REASONS[event.reason]
+                finish = choices.FINISH_REASONS[event.reason]
         delta: Json = {"reasoning_content": "".join(reasoning)} if reasoning else {}
         if content or finish in ("stop", "length") or not self._generation.markup:
             delta["content"] = "".join(content)
@@ -301,7 +303,7 @@ class ChatEncoder(openai.OpenAiEncoder):
     def _logprobs(self, tokens: Sequence[Token]) -> Json:
         content = [
             self._logprob(token.id, token.logprob)
-            | {"top_logprobs": [self._logprob(*rival) for rival in token.top]}
+            | {"top_logprobs": [self._logprob(*rival) for rival in token.top[: self._alternatives]]}
             for token in tokens
         ]
         return {"content": content, "refusal": None}
@@ -309,7 +311,7 @@ class ChatEncoder(openai.OpenAiEncoder):
     def _logprob(self, token_id: int, logprob: float | None) -> Json:
         return {
             "token": self._vocabulary.label(token_id),
-            "logprob": openai.finite(logprob),
+            "logprob": choices.finite(logprob),
             "bytes": tuple(self._vocabulary.token_bytes[token_id]),
         }
 
@@ -322,4 +324,6 @@ def _call_delta(index: int, name: str | None, arguments: str) -> Json:
     return {"index": index, "id": call_id, "type": "function", "function": function}
 
 
-DIALECT = Dialect("/v1/chat/completions", parse, needs_grammar, openai.error_body)
+DIALECT = Dialect(
+    "/v1/chat/completions", parse, needs_grammar, openai.error_body, (ConversationBody, ChatBody)
+)

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from kvrelay.frontend.dialects import openai
+from kvrelay.frontend.dialects import choices, openai
 from kvrelay.frontend.dialects.base import Dialect, Encoder
 from kvrelay.frontend.errors import invalid
 from kvrelay.frontend.fields import Json, Refused, TopLogprobs
@@ -36,7 +36,7 @@ def parse(model: ServedModel, fields: Json) -> tuple[Generation, Encoder]:
         params={"prompts": "prompt"},
     )
     generation = prepare_completion(model, completion, options)
-    return generation, CompletionEncoder(model, body, generation)
+    return generation, CompletionEncoder(model, body, generation, body.logprobs)
 
 
 def _split_prompts(prompt: str | list[Any]) -> list[str | list[int]]:
@@ -50,13 +50,10 @@ def _split_prompts(prompt: str | list[Any]) -> list[str | list[int]]:
     return prompt
 
 
-class CompletionEncoder(openai.OpenAiEncoder):
+class CompletionEncoder(choices.ChoicesEncoder):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
-
-    def __init__(self, model: ServedModel, body: CompletionBody, generation: Generation) -> None:
-        super().__init__(model, body, generation)
-        self._with_logprobs = generation.logprobs
+    prompt_in_choice = True
 
     def update(self, update: Update, usage: Usage) -> bytes:
         return self._chunk(self._whole_choice(update), update, usage)
@@ -67,7 +64,7 @@ class CompletionEncoder(openai.OpenAiEncoder):
             if type(event) is Text:
                 texts.append(event.text)
             elif type(event) is End:
-                finish = openai.FINISH_REASONS[event.reason]
+                finish = choices.FINISH_REASONS[event.reason]
         return {
             "index": joined.choice,
             "text": "".join(texts),
@@ -78,7 +75,7 @@ class CompletionEncoder(openai.OpenAiEncoder):
     def _logprobs(self, update: Update) -> Json:
         return {
             "tokens": [self._vocabulary.label(token.id) for token in update.tokens],
-            "token_logprobs": [openai.finite(token.logprob) for token in update.tokens],
+            "token_logprobs": [choices.finite(token.logprob) for token in update.tokens],
             "top_logprobs": [self._top(token) for token in update.tokens],
             "text_offset": update.offsets,
         }
@@ -88,9 +85,11 @@ class CompletionEncoder(openai.OpenAiEncoder):
         if token.logprob is None:
             return None
         top: Json = {}
-        for token_id, logprob in (*token.top, (token.id, token.logprob)):
-            top.setdefault(self._vocabulary.label(token_id), openai.finite(logprob))
+        for token_id, logprob in (*token.top[: self._alternatives], (token.id, token.logprob)):
+            top.setdefault(self._vocabulary.label(token_id), choices.finite(logprob))
         return top
 
 
-DIALECT = Dialect("/v1/completions", parse, openai.has_output_format, openai.error_body)
+DIALECT = Dialect(
+    "/v1/completions", parse, openai.has_output_format, openai.error_body, (CompletionBody,)
+)

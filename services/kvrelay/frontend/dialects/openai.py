@@ -1,18 +1,14 @@
-"""What OpenAI's completions and chat share: fields, the reply's envelope, and errors.
+"""What OpenAI's completions and chat share in a request: its fields, and its errors.
 
 The fields include vLLM's and SGLang's extensions.
 """
 
-import time
-from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar
 
-import orjson
 from msgspec import Meta, Struct
 
 from kvrelay.frontend import limits
-from kvrelay.frontend.dialects.base import Encoder, new_id
 from kvrelay.frontend.errors import ApiError, invalid, unsupported
 from kvrelay.frontend.fields import (
     Bias,
@@ -27,8 +23,8 @@ from kvrelay.frontend.fields import (
     StopString,
     Temperature,
     TopK,
+    TopLogprobs,
 )
-from kvrelay.frontend.generation import Generation, Update, Usage
 from kvrelay.frontend.text.conversation import (
     JsonOutput,
     OneOfOutput,
@@ -36,10 +32,9 @@ from kvrelay.frontend.text.conversation import (
     RegexOutput,
     SamplingOptions,
 )
-from kvrelay.frontend.text.model import ServedModel
-from kvrelay.protocol.sampling import MIN_LOGPROB
 
 _Schema = str | Json
+_BadWord = Annotated[str, Meta(min_length=1, max_length=limits.MAX_BAD_WORD_CHARS)]
 _Regex = Annotated[str, Meta(min_length=1, max_length=limits.MAX_GRAMMAR_BYTES)]
 _Choices = Annotated[list[str], Meta(min_length=1, max_length=limits.MAX_GRAMMAR_BYTES // 8)]
 
@@ -48,8 +43,6 @@ _OUTPUT_FIELDS = (
     *("guided_json", "guided_regex", "guided_choice"),
 )
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-
-FINISH_REASONS = {"stop": "stop", "length": "length", "calls": "tool_calls"}
 
 
 class StreamOptions(Struct):
@@ -88,20 +81,25 @@ class OpenAiBody(Body, kw_only=True):
         "guided_grammar": (),
         "guided_whitespace_pattern": (),
         "structural_tag": (),
-        "allowed_token_ids": (),
-        "bad_words": ([],),
         "custom_logit_processor": (),
+        "detokenize": (True,),
         "length_penalty": (1,),
         "logits_processors": ([],),
+        "logprob_token_ids": ([],),
         "lora_path": (),
         "no_stop_trim": (False,),
         "priority": (0,),
-        "prompt_logprobs": (),
-        "return_token_ids": (False,),
+        "prompt_logprob_token_ids": ([],),
+        "repetition_detection": (),
+        "return_hidden_states": (False,),
+        "return_routed_experts": (False,),
+        "return_token_offsets": (False,),
         "return_tokens_as_token_ids": (False,),
+        "rid": (),
         "session_params": (),
         "stop_regex": ([],),
-        "truncate_prompt_tokens": (),
+        "thinking_token_budget": (),
+        "truncation_side": ("left",),
         "use_beam_search": (False,),
     }
 
@@ -116,6 +114,13 @@ class OpenAiBody(Body, kw_only=True):
     frequency_penalty: Penalty = 0.0
     repetition_penalty: RepetitionPenalty = 1.0
     logit_bias: Annotated[dict[str, Bias], Meta(max_length=limits.MAX_LOGIT_BIASES)] = {}
+    allowed_token_ids: (
+        Annotated[list[int], Meta(min_length=1, max_length=limits.MAX_TOKENIZE_TOKENS)] | None
+    ) = None
+    bad_words: Annotated[list[_BadWord], Meta(max_length=limits.MAX_BAD_WORDS)] = []
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
+    prompt_logprobs: TopLogprobs | None = None
+    return_token_ids: bool = False
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     min_tokens: Count = 0
@@ -144,6 +149,10 @@ def sampling_options(
     for key in body.logit_bias:
         if not (key.isascii() and key.isdigit() and len(key) <= 18):
             raise invalid("logit_bias", f"{key!r:.40} is not a token id")
+    if body.truncate_prompt_tokens == 0:
+        raise invalid("truncate_prompt_tokens", "it must be at least 1, or -1 for all that fit")
+    if body.prompt_logprobs is not None and body.stream:
+        raise unsupported("prompt_logprobs", " in a stream")
     length_param = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
     return SamplingOptions(
         n=body.n,
@@ -160,13 +169,18 @@ def sampling_options(
         repetition_penalty=body.repetition_penalty,
         logit_bias={int(key): bias for key, bias in body.logit_bias.items()},
         logprobs=logprobs,
+        prompt_logprobs=body.prompt_logprobs,
+        keep_tokens=body.return_token_ids,
+        allowed_token_ids=body.allowed_token_ids or (),
+        bad_words=body.bad_words,
+        truncate_prompt_tokens=body.truncate_prompt_tokens,
         stops=[body.stop] if isinstance(body.stop, str) else body.stop,
         keep_stop=body.include_stop_str_in_output,
         stop_token_ids=body.stop_token_ids,
         ignore_eos=body.ignore_eos,
         skip_special=body.skip_special_tokens,
         cache_salt=body.cache_salt,
-        params={"max_tokens": length_param, "stops": "stop"},
+        params={"max_tokens": length_param, "stops": "stop", "keep_tokens": "return_token_ids"},
     )
 
 
@@ -224,92 +238,9 @@ def _response_format(wanted: ResponseFormat, *, compact: bool) -> JsonOutput:
     return JsonOutput(wanted.json_schema.schema, param, lenient=lenient, compact=compact)
 
 
-class OpenAiEncoder(Encoder):
-    """The envelope around `choices`. A stream has one chunk for each update."""
-
-    id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
-
-    def __init__(self, model: ServedModel, body: OpenAiBody, generation: Generation) -> None:
-        options = body.stream_options or StreamOptions()
-        if options.include_obfuscation:
-            raise unsupported("stream_options.include_obfuscation")
-        if body.stream_options is not None and not body.stream:
-            raise invalid("stream_options", "it needs stream to be true")
-        self.request_id, self.stream = new_id(self.id_prefix), body.stream
-        self._final_usage = bool(options.include_usage)
-        self._continuous_usage = bool(options.continuous_usage_stats)
-        self._generation, self._vocabulary = generation, model.vocabulary
-        self._head = {
-            "id": self.request_id,
-            "object": self.chunk_object if body.stream else self.whole_object,
-            "created": int(time.time()),
-            "model": model.name,
-        }
-        # Chunks differ only in their choice, so the rest is encoded once.
-        self._chunk_start = b"data: " + orjson.dumps(self._head)[:-1] + b',"choices":['
-        self._chunk_end = b'],"usage":null}\n\n' if self._final_usage else b"]}\n\n"
-
-    @abstractmethod
-    def _whole_choice(self, joined: Update) -> Json:
-        """`joined` holds all of one choice's updates."""
-
-    def whole(self, updates: Sequence[Update], usage: Usage) -> bytes:
-        by_choice: list[list[Update]] = [[] for _ in usage.generated_tokens]
-        for update in updates:
-            by_choice[update.choice].append(update)
-        # Choice by choice, so that no one call holds the GIL for long.
-        choices = [orjson.Fragment(orjson.dumps(self._whole_choice(_join(c)))) for c in by_choice]
-        return orjson.dumps(self._head | {"choices": choices, "usage": _total_usage(usage)})
-
-    def end(self, error: ApiError | None, usage: Usage) -> bytes:
-        last = None
-        if error is not None:
-            last = error_body(error)
-        elif self._final_usage:
-            last = self._head | {"choices": [], "usage": _total_usage(usage)}
-        return (b"data: %b\n\n" % orjson.dumps(last) if last else b"") + b"data: [DONE]\n\n"
-
-    def _chunk(self, choice: Json, update: Update, usage: Usage) -> bytes:
-        end = self._chunk_end
-        if self._continuous_usage:
-            i = update.choice // self._generation.n
-            so_far = _usage(usage.prompt_tokens[i], usage.cached_tokens[i], update.generated)
-            end = b'],"usage":%b}\n\n' % orjson.dumps(so_far)
-        return self._chunk_start + orjson.dumps(choice) + end
-
-
 def error_body(error: ApiError) -> Json:
     usual = "server_error" if error.status >= 500 else "invalid_request_error"
     kind = _ERROR_TYPES.get(error.status, usual)
     return {
         "error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}
-    }
-
-
-def finite(logprob: float | None) -> float | None:
-    return None if logprob is None else max(logprob, MIN_LOGPROB)
-
-
-def _join(updates: list[Update]) -> Update:
-    return Update(
-        updates[-1].choice,
-        [event for update in updates for event in update.events],
-        updates[-1].generated,
-        [token for update in updates for token in update.tokens],
-        [offset for update in updates for offset in update.offsets],
-    )
-
-
-def _total_usage(usage: Usage) -> Json:
-    return _usage(sum(usage.prompt_tokens), sum(usage.cached_tokens), sum(usage.generated_tokens))
-
-
-def _usage(prompt_tokens: int, cached_tokens: int, generated: int) -> Json:
-    return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": generated,
-        "total_tokens": prompt_tokens + generated,
-        "prompt_tokens_details": {"cached_tokens": cached_tokens},
     }

@@ -8,7 +8,7 @@ from starlette.requests import Request
 
 from kvrelay.frontend.errors import ApiError
 
-_PROBES = frozenset({"/health", "/ready", "/metrics"})
+_PROBES = frozenset({"/health", "/ready", "/metrics", "/version", "/openapi.json"})
 _PAGE_FILES = frozenset({"/", "/page/{name}"})
 """They hold no data, and a browser must load them before it can ask for a key."""
 _CLIENT_PREFIXES = ("/v1/", "/tokenize", "/detokenize")
@@ -33,18 +33,17 @@ class Keys:
         guarded = self._api if for_clients else self._api or self._admin
         if route in _PROBES or route in _PAGE_FILES or not guarded:
             return
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer":
-            offered = _digest(key.encode("latin-1").strip())
-            if self._api:
+        # Anthropic's clients may send both headers, one of them with a key for another server.
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        keys = [bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+        offers = [_digest(key.encode("latin-1").strip()) for key in keys if key]
+        for offered in offers:
+            if _among(offered, self._admin) or (for_clients and _among(offered, self._api)):
                 request.scope[_KEY_DIGEST] = offered
-            if _among(offered, self._admin):
                 return
-            if _among(offered, self._api):
-                if for_clients:
-                    return
-                message = "This route needs an admin key (--admin-key)."
-                raise ApiError(403, message, code="admin_key_required")
+        if any(_among(offered, self._api) for offered in offers):
+            message = "This route needs an admin key (--admin-key)."
+            raise ApiError(403, message, code="admin_key_required")
         message = "The key is missing or wrong. Send it as 'Authorization: Bearer <key>'."
         raise ApiError(401, message, code="invalid_api_key")
 

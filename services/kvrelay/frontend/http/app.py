@@ -1,22 +1,25 @@
 """The routes."""
 
 import time
-from functools import partial
+from functools import cache, partial
 
 import msgspec
 from fastapi import Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from kvrelay.frontend.dialects import DIALECTS
 from kvrelay.frontend.dialects.base import Dialect
+from kvrelay.frontend.dialects.chat import ConversationBody
 from kvrelay.frontend.dispatch.cluster import Cluster
 from kvrelay.frontend.errors import ApiError
-from kvrelay.frontend.http import page, pools, sessions, tokenizing
+from kvrelay.frontend.http import openapi, page, pools, sessions, tokenizing
 from kvrelay.frontend.http.access import Keys
 from kvrelay.frontend.http.body import BodyReader
 from kvrelay.frontend.http.generate import GenerationResponse
 from kvrelay.frontend.http.replies import bytes_response, error_response, json_response
+from kvrelay.frontend.http.request_ids import RequestIds
 from kvrelay.frontend.text.model import ServedModel
 from kvrelay.runtime.settings import FrontendSettings
 from kvrelay.state.records import RequestRecord
@@ -32,9 +35,17 @@ def create_app(
         dependencies=[Depends(keys.check)],
         exception_handlers={ApiError: _refuse, HTTPException: _no_route, Exception: _crash},
     )
+    app.add_middleware(RequestIds)
+    if settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["*"],
+        )
     bodies = BodyReader()
     card = {
-        "id": model.name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "kvrelay",
@@ -44,7 +55,7 @@ def create_app(
     def add_dialect(dialect: Dialect) -> None:
         parse = partial(dialect.parse, model)
 
-        @app.post(dialect.path)
+        @app.post(dialect.path, openapi_extra=openapi.takes(*dialect.bodies))
         async def generate(request: Request) -> Response:
             generation, encoder = await bodies.read(request, parse, dialect.needs_grammar)
             return GenerationResponse(cluster, model.vocabulary, generation, encoder)
@@ -52,22 +63,25 @@ def create_app(
     for dialect in DIALECTS:
         add_dialect(dialect)
 
-    @app.post("/tokenize")
+    either = openapi.takes(ConversationBody, tokenizing.TokenizeBody, optional=["messages"])
+
+    @app.post("/tokenize", openapi_extra=either)
     async def tokenize(request: Request) -> Response:
         return json_response(await bodies.read(request, partial(tokenizing.tokenize, model)))
 
-    @app.post("/detokenize")
+    @app.post("/detokenize", openapi_extra=openapi.takes(tokenizing.DetokenizeBody))
     async def detokenize(request: Request) -> Response:
         return json_response(await bodies.read(request, partial(tokenizing.detokenize, model)))
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": [card]})
+        cards = [{"id": name} | card for name in model.names]
+        return json_response({"object": "list", "data": cards})
 
     @app.get("/v1/models/{name:path}")
     async def show_model(name: str) -> Response:
         model.check_name(name)
-        return json_response(card)
+        return json_response({"id": name} | card)
 
     @app.get("/v1/requests/{request_id}")
     async def show_request(request_id: str) -> Response:
@@ -80,6 +94,16 @@ def create_app(
     @app.get("/workers")
     async def list_workers() -> Response:
         return json_response({"workers": cluster.workers()})
+
+    @app.get("/version")
+    async def show_version() -> Response:
+        return json_response({"version": openapi.VERSION})
+
+    describe = cache(lambda: openapi.document(app.routes))
+
+    @app.get("/openapi.json")
+    async def describe_routes() -> Response:
+        return json_response(describe())
 
     @app.get("/health")
     async def health() -> Response:

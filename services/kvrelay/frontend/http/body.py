@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import zlib
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -44,6 +45,12 @@ class BodyReader:
         `fetch` first gets whatever the unchecked fields refer to, and returns its size in bytes.
         """
         body = await _receive(request)
+        coding = request.headers.get("content-encoding", "").lower()
+        if coding in ("gzip", "x-gzip", "deflate"):
+            body = await self._run(self._tokenizing, len(body), _inflate, body)
+        elif coding not in ("", "identity"):
+            message = f"The Content-Encoding {coding!r:.40} is not supported. Use gzip, or none."
+            raise ApiError(415, message, code="unsupported_encoding")
         size, small = len(body), len(body) <= _INLINE_BYTES
         fields = parse(body) if small else await self._run(self._tokenizing, size, parse, body)
         if fetch:
@@ -82,7 +89,36 @@ async def _receive(request: Request) -> bytearray:
                 return body
         except ClientDisconnect:
             raise ApiError(400, "The connection closed before the body ended.") from None
-    raise ApiError(413, f"The body is over {MAX_BODY_BYTES} bytes.", code="request_too_large")
+    raise _too_large()
+
+
+def _inflate(packed: bytearray) -> bytearray:
+    """It never holds more than the limit, however much the bytes stand for."""
+    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # With gzip's header, or with zlib's.
+    try:
+        body = inflater.decompress(packed, MAX_BODY_BYTES + 1)
+    except zlib.error as error:
+        raise ApiError(400, f"The body does not match its Content-Encoding: {error}") from None
+    if len(body) > MAX_BODY_BYTES:
+        raise _too_large()
+    if not inflater.eof or inflater.unused_data:
+        raise ApiError(400, "The compressed body is cut short, or has bytes after its end.")
+    return bytearray(body)
+
+
+def _too_large() -> ApiError:
+    return ApiError(413, f"The body is over {MAX_BODY_BYTES} bytes.", code="request_too_large")
+
+
+def _check_utf8(body: bytes | bytearray) -> None:
+    """Name the true cause where JSON's parser would blame a character. UTF-16 is full of NULs."""
+    try:
+        if "\0" not in body.decode()[:4]:
+            return
+    except UnicodeDecodeError:
+        pass
+    hint = "Convert it from UTF-16 or another encoding, or declare its Content-Encoding."
+    raise ApiError(400, f"The body is not UTF-8 text. {hint}") from None
 
 
 def parse(body: bytes | bytearray) -> Json:
@@ -92,6 +128,7 @@ def parse(body: bytes | bytearray) -> Json:
     try:
         fields = orjson.loads(body)
     except orjson.JSONDecodeError as error:
+        _check_utf8(body)
         if name := _field_at_fault(body):
             raise invalid(name, f"not valid JSON: {error}") from None
         raise ApiError(400, f"The body is not valid JSON: {error}") from None

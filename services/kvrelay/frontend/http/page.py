@@ -36,16 +36,16 @@ def add_routes(app: FastAPI, model: ServedModel, cluster: Cluster) -> None:
     }
     index = files.pop("index.html")
 
-    @app.api_route("/", methods=["GET", "HEAD"])
+    @app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
     async def show_page() -> Response:
         return _guarded(bytes_response(*index))
 
     # A route of its own, and ahead of the files, because unlike them it needs the admin key.
-    @app.get("/page/data")
+    @app.get("/page/data", include_in_schema=False)
     async def show_data() -> Response:
         return _guarded(json_response({"model": model.name, **cluster.overview()}))
 
-    @app.get("/page/{name}")
+    @app.get("/page/{name}", include_in_schema=False)
     async def show_file(name: str) -> Response:
         if name not in files:
             raise HTTPException(404)

@@ -3,12 +3,14 @@
 import asyncio
 import secrets
 import time
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import FastAPI, Request, Response
+from msgspec import Meta, Struct
 
 from kvrelay.frontend.dispatch.cluster import Cluster
 from kvrelay.frontend.errors import ApiError, invalid
+from kvrelay.frontend.http import openapi
 from kvrelay.frontend.http.body import BodyReader
 from kvrelay.frontend.http.replies import json_response
 from kvrelay.protocol.messages import ROLES, takes_work
@@ -31,6 +33,13 @@ _NO_CONTROLLER = (
 )
 
 
+class _SizesBody(Struct):
+    """What `_sizes` accepts."""
+
+    prefill: Annotated[int, Meta(ge=0)] | None = None
+    decode: Annotated[int, Meta(ge=1)] | None = None
+
+
 def add_routes(app: FastAPI, cluster: Cluster, store: Store | None, bodies: BodyReader) -> None:
     board: ScalingStore | None = (
         RedisScalingStore(store) if store else FolderScalingStore.inherited()
@@ -46,7 +55,7 @@ def add_routes(app: FastAPI, cluster: Cluster, store: Store | None, bodies: Body
                 pool["reason"] = f"the desired size is unknown: {error}"
             return json_response(view)
 
-    @app.put("/pools")
+    @app.put("/pools", openapi_extra=openapi.takes(_SizesBody))
     async def resize_pools(request: Request) -> Response:
         sizes = await bodies.read(request, _sizes)
         try:

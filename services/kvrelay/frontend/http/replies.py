@@ -4,9 +4,10 @@ import orjson
 from starlette.responses import Response
 from starlette.types import Scope
 
-from kvrelay.frontend.dialects import DIALECTS, openai
+from kvrelay.frontend.dialects import dialect_of, openai
 from kvrelay.frontend.dialects.base import new_id
 from kvrelay.frontend.errors import ApiError
+from kvrelay.frontend.http.request_ids import RefusalLog, caller_id
 
 # OpenAI's SDKs retry a 409 or a 5xx unless told not to. That would undo an abort, or hand a
 # request that has killed its workers to the ones that are left, or misplace a session's piece.
@@ -20,6 +21,7 @@ _FINAL_CODES = frozenset(
         "session_incompatible",
     }
 )
+_REFUSALS = RefusalLog()
 
 
 def bytes_response(
@@ -33,9 +35,11 @@ def json_response(content: object, status: int = 200, request_id: str | None = N
 
 
 def error_response(error: ApiError, scope: Scope, request_id: str | None = None) -> Response:
-    """In the envelope of the dialect that owns the path, or else in OpenAI's."""
-    owners = (each for each in DIALECTS if f"{scope['path']}/".startswith(f"{each.path}/"))
-    error_body = next((owner.error_body for owner in owners), openai.error_body)
+    """In the envelope of the dialect that owns the path, or else in OpenAI's. It is logged."""
+    dialect = dialect_of(scope["path"])
+    request_id = request_id or caller_id(scope) or new_id("req")
+    _REFUSALS.note(error, scope, request_id)
+    error_body = dialect.error_body if dialect else openai.error_body
     response = json_response(error_body(error), error.status, request_id)
     if error.status == 401:
         response.headers["www-authenticate"] = "Bearer"

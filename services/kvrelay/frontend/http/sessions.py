@@ -13,6 +13,7 @@ from kvrelay.frontend.dispatch.cluster import Cluster
 from kvrelay.frontend.dispatch.prompt import Listener
 from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.generation import Generation
+from kvrelay.frontend.http import openapi
 from kvrelay.frontend.http.body import BodyReader
 from kvrelay.frontend.http.generate import Deferred, GenerationResponse
 from kvrelay.frontend.http.replies import json_response
@@ -51,7 +52,7 @@ def add_routes(
     locks = SessionLocks(table, settings)
     digest = context.vocabulary_digest(model.vocabulary.token_bytes)
 
-    @app.post("/v1/sessions")
+    @app.post("/v1/sessions", openapi_extra=openapi.takes(context.SessionBody))
     async def create_session(request: Request) -> Response:
         make = partial(context.new_session, model, digest)
         session = await bodies.read(request, make) if _has_body(request) else make({})
@@ -75,7 +76,9 @@ def add_routes(
                 raise refused("gone")
         return json_response({"id": session_id, "deleted": True})
 
-    @app.post("/v1/sessions/{session_id}/input")
+    @app.post(
+        "/v1/sessions/{session_id}/input", openapi_extra=openapi.takes(completions.CompletionBody)
+    )
     async def add_input(session_id: str, request: Request) -> Response:
         parse = partial(context.Piece.parse, model)
         piece = await bodies.read(request, parse, completions.DIALECT.needs_grammar)

@@ -9,7 +9,7 @@ from kvrelay.frontend.errors import invalid
 from kvrelay.frontend.fields import Body, Json
 from kvrelay.frontend.limits import MAX_TOKENIZE_TOKENS
 from kvrelay.frontend.text.model import ServedModel
-from kvrelay.frontend.text.prepare import check_token_ids
+from kvrelay.frontend.text.prepare import check_token_ids, encode_chat
 
 
 class TokenizeBody(Body, kw_only=True):
@@ -30,12 +30,14 @@ def tokenize(model: ServedModel, fields: Json) -> Json:
     if (body.prompt is None) == (fields.get("messages") is None):
         raise invalid("prompt", "give either it or messages")
     if body.prompt is not None:
-        param, text, add_special = "prompt", body.prompt, body.add_special_tokens
+        param, encoding = (
+            "prompt",
+            model.vocabulary.encode(
+                body.prompt, add_special=body.add_special_tokens, limit=MAX_TOKENIZE_TOKENS
+            ),
+        )
     else:
-        conversation = parse_conversation(fields)
-        text = model.template.render(conversation).text
-        param, add_special = "messages", conversation.add_special_tokens
-    encoding = model.vocabulary.encode(text, add_special=add_special, limit=MAX_TOKENIZE_TOKENS)
+        param, encoding = "messages", encode_chat(model, parse_conversation(fields))
     if encoding is None:
         raise invalid(param, f"it has more than {MAX_TOKENIZE_TOKENS} tokens")
     return {

@@ -29,14 +29,14 @@ _ANCHOR = "\U0010ffff"
 """No text holds this code point, so no tokenizer has learnt to merge it with a neighbour."""
 
 
-class _SessionBody(Body, kw_only=True):
+class SessionBody(Body, kw_only=True):
     keep_output: KeepOutput = "all"
     keep_stop_token: bool = True
     retokenize: bool = False
     cache_salt: CacheSalt = ""
 
 
-_SESSION_FIELDS = frozenset(_SessionBody.__struct_fields__)
+_SESSION_FIELDS = frozenset(SessionBody.__struct_fields__)
 _PIECE_FIELDS = frozenset(CompletionBody.__struct_fields__)
 
 
@@ -51,7 +51,7 @@ def vocabulary_digest(token_bytes: Iterable[bytes]) -> str:
 
 def new_session(model: ServedModel, vocabulary: str, fields: dict[str, Any]) -> Session:
     _refuse(fields, _PIECE_FIELDS - _SESSION_FIELDS, "send it with each piece")
-    body = _SessionBody.parse(fields)
+    body = SessionBody.parse(fields)
     model.check_name(body.model)
     return Session(
         vocabulary=vocabulary,
@@ -79,6 +79,8 @@ class Piece:
         model.check_name(body.model)
         if body.n > 1:
             raise unsupported("n", " above 1 in a session, which has one context to continue")
+        if body.truncate_prompt_tokens:
+            raise unsupported("truncate_prompt_tokens", " in a session, which keeps its context")
         source: Any = body.prompt
         if isinstance(source, list) and not set(map(type, source)) <= {int}:
             if len(source) > 1:

@@ -57,7 +57,7 @@ class Answer:
         when_ended: Callable[[], None],
     ) -> None:
         self._generation = generation
-        self._n, self._logprobs = generation.n, generation.logprobs
+        self._n, self._with_tokens = generation.n, generation.logprobs or generation.keep_tokens
         self._stream = stream
         self._when_ended = when_ended
         prompts = generation.prompts
@@ -107,7 +107,8 @@ class Answer:
         self.usage.cached_tokens[prompt_index] = cached_tokens
         prompt, echoes = self._generation.prompts[prompt_index], self._generation.echoes
         ends = prompt.sampling.max_tokens == 0
-        if not (echoes or ends):
+        ranked = scores if prompt.sampling.rank_prompt else ()
+        if not (echoes or ends or ranked):
             return
         first, text = prompt_index * self._n, ""
         tokens: tuple[Token, ...] = ()
@@ -115,8 +116,9 @@ class Answer:
         if echoes:
             echo = echoes[prompt_index]
             text = echo.text + (self._choices[first].detokenizer.flush() if ends else "")
-            if self._logprobs:
+            if self._with_tokens:
                 tokens, offsets = (Token(prompt.tokens[0]), *scores), echo.offsets
+        if echoes or ranked:
             # An echo arrives all at once and has a limit of its own, so it is not the reader's lag.
             entries_per_token = 1 + (prompt.sampling.logprobs or 0)
             self._echo_entries += self._n * len(prompt.tokens) * entries_per_token
@@ -124,7 +126,7 @@ class Answer:
         if ends:
             events.append(End("length"))
         for index in range(first, first + self._n):
-            self._queue.append(Update(index, events, 0, tokens, offsets))
+            self._queue.append(Update(index, events, 0, tokens, offsets, ranked))
         if self._stream:
             self._wake_reader()
 
@@ -157,7 +159,7 @@ class Answer:
         if end:
             events.append(end)
 
-        if self._logprobs:
+        if self._with_tokens:
             update = Update(index, events, generated, (token,), (offset,))
         else:
             update = Update(index, events, generated)

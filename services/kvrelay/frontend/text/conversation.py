@@ -171,6 +171,14 @@ class SamplingOptions(_Renamable, frozen=True, kw_only=True):
     logit_bias: Mapping[int, float] = {}
     logprobs: int | None = None
     """How many of the likeliest tokens to report. With None, no logprob is reported."""
+    prompt_logprobs: int | None = None
+    """Likewise, for each of the prompt's tokens."""
+    keep_tokens: bool = False
+    """Whether updates have their tokens even without logprobs."""
+    allowed_token_ids: Sequence[int] = ()
+    bad_words: Sequence[str] = ()
+    truncate_prompt_tokens: int | None = None
+    """Keep only this many of a prompt's last tokens. -1 keeps as many as leave the answer room."""
     stops: Sequence[str] = ()
     keep_stop: bool = False
     stop_token_ids: Sequence[int] = ()

@@ -20,7 +20,8 @@ from kvrelay.runtime.settings import FrontendSettings
 
 @dataclass(frozen=True, slots=True)
 class ServedModel:
-    name: str
+    names: tuple[str, ...]
+    """Those that a request may give."""
     context_len: int
     vocab_size: int
     """The model's, which may differ from the tokenizer's."""
@@ -39,7 +40,7 @@ class ServedModel:
         defaults = config.sampling_defaults if settings.generation_config else SamplingDefaults()
         file, size = tokenizer_file(folder), config.vocab_size
         return cls(
-            name=settings.served_model_name or settings.model,
+            names=settings.model_names,
             context_len=config.context_len(settings.max_model_len),
             vocab_size=config.vocab_size,
             tokenizer_digest=tokenizer_digest(folder),
@@ -50,11 +51,16 @@ class ServedModel:
             grammar_checker=GrammarChecker(MARKERS),
         )
 
+    @property
+    def name(self) -> str:
+        """The one that replies give."""
+        return self.names[0]
+
     def with_sampling_defaults(self, fields: Json) -> Json:
         return fields | {k: v for k, v in self.sampling_defaults.items() if fields.get(k) is None}
 
     def check_name(self, name: str | None) -> None:
-        if name is not None and name != self.name:
+        if name is not None and name not in self.names:
             message = f"The model {name!r:.200} is not served here; {self.name!r} is."
             raise ApiError(404, message, param="model", code="model_not_found")
 

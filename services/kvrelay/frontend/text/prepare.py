@@ -18,10 +18,12 @@ from kvrelay.frontend.limits import (
     MAX_CHOICES,
     MAX_ECHO_CHARS,
     MAX_ECHO_ENTRIES,
+    MAX_TOKENIZE_TOKENS,
 )
 from kvrelay.frontend.text.conversation import Completion, Conversation, SamplingOptions
 from kvrelay.frontend.text.grammar import grammar_for
 from kvrelay.frontend.text.model import ServedModel
+from kvrelay.frontend.text.token_lists import restrict
 from kvrelay.frontend.text.vocabulary import Detokenizer
 from kvrelay.protocol.sampling import Sampling
 
@@ -32,14 +34,21 @@ _MIN_MIN_P = 1e-30
 def prepare_chat(
     model: ServedModel, conversation: Conversation, options: SamplingOptions
 ) -> Generation:
-    sampling = _sampling(model, options, echo=False)
+    sampling = restrict(model, options, _sampling(model, options, echo=False), prompts=1)
     rendered = model.template.render(conversation)
     grammar = grammar_for(model, conversation.output, rendered.tools, rendered.markup)
     sampling = structs.replace(sampling, grammar=grammar)
     param, which = conversation.param("messages"), "the conversation"
-    encoding = _encode(model, rendered.text, conversation.add_special_tokens, param, which)
+    encoding = _encode(model, options, rendered.text, conversation.add_special_tokens, param, which)
     prompt = _prompt(model, options, sampling, tuple(encoding.ids), param, which)
+    _check_reported(options, len(prompt.tokens))
     return _generation(options, [prompt], [], rendered.markup)
+
+
+def encode_chat(model: ServedModel, conversation: Conversation) -> Encoding | None:
+    """The prompt of `prepare_chat`, even past the context. None past MAX_TOKENIZE_TOKENS."""
+    text, add_special = model.template.render(conversation).text, conversation.add_special_tokens
+    return model.vocabulary.encode(text, add_special=add_special, limit=MAX_TOKENIZE_TOKENS)
 
 
 def prepare_completion(
@@ -49,31 +58,31 @@ def prepare_completion(
     count, param = len(completion.prompts), completion.param("prompts")
     if count * options.n > MAX_CHOICES:
         raise invalid(param, f"{count} prompts times n is over {MAX_CHOICES} choices")
+    sampling = restrict(model, options, sampling, count)
     if completion.output:
         sampling = structs.replace(sampling, grammar=grammar_for(model, completion.output))
         if len(sampling.grammar.encode()) * count > MAX_BATCH_GRAMMAR_BYTES:
             problem = f"its grammar's bytes times the prompts is over {MAX_BATCH_GRAMMAR_BYTES}"
             raise invalid(completion.output.param, problem)
 
-    prompts, echoes, echo_entries = [], [], 0
+    prompts, echoes, prompt_tokens = [], [], 0
     for index, source in enumerate(completion.prompts):
         which = f"prompt {index}" if count > 1 else "the prompt"
         if not source:
             raise invalid(param, f"{which} is empty")
         encoding = None
         if isinstance(source, str):
-            encoding = _encode(model, source, completion.add_special_tokens, param, which)
+            encoding = _encode(model, options, source, completion.add_special_tokens, param, which)
             tokens = tuple(encoding.ids)
         else:
             tokens = tuple(source)
         prompts.append(_prompt(model, options, sampling, tokens, param, which))
+        kept = prompts[-1].tokens
+        prompt_tokens += len(kept)
+        _check_reported(options, prompt_tokens * options.n, echo=completion.echo)
         if completion.echo:
-            echo_entries += len(tokens) * options.n * (1 + (options.logprobs or 0))
-            if echo_entries > MAX_ECHO_ENTRIES:
-                problem = f"prompt tokens times n times (1 + logprobs) is over {MAX_ECHO_ENTRIES}"
-                raise invalid(completion.param("echo"), problem)
-            if encoding is None:
-                echoes.append(_echo_tokens(model, tokens))
+            if encoding is None or len(kept) < len(tokens):
+                echoes.append(_echo_tokens(model, kept))
             else:
                 echoes.append(_echo_text(str(source), encoding))
     if sum(len(echo.text) for echo in echoes) * options.n > MAX_ECHO_CHARS:
@@ -90,8 +99,21 @@ def check_token_ids(token_ids: Sequence[int], vocab_size: int, param: str) -> No
 
 def too_long(model: ServedModel, param: str, detail: str) -> ApiError:
     # Clients such as LiteLLM recognise this error by these words.
-    problem = f"This model's maximum context length is {model.context_len} tokens, but {detail}"
-    return invalid(param, problem, "context_length_exceeded")
+    problem = f"This model's maximum context length is {model.context_len} tokens. However, "
+    return invalid(param, problem + detail, "context_length_exceeded")
+
+
+def _check_reported(options: SamplingOptions, prompt_tokens: int, *, echo: bool = False) -> None:
+    """Bound what a reply says about its prompts, in which it has this many tokens."""
+    entries = prompt_tokens * (1 + max(options.logprobs or 0, options.prompt_logprobs or 0))
+    for attribute, reported in (
+        ("echo", entries if echo else 0),
+        ("prompt_logprobs", 0 if options.prompt_logprobs is None else entries),
+        ("keep_tokens", prompt_tokens if options.keep_tokens else 0),
+    ):
+        if reported > MAX_ECHO_ENTRIES:
+            problem = f"prompt tokens times n times (1 + logprobs) is over {MAX_ECHO_ENTRIES}"
+            raise invalid(options.param(attribute), problem)
 
 
 def _sampling(model: ServedModel, options: SamplingOptions, *, echo: bool) -> Sampling:
@@ -102,6 +124,10 @@ def _sampling(model: ServedModel, options: SamplingOptions, *, echo: bool) -> Sa
     if options.min_tokens and len(stop_ids) == vocab_size:
         raise invalid(stop_param, "with min_tokens, they leave no token to generate")
     check_token_ids(list(options.logit_bias), vocab_size, options.param("logit_bias"))
+    check_token_ids(options.allowed_token_ids, vocab_size, options.param("allowed_token_ids"))
+    # Workers report as many alternatives for a prompt as for its answer. Encoders cut each list.
+    tops = [count for count in (options.logprobs, options.prompt_logprobs) if count is not None]
+    rank_prompt = options.prompt_logprobs is not None
     sampling = Sampling(
         max_tokens=0,
         temperature=options.temperature,
@@ -114,8 +140,9 @@ def _sampling(model: ServedModel, options: SamplingOptions, *, echo: bool) -> Sa
         logit_bias=tuple(sorted(options.logit_bias.items())),
         stop_token_ids=tuple(sorted(stop_ids)),
         min_tokens=options.min_tokens,
-        logprobs=None if options.logprobs is None else min(options.logprobs, vocab_size),
-        score_prompt=echo and options.logprobs is not None,
+        logprobs=min(max(tops), vocab_size) if tops else None,
+        score_prompt=rank_prompt or (echo and options.logprobs is not None),
+        rank_prompt=rank_prompt,
     )
     if sampling.greedy:
         default = Sampling(max_tokens=0)
@@ -124,8 +151,18 @@ def _sampling(model: ServedModel, options: SamplingOptions, *, echo: bool) -> Sa
     return sampling
 
 
-def _encode(model: ServedModel, text: str, add_special: bool, param: str, which: str) -> Encoding:
-    encoding = model.vocabulary.encode(text, add_special=add_special, limit=model.context_len)
+def _encode(
+    model: ServedModel,
+    options: SamplingOptions,
+    text: str,
+    add_special: bool,
+    param: str,
+    which: str,
+) -> Encoding:
+    limit = model.context_len
+    if options.truncate_prompt_tokens:
+        limit = max(limit, MAX_TOKENIZE_TOKENS)
+    encoding = model.vocabulary.encode(text, add_special=add_special, limit=limit)
     if encoding is None:
         raise too_long(model, param, f"{which} has more")
     return encoding
@@ -142,6 +179,11 @@ def _prompt(
     """Complete `sampling` with what differs between prompts. Errors call this one `which`."""
     if not tokens:
         raise invalid(param, f"{which} has no tokens")
+    if keep := options.truncate_prompt_tokens:
+        room = options.max_tokens
+        if room is None:
+            room = max(options.default_max_tokens or 1, options.min_tokens)
+        tokens = tokens[-(keep if keep > 0 else max(1, model.context_len - room)) :]
     check_token_ids(tokens, model.vocab_size, param)
     left, max_tokens = model.context_len - len(tokens), options.max_tokens
     if left < (0 if max_tokens == 0 else 1):
@@ -149,7 +191,9 @@ def _prompt(
     if max_tokens is None:
         max_tokens = min(left, max(options.default_max_tokens or left, options.min_tokens))
     elif max_tokens > left:
-        detail = f"{which} has {len(tokens)} and {max_tokens} more were asked for"
+        # Agents read both counts from OpenAI's words, and ask again for less.
+        counts = f"{len(tokens)} in the messages, {max_tokens} in the completion"
+        detail = f"you requested {len(tokens) + max_tokens} tokens ({counts})."
         raise too_long(model, options.param("max_tokens"), detail)
     if options.min_tokens > max_tokens:
         problem = f"it is above the {max_tokens} tokens that may be generated"
@@ -170,6 +214,7 @@ def _generation(
         keep_stop=options.keep_stop,
         skip_special=options.skip_special,
         markup=markup,
+        keep_tokens=options.keep_tokens,
     )
 
 
