@@ -73,7 +73,7 @@ def write_tiny_checkpoint(
             elif name.endswith("bias"):
                 parameter.copy_(0.3 * noise)
             else:
-                parameter.copy_(1.3 * noise / parameter.shape[1] ** 0.5)
+                parameter.copy_(1.3 * noise / parameter.shape[-1] ** 0.5)
         if nan_token is not None:
             assert not model_config.tie_word_embeddings, "a tied head would make every logit NaN"
             model.get_input_embeddings().weight[nan_token] = torch.nan

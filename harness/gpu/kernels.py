@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from harness.gpu.experts import Experts, check_experts, check_experts_bits
 from harness.gpu.rig import Checks, Rig
 from harness.ops import kv_cache
-from kvrelay.kernels.ops import Indices, Placement
+from kvrelay.kernels.ops import Indices, Mixture, Placement
 from kvrelay.kernels.reference import TorchBackend
 from kvrelay.kernels.triton import TritonBackend
 
@@ -41,6 +42,13 @@ def checks(rig: Rig) -> Checks:
         yield f"residual and norm, {dtype}", partial(check_norm, ops, *size[:2])
         yield f"activation, {dtype}", partial(check_activation, ops, *size[:2])
         yield f"GELU, {dtype}", partial(check_activation, ops, *size[:2], "gelu_mul")
+        count, hidden, width = rig.pick((32, 1024, 768), (3, 16, 8))
+        for limit in (None, 1.5):
+            mixture = Mixture(rig.pick(8, 2), True, range(count), width, limit)
+            case = partial(Experts, count, mixture, hidden, rig.pick(500, 4), dtype)
+            check = partial(check_experts, ops, case(), 2 * _TOLERANCES[dtype])
+            yield f"experts, limit {limit}, {dtype}", check
+        yield f"experts' bits in any batch, {dtype}", partial(check_experts_bits, ops, case())
         for shape in rig.pick(
             (llama, Heads(9, 3, 64, 16), Heads(8, 4, 256, 16), odd), (Heads(2, 1, 16, 16),)
         ):

@@ -65,6 +65,12 @@ struct alignas(64) Inputs {
   uint32_t crossings[kSliceRows];
 };
 
+// Where a product's rows go. They hold the matrix's columns from `first_column` on.
+struct Outputs {
+  float* data;
+  Index stride, first_column;
+};
+
 struct LinearSlice {
   const Inputs* x;
   int rows, depth;
@@ -72,8 +78,15 @@ struct LinearSlice {
   WeightType type;
   const float* bias;  // [columns] or null; read by the first slice
   bool first;         // the later slices add to `out`
-  float* out;         // [rows][columns]
+  Outputs out;
   Index columns;
+};
+
+// One of the experts that a row has chosen.
+struct Choice {
+  int32_t expert;
+  float weight;
+  int32_t pair;  // see experts.cpp
 };
 
 // One KV head of one layer of one sequence. Block b's keys are at base + table[b] * block_stride,
@@ -122,6 +135,10 @@ struct Kernels {
   void (*rms_norm)(const float* x, const float* weight, float eps, float* out, Index n);
   void (*silu_mul)(const float* gate, const float* up, float* out, Index n);
   void (*gelu_mul)(const float* gate, const float* up, float* out, Index n);
+  void (*route)(float* scores, int experts, int chosen, bool normalized, Choice* choices);
+  void (*clamped_swiglu)(const float* gate, const float* up, float limit, float* out, Index n);
+  void (*add_scaled)(float* x, const float* delta, float factor, Index n);
+  void (*add_gated)(float* x, const float* delta, float score, Index n);
   void (*rotate)(const float* x, const float* cos_sin, float* out, int dims);
   void (*store_kv)(const float* k, const float* v, const HeadCache& cache, int position);
   void (*widen)(const Half* halves, float* out, Index n);

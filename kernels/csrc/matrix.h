@@ -42,6 +42,12 @@ struct Matrix {
     }
   }
 
+  // The product of `rows` of `x` with the slice that `for_each_slice` has described.
+  LinearSlice slice(const Inputs& x, Index rows, Index first, Index depth, Index start, Outputs out) const {
+    return {&x, int(rows), int(depth), storage + start, type, bias.empty() ? nullptr : bias.data(),
+            first == 0, out, outputs};
+  }
+
   Index bytes() const {
     Index total = 0;
     for_each_slice([&](Index, Index depth, Index) { total += panels() * panel_bytes(depth); });

@@ -199,6 +199,30 @@ class Queue {
     queue_.push_back([=] { ops_.keep_rows(rows_of(x), rows.data(), rows.size()); });
   }
 
+  void mix_experts(Floats x, Floats scores, const OwnedMatrix& gate_up, const OwnedMatrix& down,
+                   Mixture mixture, Floats workspace, Floats out) {
+    const Index rows = x.shape(0), hidden = x.shape(1), experts = scores.shape(1), width = down.inputs;
+    require(mixture.chosen > 0 && mixture.chosen <= experts && mixture.first_held >= 0 &&
+                mixture.held > 0 && mixture.held <= experts - mixture.first_held,
+            "the mixture does not match the scores");
+    require(gate_up.inputs == hidden && gate_up.outputs == mixture.held * 2 * width &&
+                down.outputs == mixture.held * hidden,
+            "the experts do not match the mixture");
+    require(Index(workspace.size()) >= rows * mixture.workspace_width(width, hidden),
+            "the workspace is too small");
+    require_shape(scores, rows, experts);
+    require_shape(out, rows, hidden);
+    queue_.push_back([=, &gate_up, &down, alive = std::pair(nb::find(gate_up), nb::find(down))] {
+      ops_.mix_experts(rows_of(x), rows_of(scores), gate_up, down, mixture, workspace.data(), rows_of(out));
+    });
+  }
+
+  void add_gated(Floats x, Floats delta, Floats scores) {
+    require_shape(delta, x.shape(0), x.shape(1));
+    require_shape(scores, x.shape(0), 1);
+    queue_.push_back([=] { ops_.add_gated(rows_of(x), rows_of(delta), scores.data()); });
+  }
+
   void share_cores(Array<int64_t, 1> slots, int own, int cores) {
     require(own >= 0 && size_t(own) < slots.size() && cores > 0, "no such slot, or no core");
     slots_ = slots;
@@ -298,6 +322,8 @@ NB_MODULE(_cpu, module) {
       .def(nb::init<Array<Half, 6>, Array<const int32_t, 2>, Indices, Indices>(), exact("cache"),
            exact("tables"), exact("sequences"), exact("positions"));
 
+  nb::class_<Mixture>(module, "Mixture").def(nb::init<int, bool, int, int, float>());
+
   nb::class_<Queue>(module, "Queue")
       .def(nb::init<const std::string&>())
       .def("embed", &Queue::embed, exact("table"), exact("ids"), exact("out"))
@@ -313,6 +339,9 @@ NB_MODULE(_cpu, module) {
       .def("attend", Queue::bind(&Queue::attend), exact("q"), exact("paging"), exact("layer"),
            exact("window").none(), nb::arg("scale"), exact("out"), exact("sinks").none() = nb::none())
       .def("keep_rows", &Queue::keep_rows, exact("x"), exact("rows"))
+      .def("mix_experts", Queue::bind(&Queue::mix_experts), exact("x"), exact("scores"), exact("gate_up"),
+           exact("down"), exact("mixture"), exact("workspace"), exact("out"))
+      .def("add_gated", Queue::bind(&Queue::add_gated), exact("x"), exact("delta"), exact("scores"))
       .def("share_cores", &Queue::share_cores, exact("slots"), nb::arg("own"), nb::arg("cores"))
       .def("run", &Queue::run, nb::arg("threads"))
       .def("clear", &Queue::clear);

@@ -5,19 +5,6 @@
 #include <cstring>
 
 namespace kvrelay {
-namespace {
-
-// Several items for each thread, so that a slow or absent thread's share goes to the others.
-constexpr Index kItemsPerThread = 24;
-// An item that touches fewer elements than this is not worth handing to another thread.
-constexpr Index kMinItemCost = 8192;
-
-Scratch& scratch() {
-  thread_local const auto mine = std::make_unique<Scratch>();
-  return *mine;
-}
-
-}  // namespace
 
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> found;
@@ -34,17 +21,14 @@ std::vector<const Kernels*> supported_kernels() {
   return found;
 }
 
-// Calls work(first, end) over ranges that cover [0, count).
-template <class Work> void Ops::share(Index count, Index cost_of_one, Work work) {
-  const Index most = pool.threads() == 1 ? 1 : pool.threads() * kItemsPerThread;
-  const Index items = std::min({count, most, ceil_div(count * cost_of_one, kMinItemCost)});
-  pool.run(items, [&](Index i) { work(count * i / items, count * (i + 1) / items); });
+Scratch& Ops::scratch() {
+  thread_local const auto mine = std::make_unique<Scratch>();
+  return *mine;
 }
 
-template <class Work> void Ops::for_each_row(Rows rows, Work work) {
-  share(rows.count, rows.width, [&](Index first, Index end) {
-    for (Index row = first; row < end; ++row) work(row);
-  });
+void Ops::load_input(const float* x, Index depth, const Matrix& matrix, Inputs& inputs, Index row) const {
+  if (is_fixed_point(matrix.type)) kernels.quantize(x, depth, matrix.type, inputs, row);
+  else std::memcpy(inputs.floats[row], x, depth * sizeof(float));
 }
 
 void Ops::embed(const Matrix& table, const int32_t* ids, Rows out) {
@@ -57,16 +41,9 @@ void Ops::linear(Rows x, const Matrix& matrix, Rows out) {
     const Index top = x.count * batch / batches, rows = x.count * (batch + 1) / batches - top;
     matrix.for_each_slice([&](Index first, Index depth, Index start) {
       for_each_row({nullptr, rows, depth}, [&](Index row) {
-        const float* from = x[top + row] + first;
-        if (is_fixed_point(matrix.type)) {
-          kernels.quantize(from, depth, matrix.type, *inputs_, row);
-        } else {
-          std::memcpy(inputs_->floats[row], from, depth * sizeof(float));
-        }
+        load_input(x[top + row] + first, depth, matrix, *inputs_, row);
       });
-      const float* bias = matrix.bias.empty() ? nullptr : matrix.bias.data();
-      const LinearSlice slice{inputs_.get(), int(rows), int(depth), matrix.storage + start, matrix.type,
-                              bias,          first == 0, out[top],  out.width};
+      const LinearSlice slice = matrix.slice(*inputs_, rows, first, depth, start, {out[top], out.width, 0});
       const Index panels = is_fixed_point(matrix.type) ? 1 : kMaxStrip / kPanel;  // in a strip
       share(ceil_div(matrix.panels(), panels), depth * panels * kPanel, [&](Index strip, Index end) {
         kernels.linear(slice, strip * panels, std::min(end * panels, matrix.panels()), scratch());

@@ -40,6 +40,17 @@ struct HeadNorms {
   float eps;
 };
 
+// See `Mixture` in kernels/ops.py.
+struct Mixture {
+  int chosen;
+  bool normalized;
+  int first_held, held;
+  float limit;  // 0 for none
+
+  // The floats that a row needs, with experts of this width.
+  Index workspace_width(Index width, Index hidden) const;
+};
+
 // The instruction sets that this machine runs, fastest first.
 std::vector<const Kernels*> supported_kernels();
 
@@ -58,16 +69,55 @@ class Ops {
   void attend(Rows q, const Paging& paging, int layer, int window, double scale, Rows out,
               const float* sinks);
   void keep_rows(Rows x, const int32_t* rows, Index count);
+  void mix_experts(Rows x, Rows scores, const Matrix& gate_up, const Matrix& down, const Mixture& mixture,
+                   float* workspace, Rows out);
+  void add_gated(Rows x, Rows delta, const float* scores);
 
   const Kernels& kernels;
   Pool pool;
 
  private:
-  template <class Work> void share(Index count, Index cost_of_one, Work work);
-  template <class Work> void for_each_row(Rows rows, Work work);
+  // Several items for each thread, so that a slow or absent thread's share goes to the others.
+  static constexpr Index kItemsPerThread = 24;
+  // An item that touches fewer elements than this is not worth handing to another thread.
+  static constexpr Index kMinItemCost = 8192;
+
+  // Calls work(first, end) over ranges that cover [0, count).
+  template <class Work> void share(Index count, Index cost_of_one, Work work) {
+    const Index most = pool.threads() == 1 ? 1 : pool.threads() * kItemsPerThread;
+    const Index items = std::min({count, most, ceil_div(count * cost_of_one, kMinItemCost)});
+    pool.run(items, [&](Index i) { work(count * i / items, count * (i + 1) / items); });
+  }
+
+  template <class Work> void for_each_row(Rows rows, Work work) {
+    share(rows.count, rows.width, [&](Index first, Index end) {
+      for (Index row = first; row < end; ++row) work(row);
+    });
+  }
+
+  // The calling thread's.
+  static Scratch& scratch();
+  // Puts one slice of one row into the form in which `matrix` multiplies it.
+  void load_input(const float* x, Index depth, const Matrix& matrix, Inputs& inputs, Index row) const;
+
+  void sort_pairs(Rows scores, const Mixture& mixture);
+  template <class Input> void multiply_pairs(Input input, const Matrix& stack, int experts, Rows out);
 
   const std::unique_ptr<Inputs> inputs_ = std::make_unique<Inputs>();
   std::vector<AttentionTask> tasks_;
+
+  // For experts.cpp. Experts are numbered from this rank's first, and one that it lacks is -1.
+  struct RoutedPair {
+    int32_t row, expert;
+  };
+  struct Product {
+    int expert;
+    Index first_panel, end_panel;
+  };
+  std::vector<Choice> choices_;    // [row][chosen]
+  std::vector<RoutedPair> pairs_;  // sorted by expert
+  std::vector<Index> run_starts_;  // [expert]: its first pair
+  std::vector<Product> products_;
 };
 
 }  // namespace kvrelay

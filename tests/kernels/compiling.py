@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from harness.gpu.kernels import Heads, Sequences
+from kvrelay.kernels.ops import Mixture
 from kvrelay.kernels.triton import TritonBackend, sampling
 
 CPU = torch.device("cpu")
@@ -55,7 +56,12 @@ def launch_all():
         TritonBackend(CPU, torch.float16), Heads(9, 3, 64, 16), torch.ones(64), 48, torch.ones(9)
     )
     matrix = fixed.pack(torch.zeros(256, 4096), torch.zeros(256))
+    stacks = [ops.pack(torch.zeros(4 * 256, inputs), None) for inputs in (256, 128)]
     for rows in (1, 3, 16):
+        for limit in (None, 7.0):
+            mixture, x = Mixture(2, True, range(4), 128, limit), ops.empty(rows, 256)
+            workspace = ops.empty(rows, mixture.workspace_width(256))
+            ops.mix_experts(x, ops.empty(rows, 8), *stacks, mixture, workspace, x)
         x, logits = ops.empty(rows, 4096), ops.empty(rows, 128256)
         ops.add_rms_norm(x, x, torch.ones(4096), 1e-5, x)
         ops.silu_mul(ops.empty(rows, 28672), ops.empty(rows, 14336))

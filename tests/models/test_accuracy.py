@@ -9,9 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
-from transformers import AutoModelForCausalLM
 
 from harness.checkpoints import write_tiny_checkpoint
+from harness.reference import Reference
 from kvrelay.kernels.cpu.backend import instruction_sets
 from kvrelay.kernels.reference import TorchBackend
 from kvrelay.loading import loader as loading
@@ -27,9 +27,7 @@ TOLERANCE = 0.02
 
 
 def expected_logprobs(folder: Path, tokens: tuple[int, ...]) -> Any:
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    with torch.no_grad():
-        return model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1).numpy()
+    return Reference(folder).logprobs(tokens)[:-1]
 
 
 def worst_error(tokens: list[Token], expected: Any) -> float:
@@ -42,14 +40,17 @@ def worst_error(tokens: list[Token], expected: Any) -> float:
 
 
 def assert_matches_transformers(folder: Path) -> None:
-    # Apart, because LongRoPE makes a short text differ from the start of a long one.
-    expected, expected_short = (expected_logprobs(folder, TOKENS[:end]) for end in (None, 40))
+    reference = Reference(folder)
     for options in ({}, {"exact_weights": True}, {"backend": "torch"}):
         runner = start(folder, **options)
-        assert worst_error(score(runner, TOKENS, 77), expected) < TOLERANCE
-        assert worst_error(score(runner, TOKENS[:40], 1), expected_short) < TOLERANCE
-        (token,) = generate(runner, TOKENS[:-1], 1)
-        assert worst_error([token], expected[-1:]) < TOLERANCE
+        for tokens, ours in (
+            (TOKENS, score(runner, TOKENS, 77)),
+            # LongRoPE makes a short text differ from the start of a long one.
+            (TOKENS[:40], score(runner, TOKENS[:40], 1)),
+            (TOKENS, generate(runner, TOKENS[:-1], 1)),
+        ):
+            worst, other_experts = reference.compare_scores(tokens, ours, TOLERANCE)
+            assert worst < TOLERANCE and other_experts <= 3
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -33,6 +33,7 @@ GEMMA3 = {
         "full_attention": {"rope_type": "linear", "rope_theta": 1e3, "factor": 8.0},
     },
 }
+QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 21}
 VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
     "llama": ("llama", {}),
     "llama3 scaling": ("llama", {"rope_parameters": LLAMA3 | {"rope_theta": 5e4}}),
@@ -76,6 +77,18 @@ VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
     "smollm3 window": ("smollm3", WINDOW | {"no_rope_layers": [0, 1]}),
     "gemma3": ("gemma3_text", GEMMA3 | {"tie_word_embeddings": True}),
     "gemma3 wide heads": ("gemma3_text", GEMMA3 | {"head_dim": 256, "query_pre_attn_scalar": 256}),
+    "granitemoe": (
+        "granitemoe",
+        {
+            "num_local_experts": 8,
+            "num_experts_per_tok": 3,
+            "attention_multiplier": 0.125,
+            "residual_multiplier": 1.7,
+        },
+    ),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 21}),
+    "qwen3_moe": ("qwen3_moe", QWEN_EXPERTS | {"norm_topk_prob": True}),
+    "qwen3_moe with a dense layer": ("qwen3_moe", QWEN_EXPERTS | {"mlp_only_layers": [1]}),
     "phi3": ("phi3", {"sliding_window": 21}),
     "phi3 longrope": (
         "phi3",

@@ -21,9 +21,9 @@ template <int Streams> struct Lookahead {
 template <int Vecs, int Spacing> class Destination {
  public:
   INLINE Destination(const LinearSlice& slice, int first_row, int rows, Index column)
-      : stride_(slice.columns),
-        left_(stride_ - column),
-        out_(slice.out + first_row * stride_ + column),
+      : stride_(slice.out.stride),
+        left_(slice.columns - column),
+        out_(slice.out.data + first_row * stride_ + (column - slice.out.first_column)),
         base_(!slice.first ? out_ : slice.bias ? slice.bias + column : nullptr),
         base_stride_(slice.first ? 0 : stride_) {
     for (int r = 0; r < rows; ++r) {

@@ -44,6 +44,26 @@ class Placement:
         return Placement(self.tables, self.sequences[rows], self.positions[rows])
 
 
+@dataclass(frozen=True, slots=True)
+class Mixture:
+    """How a layer's rows go through its experts, on one rank."""
+
+    chosen: int
+    """How many experts a row goes through: its highest scores, and the lower index among equals."""
+    normalized: bool
+    """Whether the softmax that weighs them is over the chosen scores alone, or over all."""
+    held: range
+    """This rank's experts. The others add nothing here."""
+    width: int
+    limit: float | None = None
+    """None is silu(gate) * up. Otherwise gate * sigmoid(1.702 gate) * (up + 1), as in gpt-oss,
+    with gate clamped from above and up from both sides."""
+
+    def workspace_width(self, hidden_size: int) -> int:
+        """Each choice's three results. The CPU may round two of them out, to panels of 32."""
+        return self.chosen * (3 * self.width + hidden_size + 4 * 32)
+
+
 class Backend(Protocol[Array, Matrix, Paging]):
     """One thread at a time may use a backend."""
 
@@ -138,6 +158,25 @@ class Backend(Protocol[Array, Matrix, Paging]):
         `sinks` has one more score for each head, which takes its share of the softmax and has no
         value. It is not scaled.
         """
+
+    def mix_experts(
+        self,
+        x: Array,
+        scores: Array,
+        gate_up: Matrix,
+        down: Matrix,
+        mixture: Mixture,
+        workspace: Array,
+        out: Array,
+    ) -> None:
+        """out = the weighted sum of each row's experts, added from the highest score down.
+
+        The matrices are the held experts', stacked along the outputs. Only chosen experts are read.
+        `scores` is [rows, all experts], and may be overwritten. `out` may be `x`.
+        """
+
+    def add_gated(self, x: Array, delta: Array, scores: Array) -> None:
+        """x += sigmoid(scores) * delta, with one score for each row."""
 
     def keep_rows(self, x: Array, rows: Indices) -> None:
         """Move these rows, which ascend, to the top of `x`."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.kernels.host_sampler import HostSampler
-from kvrelay.kernels.ops import FixedPoint, Floats, Indices, Placement, Reduce
+from kvrelay.kernels.ops import FixedPoint, Floats, Indices, Mixture, Placement, Reduce
 from kvrelay.kv.layout import KvCache, KvLayout
 
 # Attention is batched up to this many (row, position) pairs, which bounds the scores' memory,
@@ -198,6 +198,42 @@ class TorchBackend:
             if sinks is not None:
                 weights *= (scores.logsumexp(-1, True) - sinks.view(kv_heads, -1, 1, 1)).sigmoid()
             out[group.rows] = torch.einsum("bhgrp,bphd->brhgd", weights, values).flatten(2).to(out)
+
+    def mix_experts(
+        self,
+        x: Tensor,
+        scores: Tensor,
+        gate_up: TorchMatrix,
+        down: TorchMatrix,
+        mixture: Mixture,
+        workspace: Tensor,
+        out: Tensor,
+    ) -> None:
+        ranked, choices = scores.float().sort(dim=-1, descending=True, stable=True)
+        counted = ranked[:, : mixture.chosen] if mixture.normalized else ranked
+        weights, choices = counted.softmax(-1)[:, : mixture.chosen], choices[:, : mixture.chosen]
+        terms = x.new_zeros(*choices.shape, x.shape[1])
+
+        def multiply(rows: Tensor, stack: TorchMatrix, expert: int) -> Tensor:
+            outputs = len(stack.weight) // len(mixture.held)
+            start = (expert - mixture.held.start) * outputs
+            own = slice(start, start + outputs)
+            bias = None if stack.bias is None else stack.bias[own]
+            return functional.linear(rows, stack.weight[own], bias)
+
+        for expert in set(choices.flatten().tolist()).intersection(mixture.held):
+            rows, places = torch.where(choices == expert)
+            gate, up = multiply(x[rows], gate_up, expert).chunk(2, dim=-1)
+            if (limit := mixture.limit) is None:
+                gated = functional.silu(gate) * up
+            else:
+                gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+                gated = gate * (1.702 * gate).sigmoid() * (up + 1)
+            terms[rows, places] = multiply(gated, down, expert)
+        out.copy_((terms * weights[..., None]).sum(1))
+
+    def add_gated(self, x: Tensor, delta: Tensor, scores: Tensor) -> None:
+        x.addcmul_(delta, scores.sigmoid())
 
     def keep_rows(self, x: Tensor, rows: Indices) -> None:
         x[: len(rows)] = x[self._index(rows)]

@@ -67,7 +67,7 @@ def load_model(settings: EngineSettings, group: RankGroup | None = None) -> Load
     try:
         packed, digest = packer.pack()
         rows = settings.max_num_batched_tokens
-        decoder = Decoder(spec, backend, packed, weights.shapes, rows, group.reduce)
+        decoder = Decoder(spec, backend, packed, weights.shapes, rows, group.reduce, group.shard)
         cache = allocate_cache(layout, blocks, device)
     except (MemoryError, OSError, torch.OutOfMemoryError) as error:
         cause = str(error).partition("\n")[0]

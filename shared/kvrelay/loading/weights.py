@@ -22,7 +22,7 @@ from torch import Tensor
 from kvrelay.loading.backends import choose_dtype
 from kvrelay.loading.checkpoint import weight_files
 from kvrelay.models.config import ModelConfig
-from kvrelay.models.table import WHOLE, Parameter, Shape, Shard, matrix_shapes
+from kvrelay.models.table import WHOLE, Parameter, Shape, Shard, Stack, matrix_shapes
 from kvrelay.models.wrappers import table_name
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import EngineSettings
@@ -97,6 +97,17 @@ def _cut(tensor: Tensor, parameter: Parameter, shard: Shard) -> Tensor:
     return tensor
 
 
+def _unstack(tensor: Tensor, stack: Stack | None) -> Tensor:
+    """From a parameter's `stored_shape` to its `shape`."""
+    if stack is None or stack.only is not None:
+        return tensor
+    if stack.transposed:
+        tensor = tensor.transpose(1, -1)
+    if stack.interleaved:
+        return torch.unflatten(tensor, 1, (-1, 2)).transpose(1, 2).flatten(0, 2)
+    return tensor.flatten(0, 1)
+
+
 def _without_head(table: Sequence[Parameter]) -> list[Parameter]:
     return [parameter for parameter in table if parameter.slot != "head"]
 
@@ -165,7 +176,7 @@ class CheckpointWeights(Weights):
 
     def _fetch(self, parameter: Parameter) -> tuple[Tensor, Tensor]:
         tensor = self._map(parameter.name)
-        return tensor, tensor
+        return _unstack(tensor, parameter.stack), tensor
 
     def _map(self, name: str) -> Tensor:
         # Opened anew for each tensor, so that the pages of those before it have left this process.
@@ -203,7 +214,7 @@ def _list_tensors(folder: Path) -> dict[str, _Stored]:
 
 
 def _check(stored: dict[str, _Stored], table: Sequence[Parameter]) -> None:
-    expected = {parameter.name: parameter.shape() for parameter in table}
+    expected = {parameter.name: parameter.stored_shape() for parameter in table}
     for problem, names in (
         ("lacks tensor", [name for name in expected if name not in stored]),
         ("has an unexpected tensor", [name for name in stored if name not in expected]),

@@ -13,11 +13,11 @@ from kvrelay.models.layers import (
     Activations,
     AttentionLayer,
     Buffer,
-    MlpLayer,
+    FeedForward,
 )
 from kvrelay.models.rotary import Rotary
 from kvrelay.models.spec import ModelSpec
-from kvrelay.models.table import Shape
+from kvrelay.models.table import WHOLE, Shape, Shard
 
 _T = TypeVar("_T")
 
@@ -52,7 +52,7 @@ class _Layer(NamedTuple):
     mixer: AttentionLayer
     rotary: int
     feed_forward_norm: Any
-    feed_forward: MlpLayer
+    feed_forward: FeedForward
     mixer_output_norm: Any | None
     feed_forward_output_norm: Any | None
 
@@ -63,7 +63,7 @@ def buffers(spec: ModelSpec, shapes: Mapping[str, Shape]) -> list[Buffer]:
     for index, layer in enumerate(spec.layers):
         own = _of_layer(shapes, index)
         found += MIXERS[type(layer.mixer)].buffers(own)
-        found += FEED_FORWARDS[type(layer.feed_forward)].buffers(own)
+        found += FEED_FORWARDS[type(layer.feed_forward)].buffers(layer.feed_forward, own)
     return list(dict.fromkeys(found))
 
 
@@ -76,6 +76,7 @@ class Decoder:
         shapes: Mapping[str, Shape],
         max_rows: int,
         reduce: Reduce | None = None,
+        shard: Shard = WHOLE,
     ) -> None:
         """`weights` are packed, by slot, and `shapes` are those of the matrices among them.
 
@@ -96,7 +97,7 @@ class Decoder:
                 layer.mixer, ops, own, own_shapes, kv_layer=index, norm_eps=spec.norm_eps
             )
             feed_forward = FEED_FORWARDS[type(layer.feed_forward)](
-                layer.feed_forward, ops, own, own_shapes
+                layer.feed_forward, ops, own, own_shapes, shard
             )
             rotary = ropes.index(layer.mixer.rope)
             self._layers.append(
@@ -151,7 +152,7 @@ class Decoder:
                 layer.mixer.mix(x, paging)
                 delta = self._sum_output(x, layer.mixer_output_norm)
                 ops.add_rms_norm(x.residual, delta, layer.feed_forward_norm, eps, x.hidden)
-                layer.feed_forward.run(x)
+                layer.feed_forward.run(x, x.hidden)
                 delta = self._sum_output(x, layer.feed_forward_output_norm)
             ops.add_rms_norm(x.residual, delta, self._norm, eps, x.hidden)
         return x.hidden

@@ -8,9 +8,9 @@ its rank's sizes from their shapes.
 from collections.abc import Mapping
 from typing import Any
 
-from kvrelay.kernels.ops import AnyBackend
-from kvrelay.models.spec import Attention, Mlp
-from kvrelay.models.table import Shape
+from kvrelay.kernels.ops import AnyBackend, Mixture
+from kvrelay.models.spec import Attention, Experts, Mlp
+from kvrelay.models.table import Shape, Shard
 
 Buffer = tuple[str, int]
 """The name and width of an array that has a row for each token. Layers that name one share it."""
@@ -76,23 +76,77 @@ class MlpLayer:
     """Its slots are gate_up and down."""
 
     @staticmethod
-    def buffers(shapes: Mapping[str, Shape]) -> tuple[Buffer, ...]:
+    def buffers(spec: Mlp, shapes: Mapping[str, Shape]) -> tuple[Buffer, ...]:
         return ("gate_up", shapes["gate_up"][0]), ("gated", shapes["down"][1])
 
     def __init__(
-        self, spec: Mlp, ops: AnyBackend, weights: Mapping[str, Any], shapes: Mapping[str, Shape]
+        self,
+        spec: Mlp,
+        ops: AnyBackend,
+        weights: Mapping[str, Any],
+        shapes: Mapping[str, Shape],
+        shard: Shard,
     ) -> None:
         self._ops = ops
         self._weights = weights
         self._activate = ops.gelu_mul if spec.activation == "gelu" else ops.silu_mul
-        self._gate_up, self._gated = self.buffers(shapes)
+        self._gate_up, self._gated = self.buffers(spec, shapes)
 
-    def run(self, x: Activations) -> None:
+    def run(self, x: Activations, out: Any) -> None:
         ops, gate_up, gated = self._ops, x.arrays[self._gate_up], x.arrays[self._gated]
         ops.linear(x.hidden, self._weights["gate_up"], gate_up)
         self._activate(gate_up, gated)
-        ops.linear(gated, self._weights["down"], x.hidden)
+        ops.linear(gated, self._weights["down"], out)
 
+
+class ExpertsLayer:
+    """Its slots are router, experts_gate_up and experts_down.
+
+    A shared expert has those of `MlpLayer`, and shared_gate.
+    """
+
+    @staticmethod
+    def buffers(spec: Experts, shapes: Mapping[str, Shape]) -> tuple[Buffer, ...]:
+        hidden = shapes["router"][1]
+        workspace = _mixture(spec, Shard()).workspace_width(hidden)
+        own = ("scores", spec.count), ("experts", workspace)
+        if spec.shared is None:
+            return own
+        return *own, ("shared", hidden), ("shared_score", 1), *MlpLayer.buffers(spec.shared, shapes)
+
+    def __init__(
+        self,
+        spec: Experts,
+        ops: AnyBackend,
+        weights: Mapping[str, Any],
+        shapes: Mapping[str, Shape],
+        shard: Shard,
+    ) -> None:
+        self._ops = ops
+        self._weights = weights
+        self._mixture = _mixture(spec, shard)
+        self._buffers = self.buffers(spec, shapes)
+        self._shared = spec.shared and MlpLayer(spec.shared, ops, weights, shapes, shard)
+
+    def run(self, x: Activations, out: Any) -> None:
+        ops, weights = self._ops, self._weights
+        scores, workspace, *for_shared = (x.arrays[buffer] for buffer in self._buffers[:4])
+        if self._shared:  # First, since `out` may be the input.
+            shared, shared_score = for_shared
+            self._shared.run(x, shared)
+            ops.linear(x.hidden, weights["shared_gate"], shared_score)
+        ops.linear(x.hidden, weights["router"], scores)
+        stacks = weights["experts_gate_up"], weights["experts_down"]
+        ops.mix_experts(x.hidden, scores, *stacks, self._mixture, workspace, out)
+        if self._shared:
+            ops.add_gated(out, *for_shared)
+
+
+def _mixture(spec: Experts, shard: Shard) -> Mixture:
+    return Mixture(spec.chosen, spec.normalized, shard.part(spec.count), spec.width, spec.limit)
+
+
+FeedForward = MlpLayer | ExpertsLayer
 
 MIXERS = {Attention: AttentionLayer}
-FEED_FORWARDS = {Mlp: MlpLayer}
+FEED_FORWARDS: dict[type, Any] = {Mlp: MlpLayer, Experts: ExpertsLayer}

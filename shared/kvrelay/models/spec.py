@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 Size = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+ExpertCount = Annotated[int, Meta(ge=1, le=4096)]
 Positive = Annotated[float, Meta(gt=0)]
 
 
@@ -81,6 +82,20 @@ class Mlp(_Spec, frozen=True):
     activation: Literal["silu", "gelu"] = "silu"
 
 
+class Experts(_Spec, frozen=True):
+    """A router scores `count` MLPs for each token, and the best are added by their softmax."""
+
+    count: int
+    chosen: int
+    width: int
+    normalized: bool = True
+    """Whether that softmax is over the chosen scores alone, or over all."""
+    limit: float | None = None
+    """Where gpt-oss's activation clamps. None is the activation of `Mlp`."""
+    shared: Mlp | None = None
+    """An expert that every token goes through, weighed by the sigmoid of a score of its own."""
+
+
 class Layer(_Spec, frozen=True):
     """Each of the two reads the normed residual, and its output is added to the residual.
 
@@ -88,7 +103,7 @@ class Layer(_Spec, frozen=True):
     """
 
     mixer: Attention
-    feed_forward: Mlp
+    feed_forward: Mlp | Experts
 
 
 class ModelSpec(_Spec, frozen=True):

@@ -54,6 +54,26 @@ Axis = int | tuple[Units, ...]
 
 
 @dataclass(frozen=True, slots=True)
+class Stack:
+    """How a tensor stores experts. A rank holds whole experts, stacked along the outputs."""
+
+    experts: Units
+    only: int | None = None
+    """The one expert that the tensor holds. With None it holds all, along a first axis."""
+    transposed: bool = False
+    """Whether each expert's matrix is stored as [inputs, outputs]."""
+    interleaved: bool = False
+    """Whether the two halves of each expert's outputs are stored alternating."""
+
+    def span(self, outputs: int, shard: Shard) -> range:
+        """A rank's outputs, where each expert has so many."""
+        held = shard.part(self.experts.count)
+        if self.only is None:
+            return range(held.start * outputs, held.stop * outputs)
+        return range(outputs if self.only in held else 0)
+
+
+@dataclass(frozen=True, slots=True)
 class Parameter:
     name: str
     """In the checkpoint."""
@@ -67,6 +87,8 @@ class Parameter:
     """For a bias of outputs that the ranks sum: the others take zeros."""
     plus_one: bool = False
     """For a norm that multiplies by 1 + its stored weights. The 1 is added as they are read."""
+    stack: Stack | None = None
+    """For experts. `axes` are then those of one expert."""
 
     def within(self, module: str, layer: str) -> "Parameter":
         """The same, named from the root of the checkpoint and of the decoder."""
@@ -77,10 +99,29 @@ class Parameter:
 
     def spans(self, shard: Shard) -> list[list[range]]:
         """For each axis, the runs of indices that a rank holds."""
-        return [
+        spans = [
             [range(axis)] if isinstance(axis, int) else list(_divide(axis, shard))
             for axis in self.axes
         ]
+        if self.stack:
+            spans[0] = [self.stack.span(len(spans[0][0]), shard)]
+        return spans
+
+    def divided(self) -> Iterator[Units]:
+        """What the ranks divide in this tensor."""
+        if self.stack:
+            yield self.stack.experts
+        for axis in self.axes:
+            if not isinstance(axis, int):
+                yield from axis
+
+    def stored_shape(self) -> Shape:
+        """In the checkpoint."""
+        shape, stack = self.shape(), self.stack
+        if stack is None or stack.only is not None:
+            return shape
+        one = shape[0] // stack.experts.count, *shape[1:]
+        return stack.experts.count, *(one[::-1] if stack.transposed else one)
 
 
 def _divide(axis: tuple[Units, ...], shard: Shard) -> Iterator[range]:
@@ -116,8 +157,7 @@ def matrix_shapes(table: Iterable[Parameter], shard: Shard) -> dict[str, Shape]:
 
 def check_divisible(table: Iterable[Parameter], ranks: int) -> None:
     """Raise StartupError unless this many ranks can share the model."""
-    axes = (axis for parameter in table for axis in parameter.axes if not isinstance(axis, int))
-    divided = dict.fromkeys(units for axis in axes for units in axis)
+    divided = dict.fromkeys(units for parameter in table for units in parameter.divided())
 
     def obstacle(size: int) -> str | None:
         return next(filter(None, (units.obstacle(size) for units in divided)), None)

@@ -10,7 +10,7 @@ from kvrelay.kernels.cpu import _cpu
 from kvrelay.kernels.cpu.cores import share_cores
 from kvrelay.kernels.cpu.shared_weights import SharedWeights
 from kvrelay.kernels.host_sampler import HostSampler
-from kvrelay.kernels.ops import FixedPoint, Floats, Placement, Reduce
+from kvrelay.kernels.ops import FixedPoint, Floats, Mixture, Placement, Reduce
 from kvrelay.kernels.pages import Arena
 from kvrelay.kv.layout import KvCache
 
@@ -58,6 +58,7 @@ class NativeBackend:
         self.rotate_and_store = queue.rotate_and_store
         self.attend = queue.attend
         self.keep_rows = queue.keep_rows
+        self.add_gated = queue.add_gated
 
     @property
     def description(self) -> str:
@@ -120,6 +121,20 @@ class NativeBackend:
             self._queue.run(self.threads)
         finally:
             self._queue.clear()
+
+    def mix_experts(
+        self,
+        x: Floats,
+        scores: Floats,
+        gate_up: _cpu.Matrix,
+        down: _cpu.Matrix,
+        mixture: Mixture,
+        workspace: Floats,
+        out: Floats,
+    ) -> None:
+        held, limit = mixture.held, mixture.limit or 0
+        native = _cpu.Mixture(mixture.chosen, mixture.normalized, held.start, len(held), limit)
+        self._queue.mix_experts(x, scores, gate_up, down, native, workspace, out)
 
     def reduce(self, x: Floats, across_ranks: Reduce) -> None:
         self._queue.run(self.threads)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvrelay.kernels.ops import FixedPoint, Floats, Indices, Placement, Reduce
 from kvrelay.kernels.reference import TorchMatrix
-from kvrelay.kernels.triton import attention, matmul, paging, rowwise
+from kvrelay.kernels.triton import attention, experts, matmul, paging, rowwise
 from kvrelay.kernels.triton.paging import Plan, TritonPaging
 from kvrelay.kernels.triton.sampler import TritonSampler
 from kvrelay.kernels.triton.stream import Stream
@@ -47,6 +47,7 @@ class TritonBackend:
         self.silu_mul = rowwise.silu_mul
         self.gelu_mul = rowwise.gelu_mul
         self.rotate_and_store = rowwise.rotate_and_store
+        self.mix_experts = experts.mix_experts
 
     @property
     def description(self) -> str:
@@ -119,6 +120,9 @@ class TritonBackend:
         sinks: Tensor | None = None,
     ) -> None:
         attention.attend(q, paging, layer, window, scale, out, self._deterministic, sinks)
+
+    def add_gated(self, x: Tensor, delta: Tensor, scores: Tensor) -> None:
+        x.addcmul_(delta, scores.sigmoid())
 
     def keep_rows(self, x: Tensor, rows: Indices | Tensor) -> None:
         x[: len(rows)] = x.index_select(0, self._index(rows))

@@ -3,11 +3,14 @@
 from kvrelay.models.families.base import Family
 from kvrelay.models.families.gemma3 import Gemma3
 from kvrelay.models.families.granite import Granite
+from kvrelay.models.families.granitemoe import GraniteMoe
 from kvrelay.models.families.llama import Llama
 from kvrelay.models.families.mistral import Mistral
+from kvrelay.models.families.mixtral import Mixtral
 from kvrelay.models.families.phi3 import Phi3
 from kvrelay.models.families.qwen2 import Qwen2
 from kvrelay.models.families.qwen3 import Qwen3
+from kvrelay.models.families.qwen3_moe import Qwen3Moe
 from kvrelay.models.families.smollm3 import SmolLm3
 from kvrelay.models.wrappers import Wrapper
 
@@ -19,6 +22,9 @@ FAMILIES: dict[str, type[Family]] = {
     "granite": Granite,
     "smollm3": SmolLm3,
     "phi3": Phi3,
+    "granitemoe": GraniteMoe,
+    "mixtral": Mixtral,
+    "qwen3_moe": Qwen3Moe,
     "gemma3_text": Gemma3,
 }
 WRAPPERS: dict[str, Wrapper] = {

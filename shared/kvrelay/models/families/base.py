@@ -11,7 +11,17 @@ from typing import Annotated, Any, ClassVar
 from msgspec import Meta, Struct
 
 from kvrelay.models.families.rope import parse_rope
-from kvrelay.models.spec import Attention, Layer, Mlp, ModelSpec, Positive, Rope, Size, YarnScaling
+from kvrelay.models.spec import (
+    Attention,
+    Experts,
+    Layer,
+    Mlp,
+    ModelSpec,
+    Positive,
+    Rope,
+    Size,
+    YarnScaling,
+)
 from kvrelay.models.table import Parameter, Units, linear, norm
 from kvrelay.runtime.errors import unsupported
 
@@ -66,7 +76,7 @@ class Family(Struct, kw_only=True):
             raise unsupported(f"head_dim {self.head_size}", ": it must be even")
         return Attention(heads, kv_heads, self.head_size, self.rope(index), self.window_of(index))
 
-    def feed_forward(self, index: int) -> Mlp:
+    def feed_forward(self, index: int) -> Mlp | Experts:
         if self.hidden_act not in ("silu", "swish"):
             raise unsupported(f"hidden_act {self.hidden_act}")
         return Mlp(self.intermediate_size)

@@ -1,0 +1,56 @@
+"""What the families with experts share: a router, and the two ways to store experts."""
+
+from collections.abc import Iterator
+
+from kvrelay.models.spec import Experts
+from kvrelay.models.table import Parameter, Stack, Units, linear
+from kvrelay.runtime.errors import unsupported
+
+
+def checked(experts: Experts) -> Experts:
+    if experts.chosen > experts.count:
+        cause = f": there are only {experts.count} experts"
+        raise unsupported(f"num_experts_per_tok {experts.chosen}", cause)
+    return experts
+
+
+def router_table(
+    module: str, experts: Experts, hidden: int, *, bias: bool = False
+) -> Iterator[Parameter]:
+    return linear(module, "router", experts.count, hidden, bias=bias)
+
+
+def separate_table(
+    module: str, names: tuple[str, str, str], experts: Experts, hidden: int
+) -> Iterator[Parameter]:
+    """Each expert is a module of its own, whose gate, up and down matrices have these names."""
+    gate, up, down = names
+    for index in range(experts.count):
+        stack = Stack(_units(experts), only=index)
+        for name, slot, axes in (
+            (gate, "experts_gate_up", (experts.width, hidden)),
+            (up, "experts_gate_up", (experts.width, hidden)),
+            (down, "experts_down", (hidden, experts.width)),
+        ):
+            yield Parameter(f"{module}.{index}.{name}.weight", slot, "matrix", axes, stack=stack)
+
+
+def stacked_table(
+    gate_up: str, down: str, experts: Experts, hidden: int, *, as_gpt_oss: bool = False
+) -> Iterator[Parameter]:
+    """Two tensors hold all the experts. gpt-oss stores them transposed, with gate and up
+    alternating, and has a bias beside each.
+    """
+    for name, slot, axes in (
+        (gate_up, "experts_gate_up", (2 * experts.width, hidden)),
+        (down, "experts_down", (hidden, experts.width)),
+    ):
+        interleaved = as_gpt_oss and name == gate_up
+        stack = Stack(_units(experts), transposed=as_gpt_oss, interleaved=interleaved)
+        yield Parameter(name, slot, "matrix", axes, stack=stack)
+        if as_gpt_oss:
+            yield Parameter(f"{name}_bias", slot, "bias", axes[:1], stack=stack)
+
+
+def _units(experts: Experts) -> Units:
+    return Units("number of experts", experts.count)
