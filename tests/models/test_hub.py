@@ -12,16 +12,22 @@ from huggingface_hub import errors
 from kvrelay.loading import checkpoint
 from kvrelay.loading.checkpoint import locate
 from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.settings import EngineSettings
 
 SMALL = {"config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json"}
 SHARDS = {"model-1.safetensors", "model-2.safetensors"}
 INDEX = "model.safetensors.index.json"
 
 
+@pytest.mark.parametrize("used_before", [False, True], ids=["empty", "filled by AutoTokenizer"])
 def test_only_what_is_needed_is_downloaded_and_only_once(
-    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch, used_before: bool
 ) -> None:
-    remote, snapshot = tmp_path / "remote", tmp_path / "c0ffee"
+    remote, snapshot = tmp_path / "remote", tmp_path / "snapshots/c0ffee"
+    if used_before:
+        snapshot.mkdir(parents=True)
+        for name in SMALL - {"generation_config.json"}:
+            (snapshot / name).touch()
     remote.mkdir()
     for name in SMALL | SHARDS | {"consolidated.safetensors", "pytorch_model.bin"}:
         (remote / name).touch()
@@ -33,7 +39,9 @@ def test_only_what_is_needed_is_downloaded_and_only_once(
     ) -> str:
         if not local_files_only:
             revisions.append(revision)
-            snapshot.mkdir(exist_ok=True)
+            snapshot.mkdir(exist_ok=True, parents=True)
+            (tmp_path / "trees").mkdir(exist_ok=True)
+            (tmp_path / "trees/c0ffee.json").touch()
             for file in (file for pattern in allow_patterns for file in remote.glob(pattern)):
                 shutil.copy(file, snapshot)
         elif not snapshot.exists():
@@ -46,7 +54,7 @@ def test_only_what_is_needed_is_downloaded_and_only_once(
             assert {
                 f.name for f in locate("org/model", "v2", weights=weights).iterdir()
             } == expected
-    assert revisions == ["v2", "c0ffee", "c0ffee"]
+    assert revisions == ["c0ffee" if used_before else "v2", "c0ffee", "c0ffee"]
 
 
 def http_error(kind: type[errors.HfHubHTTPError], status: int) -> Exception:
@@ -73,3 +81,18 @@ def test_a_failed_download_is_one_line(
     monkeypatch.setattr(checkpoint, "snapshot_download", download)
     with pytest.raises(StartupError, match=cause):
         locate("org/model", "v2", weights=False)
+
+
+def test_an_unsupported_family_is_refused_before_its_weights_are_asked_for(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    (tmp_path / "config.json").write_text('{"model_type": "deepseek_v3"}')
+    (tmp_path / "tokenizer.json").touch()
+
+    def download(*_: Any, allow_patterns: list[str], **options: Any) -> str:
+        assert not any("safetensors" in name for name in allow_patterns)
+        return str(tmp_path)
+
+    monkeypatch.setattr(checkpoint, "snapshot_download", download)
+    with pytest.raises(StartupError, match=r"deepseek_v3 is not supported: use Llama.*Gemma3"):
+        checkpoint.fetch_model(EngineSettings(model="org/model"))

@@ -100,10 +100,30 @@ def test_a_missing_file_is_named(folder: Path, name: str) -> None:
     assert f"has no {name}" in refusal(folder)
 
 
-@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "model.safetensors"])
+@pytest.mark.parametrize(
+    "name", ["config.json", "generation_config.json", "tokenizer.json", "model.safetensors"]
+)
 def test_a_truncated_file_is_named(folder: Path, name: str) -> None:
     (folder / name).write_bytes((folder / name).read_bytes()[:-20])
     assert name in refusal(folder)
+
+
+def test_configs_load_as_editors_and_python_save_them(tiny_llama: Path, folder: Path) -> None:
+    edit_config(folder, {"time_step_limit": [0.0, float("inf")]})
+    for file in folder.glob("*.json"):
+        file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert start(folder).model.fingerprint == start(tiny_llama).model.fingerprint
+    (folder / "config.json").write_text((tiny_llama / "config.json").read_text())
+    edit_config(folder, {"rms_norm_eps": float("nan")})
+    assert "rms_norm_eps" in refusal(folder)
+
+
+def test_a_tied_model_may_keep_either_name_for_its_table(folder: Path) -> None:
+    edit_config(folder, {"tie_word_embeddings": True})
+    edit_tensors(folder, lambda tensors: tensors.pop("lm_head.weight"))
+    usual = start(folder).model.fingerprint
+    edit_tensors(folder, lambda t: t.update({"lm_head.weight": t.pop("model.embed_tokens.weight")}))
+    assert start(folder).model.fingerprint == usual
 
 
 def test_impossible_settings_are_refused(folder: Path, monkeypatch: pytest.MonkeyPatch) -> None:

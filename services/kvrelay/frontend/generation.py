@@ -61,6 +61,8 @@ class Generation(Struct, frozen=True, kw_only=True):
     """None if the whole answer is Text."""
     keep_tokens: bool = False
     """Whether updates have their tokens even without logprobs."""
+    new_turn: bool = False
+    """Whether an answer is a text of its own, and does not continue its prompt's."""
 
     @property
     def n(self) -> int:

@@ -1,17 +1,22 @@
 """Find a model's files: in a folder, in the hub's cache, or on the hub."""
 
 import hashlib
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from kvrelay.loading.tokenizer import tokenizer_json
 from kvrelay.models.config import ModelConfig, read_config
 from kvrelay.models.table import check_divisible
 from kvrelay.models.wrappers import table_name
 from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.files import read_json
 from kvrelay.runtime.settings import EngineSettings
+
+log = logging.getLogger(__name__)
 
 _INDEX = "model.safetensors.index.json"
 _UNSHARDED = "model.safetensors"
@@ -42,6 +47,8 @@ def fetch_model(
     config.card.context_len(settings.max_model_len)
     for ranks in group_sizes or [settings.tensor_parallel_size]:
         check_divisible(config.table, ranks)
+    if file := tokenizer_file(folder):
+        tokenizer_json(file)
     if settings.load_format != "dummy":
         folder = locate(settings.model, settings.revision, weights=True)
     return folder, config
@@ -70,8 +77,8 @@ def weight_files(folder: Path) -> list[Path]:
     if (folder / _UNSHARDED).is_file() or not (folder / _INDEX).is_file():
         return [folder / _UNSHARDED]
     try:
-        index = msgspec.json.decode((folder / _INDEX).read_bytes(), type=_Index)
-    except (OSError, msgspec.DecodeError) as error:
+        index = msgspec.convert(read_json(folder / _INDEX), _Index)
+    except msgspec.ValidationError as error:
         raise StartupError(f"cannot read {folder / _INDEX}: {error}") from error
     names = {file for tensor, file in index.weight_map.items() if table_name(tensor)}
     return [folder / name for name in sorted(names)]
@@ -139,9 +146,16 @@ def _fetch(model: str, revision: str | None, required: list[str], optional: list
         )
     except (OSError, ValueError):
         return _download(model, revision, names)
-    if all((cached / name).is_file() for name in required):
-        return cached
-    return _download(model, revision, names)
+    if not all((cached / name).is_file() for name in required):
+        return _download(model, revision, names)
+    # The hub's client has checked the snapshot against this list of the commit's files. With no
+    # list, another program filled the cache, and may never have asked for a file that is absent.
+    if not (cached.parents[1] / "trees" / f"{cached.name}.json").is_file():
+        try:
+            _download(model, cached.name, names)
+        except StartupError as error:
+            log.warning("using the cached files, which may be incomplete: %s", error)
+    return cached
 
 
 def _download(model: str, revision: str | None, names: list[str]) -> Path:

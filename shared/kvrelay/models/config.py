@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -12,8 +12,7 @@ from kvrelay.models.families.base import Family
 from kvrelay.models.spec import ModelSpec
 from kvrelay.models.table import Parameter
 from kvrelay.runtime.errors import StartupError, unsupported
-
-_T = TypeVar("_T")
+from kvrelay.runtime.files import read_json
 
 # Keys that change the arithmetic. One that is set is refused, unless the family has a field for it.
 _SIGNIFICANT_KEYS = (
@@ -72,9 +71,7 @@ class ModelConfig:
 
 
 def read_config(folder: Path) -> ModelConfig:
-    raw = _read(folder / "config.json", dict[str, Any])
-    file = folder / "generation_config.json"
-    generation = _read(file, _GenerationConfig) if file.is_file() else _GenerationConfig()
+    raw, generation = read_json(folder / "config.json"), _read_generation_config(folder)
     try:
         family = _parse(raw)
         spec, card = family.spec(), _card(family, generation)
@@ -84,12 +81,11 @@ def read_config(folder: Path) -> ModelConfig:
     return ModelConfig(card, spec, tuple(family.table()), dtype, family.overflows_float16)
 
 
-def _read(file: Path, kind: type[_T]) -> _T:
+def _read_generation_config(folder: Path) -> _GenerationConfig:
+    file = folder / "generation_config.json"
     try:
-        return msgspec.json.decode(file.read_bytes(), type=kind)
-    except OSError as error:
-        raise StartupError(f"cannot read {file}: {error.strerror}") from error
-    except msgspec.DecodeError as error:
+        return msgspec.convert(read_json(file, optional=True), _GenerationConfig)
+    except msgspec.ValidationError as error:
         raise StartupError(f"{file} is invalid: {error}") from error
 
 

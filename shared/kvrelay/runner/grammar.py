@@ -11,6 +11,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
+from kvrelay.loading.tokenizer import tokenizer_json
 from kvrelay.models.config import ModelCard
 from kvrelay.protocol.sampling import Sampling
 from kvrelay.runtime.recent import Recent
@@ -126,7 +127,9 @@ def _read(matcher: LLMatcher, tokens: tuple[int, ...]) -> LLMatcher:
 
 def _read_tokenizer(file: Path, vocab_size: int, eos: tuple[int, ...]) -> LLTokenizer | str:
     """The tokenizer, or why there is none. Requests without a grammar must work all the same."""
+    if not file.is_file():
+        return f"the model has no {file.name}"
     try:
-        return LLTokenizer(str(file), n_vocab=vocab_size, eos_token=list(eos) or None)
+        return LLTokenizer(tokenizer_json(file), n_vocab=vocab_size, eos_token=list(eos) or None)
     except ValueError as error:
         return str(error)

@@ -29,7 +29,7 @@ class _Choice:
         stops, echoes = generation.stops, generation.echoes
         self.detokenizer = Detokenizer(
             vocabulary,
-            prompt.tokens,
+            () if generation.new_turn else prompt.tokens,
             skip_special=generation.skip_special,
             keep_markers=markup is not None,
         )

@@ -39,14 +39,15 @@ class ServedModel:
         config = read_config(folder).card
         defaults = config.sampling_defaults if settings.generation_config else SamplingDefaults()
         file, size = tokenizer_file(folder), config.vocab_size
+        vocabulary = Vocabulary(file, size) if file else BareVocabulary(size)
         return cls(
             names=settings.model_names,
             context_len=config.context_len(settings.max_model_len),
             vocab_size=config.vocab_size,
             tokenizer_digest=tokenizer_digest(folder),
-            eos_token_ids=config.eos_token_ids,
+            eos_token_ids=tuple(sorted(vocabulary.eos_token_ids.union(config.eos_token_ids))),
             sampling_defaults=_as_fields(defaults),
-            vocabulary=Vocabulary(file, size) if file else BareVocabulary(size),
+            vocabulary=vocabulary,
             template=ChatTemplate(folder, settings.chat_template),
             grammar_checker=GrammarChecker(MARKERS),
         )

@@ -42,7 +42,8 @@ def prepare_chat(
     encoding = _encode(model, options, rendered.text, conversation.add_special_tokens, param, which)
     prompt = _prompt(model, options, sampling, tuple(encoding.ids), param, which)
     _check_reported(options, len(prompt.tokens))
-    return _generation(options, [prompt], [], rendered.markup)
+    generation = _generation(options, [prompt], [], rendered.markup)
+    return structs.replace(generation, new_turn=conversation.ending != "continue_last")
 
 
 def encode_chat(model: ServedModel, conversation: Conversation) -> Encoding | None:

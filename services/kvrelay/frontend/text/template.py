@@ -183,7 +183,7 @@ def _special_tokens(config: Json) -> dict[str, str]:
 
 def _read(file: Path) -> str:
     try:
-        return file.read_text(encoding="utf-8")
+        return file.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise StartupError(f"cannot read {file}: {error.strerror}") from error
     except UnicodeDecodeError as error:

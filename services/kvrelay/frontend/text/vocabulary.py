@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import orjson
-from tokenizers import Encoding, Tokenizer, pre_tokenizers
+from tokenizers import Encoding, pre_tokenizers
 
 from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.text.formats import MARKERS, VISIBLE_MARKERS
+from kvrelay.frontend.text.tokenizer import load_tokenizer
 from kvrelay.runtime.errors import StartupError
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -25,16 +26,17 @@ _CUT_SLACK_TOKENS = 256
 
 class Vocabulary:
     def __init__(self, file: Path, model_vocab_size: int) -> None:
-        try:
-            source = file.read_text(encoding="utf-8")
-            self._tokenizer = Tokenizer.from_str(source)
-        except Exception as error:  # The library raises a bare Exception.
-            raise StartupError(f"cannot read {file}: {error}") from error
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        self._bos: list[int] = self._tokenizer.encode("").ids[:1]
+        self._tokenizer, eos = load_tokenizer(file)
+        self.eos_token_ids = frozenset([eos] if eos is not None and eos < model_vocab_size else [])
+        """The tokenizer's own, which a fine-tune's other configs may not name."""
+        sample = self._tokenizer.encode("a")
+        own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+        self._bos: list[int] = sample.ids[: own[0]][:1] if own else []
+        self._appended = len(sample) - 1 - own[-1] if own else 0
+        """How many special tokens the tokenizer puts after a text. A prompt must not end so."""
 
-        to_bytes, self.strips_first_space = _spelling(orjson.loads(source).get("decoder"))
+        decoder = orjson.loads(self._tokenizer.to_str()).get("decoder")
+        to_bytes, self.strips_first_space = _spelling(decoder)
         ids = self._tokenizer.get_vocab(with_added_tokens=False)
         added = self._tokenizer.get_added_tokens_decoder()
         size = max(model_vocab_size, max([*ids.values(), *added], default=0) + 1)
@@ -71,6 +73,8 @@ class Vocabulary:
         if self._bos and text.encode().startswith(self.token_bytes[self._bos[0]]):
             add_special = False
         encoding = self._encode(text, add_special)
+        if add_special and self._appended:
+            encoding.truncate(len(encoding) - self._appended)
         return encoding if len(encoding) <= limit else None
 
     def _encode(self, text: str, add_special: bool) -> Encoding:
@@ -94,7 +98,7 @@ class BareVocabulary(Vocabulary):
     """For a model with no tokenizer. Prompts are token ids, and a token's text is its id."""
 
     def __init__(self, model_vocab_size: int) -> None:
-        self.strips_first_space = False
+        self.strips_first_space, self.eos_token_ids = False, frozenset()
         self.token_bytes = self.plain_bytes = [b" %d" % i for i in range(model_vocab_size)]
         self.marked_bytes, self.marker_tokens = self.token_bytes, frozenset()
 
