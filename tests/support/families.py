@@ -77,6 +77,18 @@ VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
     "smollm3 window": ("smollm3", WINDOW | {"no_rope_layers": [0, 1]}),
     "gemma3": ("gemma3_text", GEMMA3 | {"tie_word_embeddings": True}),
     "gemma3 wide heads": ("gemma3_text", GEMMA3 | {"head_dim": 256, "query_pre_attn_scalar": 256}),
+    "gpt_oss": (
+        "gpt_oss",
+        {
+            "head_dim": 16,
+            "num_local_experts": 6,
+            "num_experts_per_tok": 2,
+            "intermediate_size": 32,
+            "sliding_window": 21,
+            "swiglu_limit": 1.5,
+            "rope_parameters": YARN | {"truncate": False},
+        },
+    ),
     "granitemoe": (
         "granitemoe",
         {

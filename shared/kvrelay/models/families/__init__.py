@@ -2,6 +2,7 @@
 
 from kvrelay.models.families.base import Family
 from kvrelay.models.families.gemma3 import Gemma3
+from kvrelay.models.families.gpt_oss import GptOss
 from kvrelay.models.families.granite import Granite
 from kvrelay.models.families.granitemoe import GraniteMoe
 from kvrelay.models.families.llama import Llama
@@ -26,6 +27,7 @@ FAMILIES: dict[str, type[Family]] = {
     "mixtral": Mixtral,
     "qwen3_moe": Qwen3Moe,
     "gemma3_text": Gemma3,
+    "gpt_oss": GptOss,
 }
 WRAPPERS: dict[str, Wrapper] = {
     "gemma3": Wrapper("Gemma3ForConditionalGeneration", "gemma3_text"),
