@@ -61,6 +61,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path)
     parser.add_argument("--windows", type=int, default=8, help="spread evenly over the text")
     parser.add_argument("--length", type=int, default=512, help="tokens in each window")
+    parser.add_argument("--default-only", action="store_true", help="for a large model")
     arguments = parser.parse_args()
     model, length, threads = arguments.model, arguments.length, torch.get_num_threads()
     text = arguments.text.read_text("utf-8-sig") if arguments.text else "".join(topics.values())
@@ -70,8 +71,10 @@ def main() -> None:
     starts = np.linspace(0, len(ids) - length, arguments.windows, dtype=int)
     windows = [ids[start : start + length] for start in starts]
 
-    candidates = {name: ours(model, length, **options) for name, options in FORMATS.items()}
-    candidates["transformers, bf16 inputs"] = reference(model, bf16_inputs=True)
+    formats = {"default": {}} if arguments.default_only else FORMATS
+    candidates = {name: ours(model, length, **options) for name, options in formats.items()}
+    if not arguments.default_only:
+        candidates["transformers, bf16 inputs"] = reference(model, bf16_inputs=True)
     torch.set_num_threads(threads)
     exact, truth = reference(model), []
     errors: dict[str, list[torch.Tensor]] = {name: [] for name in candidates}

@@ -23,6 +23,7 @@ from tests.chaos.clients import Call, Clients
 from tests.chaos.faults import Site, plan
 from tests.chaos.verdict import Run, judge
 from tests.chaos.workload import make_requests
+from tests.support.families import VARIANTS
 
 KV_BLOCKS = 1024
 """So few that every block is reused many times, which is when a late write would show."""
@@ -35,7 +36,9 @@ def parse_options():
     add("--faults", type=int, default=100, help="4 or more (%(default)s)")
     add("--clients", type=int, default=12, help="requests in flight (%(default)s)")
     add("--seed", type=int, default=0, help="of the requests and the faults (%(default)s)")
-    add("--model", help="a name or a folder (a tiny random model)")
+    model = parser.add_mutually_exclusive_group().add_argument
+    model("--model", help="a name or a folder (a tiny random model)")
+    model("--family", choices=VARIANTS, default="llama", metavar="NAME", help="of the tiny model")
     options = parser.parse_args()
     if options.faults < 4 or min(options.requests, options.clients) < 1:
         parser.error("a run needs at least 4 faults, 1 request and 1 client")
@@ -89,7 +92,8 @@ def main():
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     folder = Path(tempfile.mkdtemp(prefix="kvrelay-chaos-"))
     print(f"seed {options.seed}; logs are in {folder}, and stay there after a miss", flush=True)
-    model = options.model or write_tiny_checkpoint(folder / "model")
+    family, config = VARIANTS[options.family]
+    model = options.model or write_tiny_checkpoint(folder / "model", family, **config)
     with (
         LocalRedis() as redis,
         # Between processes of one host UCX copies at once, which hides late writes. TCP does not.

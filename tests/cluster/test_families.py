@@ -1,33 +1,41 @@
 """Each family through the split cluster, against transformers in fp32."""
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
 
 from harness.checkpoints import VOCAB_SIZE, write_tiny_checkpoint
 from harness.cluster import Cluster
+from harness.reference import Reference
 from harness.requests import prompt
 from tests.support.families import VARIANTS
 
 
-def check_greedy(model, tokens, answer, logprobs):
+def check_greedy(reference, tokens, answer, logprobs):
     """Each token anew, as LongRoPE needs once the text outgrows the original context."""
     for position, (token, logprob) in enumerate(zip(answer, logprobs, strict=True)):
-        with torch.no_grad():
-            logits = model(torch.tensor([tokens + answer[:position]]), use_cache=False).logits
-        expected = logits[0, -1].log_softmax(-1)
-        assert abs(logprob - expected[token]) < 0.05, (len(tokens), position)
-        assert expected.max() - expected[token] < 0.05, "greedy text may differ only at a near tie"
+
+        def errors_of(expected, token=token, logprob=logprob):
+            """Greedy text may differ only at a near tie."""
+            return abs(logprob - expected[-1, token]), expected[-1].max() - expected[-1, token]
+
+        comparison = reference.compare(tokens + answer[:position], errors_of, 0.05)
+        assert comparison.worst_error < 0.05, (len(tokens), position)
+        assert comparison.other_experts <= 2
 
 
-@pytest.mark.parametrize("variant", ["granite", "smollm3 window", "phi3 longrope", "qwen3 yarn"])
+RANKS = {"qwen3_moe": (2, 1), "mixtral": (1, 2)}
+"""Of prefill and of decode, where they are not 1."""
+
+
+@pytest.mark.parametrize(
+    "variant", ["granite", "smollm3 window", "phi3 longrope", "qwen3 yarn", "granitemoe", *RANKS]
+)
 def test_logprobs_after_a_handoff_are_those_of_transformers(tmp_path, empty_database, variant):
     family, config = VARIANTS[variant]
     folder = write_tiny_checkpoint(tmp_path / "model", family, **config)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    reference = Reference(folder)
     with Cluster(tmp_path, model=folder, redis_url=empty_database()) as cluster:
-        for role in ("prefill", "decode"):
-            cluster.start(role)
+        for role, ranks in zip(("prefill", "decode"), RANKS.get(variant, (1, 1)), strict=True):
+            cluster.start(role, tensor_parallel_size=ranks)
         frontend = cluster.frontend(disaggregate="always")
         frontend.wait_for_pools(prefill=1, decode=1)
 
@@ -42,6 +50,6 @@ def test_logprobs_after_a_handoff_are_those_of_transformers(tmp_path, empty_data
             first, second = (choice["logprobs"] for choice in choices)
             assert first == second
             answer = [labels.index(label) for label in first["tokens"]]
-            check_greedy(model, text[:length], answer, first["token_logprobs"])
+            check_greedy(reference, text[:length], answer, first["token_logprobs"])
         frontend.wait_until_idle()
         assert frontend.workers("decode")[0]["kv_bytes_received"] > 0
