@@ -17,6 +17,7 @@ PARTS = {
     "engine": "benchmarks.gpu_check.engine",
     "handoff": "benchmarks.gpu_check.handoff",
     "speed": "benchmarks.gpu_check.speed",
+    "models": "benchmarks.gpu_check.models",
 }
 
 

@@ -27,8 +27,9 @@ from harness.gpu.rig import (
 from kvrelay.loading.loader import load_model
 from kvrelay.protocol.sampling import Sampling, Token
 from kvrelay.runner.runner import Runner
-from kvrelay.scheduling.step import Chunk, Step
 from kvrelay.worker.ranks.collective import join_group
+
+Config = dict[str, Any]
 
 SMALL = LLAMA_3_8B | {
     "vocab_size": 4096,
@@ -38,6 +39,13 @@ SMALL = LLAMA_3_8B | {
     "num_attention_heads": 8,
     "num_key_value_heads": 2,
 }
+_WINDOWS = {"sliding_window": 40, "head_dim": 64}
+FAMILIES: dict[str, Config] = {
+    "gemma3_text": _WINDOWS | {"sliding_window_pattern": 3, "head_dim": 256},
+    "gpt_oss": _WINDOWS | {"num_local_experts": 8, "num_experts_per_tok": 2},
+}
+"""What each changes in SMALL. Between them, they have every kind of layer that Llama lacks."""
+_REHEARSED = {"head_dim": 16, "sliding_window": 4, "num_local_experts": 2, "num_experts_per_tok": 1}
 
 
 def checks(rig: Rig) -> Checks:
@@ -45,6 +53,12 @@ def checks(rig: Rig) -> Checks:
     yield "so do eager steps", partial(check_accuracy, rig, enforce_eager=True)
     yield "so do two ranks, which draw the same tokens", partial(check_ranks, rig)
     yield "--deterministic: the same bits in graphs, eager, and alone", partial(check_bits, rig)
+    for family, changes in FAMILIES.items():
+        tiny = TINY | {key: _REHEARSED.get(key, value) for key, value in changes.items()}
+        config = rig.pick(SMALL | changes, tiny) | {"model_type": family}
+        yield f"{family}: the reference's logprobs", partial(check_family, rig, config)
+        if not rig.rehearsal:  # The check has been rehearsed above, and the layers just now.
+            yield f"{family}: the same bits", partial(check_bits, rig, config)
 
 
 def _requests(rig: Rig) -> list[Request]:
@@ -60,9 +74,19 @@ def _requests(rig: Rig) -> list[Request]:
     ]
 
 
-def _serve(rig: Rig, clients: int = 99, rank: int | None = None, **changes: Any) -> Served:
-    fields = {"kv_blocks": 600, "max_num_seqs": 24, "max_num_batched_tokens": 512} | changes
-    settings = rig.settings(rig.pick(SMALL, TINY), **fields)
+def _serve(
+    rig: Rig,
+    clients: int = 99,
+    rank: int | None = None,
+    config: Config | None = None,
+    **changes: Any,
+) -> Served:
+    fields = {
+        "kv_blocks": 2000 if config else 600,
+        "max_num_seqs": 24,
+        "max_num_batched_tokens": 512,
+    } | changes
+    settings = rig.settings(config or rig.pick(SMALL, TINY), **fields)
     group = None
     if rank is not None:
         group = join_group(settings, rank, os.open(rig.folder / "ranks", os.O_RDWR | os.O_CREAT))
@@ -89,6 +113,16 @@ def check_accuracy(rig: Rig, enforce_eager: bool) -> str:
     return _score(rig, _serve(rig, dtype="float16", enforce_eager=enforce_eager).answers)
 
 
+def check_family(rig: Rig, config: Config) -> str:
+    """Every expert is chosen, or rounding would choose another at a near tie."""
+    if "num_local_experts" in config:
+        config = config | {"num_experts_per_tok": config["num_local_experts"]}
+    # Gemma refuses float16.
+    dtype = "float32" if config["model_type"] == "gemma3_text" else "float16"
+    served = _serve(rig, config=config, dtype=dtype, max_num_seqs=rig.pick(24, 2))
+    return _score(rig, served.answers, config, dtype)
+
+
 def check_ranks(rig: Rig) -> str:
     """Each rank schedules the same steps by itself. Their sums run inside graphs and outside."""
     if not rig.rehearsal and torch.cuda.device_count() < 2:
@@ -105,16 +139,18 @@ def _rank(rig: Rig, rank: int, pipe: Connection) -> None:
     pipe.recv()  # The other rank may still need this one, so it stays until it is killed.
 
 
-def _score(rig: Rig, answers: list[list[Token]]) -> str:
+def _score(
+    rig: Rig, answers: list[list[Token]], config: Config | None = None, dtype: str = "float16"
+) -> str:
     """The reference scores each answer, so that one different draw does not end the comparison."""
-    fields = {"backend": "torch", "dtype": "float16", "device": "cpu", "kv_blocks": 200}
-    reference = Runner(rig.settings(rig.pick(SMALL, TINY), **fields))
-    errors = []
+    fields = {"backend": "torch", "dtype": dtype, "device": "cpu", "kv_blocks": 2000}
+    settings = rig.settings(config or rig.pick(SMALL, TINY), **fields)
+    reference, errors = Runner(settings), []
     for (prompt, sampling), answer in zip(_requests(rig), answers, strict=True):
         assert len(answer) == sampling.max_tokens
         tokens = prompt + tuple(token.id for token in answer)
-        chunk = Chunk(tokens[:-1], 0, tuple(range(200)), sampling, scored=tokens[1:])
-        scores = reference.run(Step((chunk,)))[0].scores[-len(answer) :]
+        request = tokens, Sampling(1, logprobs=0, score_prompt=True)
+        scores = serve(reference, settings, [request], 1).scores[0][-len(answer) :]
         errors += [
             ours.logprob - theirs.logprob for ours, theirs in zip(answer, scores, strict=True)
         ]
@@ -123,8 +159,8 @@ def _score(rig: Rig, answers: list[list[Token]]) -> str:
     return f"at most {worst:.1e} apart over {len(errors)} tokens"
 
 
-def check_bits(rig: Rig) -> None:
-    run = partial(_serve, rig, deterministic=True)
+def check_bits(rig: Rig, config: Config | None = None) -> None:
+    run = partial(_serve, rig, config=config, deterministic=True)
     graphs = run().answers
     assert run(enforce_eager=True).answers == graphs, "graphs and eager steps differ"
     alone = run(clients=1, max_num_batched_tokens=rig.pick(77, 3)).answers

@@ -112,6 +112,8 @@ def random_prompt(length: int, vocab_size: int, seed: int) -> tuple[int, ...]:
 @dataclass
 class Served:
     answers: list[list[Token]] = field(default_factory=list)
+    scores: dict[int, list[Token]] = field(default_factory=dict)
+    """For each request, those of its prompt if it asked for them."""
     steps: list[Step] = field(default_factory=list)
     """Kept only if asked for."""
     loads: list[tuple[int, int, int]] = field(default_factory=list)
@@ -152,6 +154,7 @@ def serve(
             for token in result.drawn:
                 room = sequence.submit.room
                 served.answers[room].append(token)
+                served.scores[room] = sequence.scores
                 if sequence.prompt_done:
                     served.gaps_s.append(now_s - last_s[room])
                 last_s[room], sequence.prompt_done, drawn = now_s, True, drawn + 1

@@ -61,7 +61,7 @@ def test_triton_gpu_check_rehearses_every_part_without_the_servers_packages():
     done = python("-c", program, "--rehearse")
     assert done.returncode == 0, done.stdout + done.stderr
     parts = set(re.findall(r"^ok +(\w+):", done.stdout, re.MULTILINE))
-    assert parts == {"kernels", "sampling", "engine", "handoff", "speed"}
+    assert parts == {"kernels", "sampling", "engine", "handoff", "speed", "models"}
     assert "0 failed, 0 skipped" in done.stdout
 
 

@@ -107,5 +107,5 @@ VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
         {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 64},
     ),
 }
-UNLIKE_LLAMA = ["qwen3_moe", "gemma3"]
+UNLIKE_LLAMA = ["qwen3_moe", "gemma3", "gpt_oss"]
 """A variant for each kind of layer that Llama lacks."""
