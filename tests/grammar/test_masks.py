@@ -128,6 +128,16 @@ def test_answers_do_not_use_up_each_others_lexer_budget(grammars, tokenizer, mon
     assert len(compiled) > 1
 
 
+def test_a_tokenizer_may_have_more_tokens_than_its_model(folder, tmp_path):
+    file = shutil.copytree(folder, tmp_path / "model") / "tokenizer.json"
+    tokenizer = Tokenizer.from_file(str(file))
+    tokenizer.add_special_tokens([f"<image_{index}>" for index in range(100)])
+    assert tokenizer.get_vocab_size() > read_config(folder).card.vocab_size
+    tokenizer.save(str(file))
+    larger, usual = grammars_of(file.parent), grammars_of(folder)
+    assert list(allowed(larger, RECORDS)) == list(allowed(usual, RECORDS))
+
+
 def test_a_tokenizer_that_llguidance_cannot_read_fails_only_grammars(folder, tmp_path):
     file = shutil.copytree(folder, tmp_path / "model") / "tokenizer.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"decoder": None}))

@@ -5,6 +5,8 @@ only spare the usual step from reading them all again.
 """
 
 import threading
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -129,7 +131,10 @@ def _read_tokenizer(file: Path, vocab_size: int, eos: tuple[int, ...]) -> LLToke
     """The tokenizer, or why there is none. Requests without a grammar must work all the same."""
     if not file.is_file():
         return f"the model has no {file.name}"
+    read = partial(LLTokenizer, tokenizer_json(file), eos_token=list(eos) or None)
+    with suppress(ValueError):
+        return read(n_vocab=vocab_size)
     try:
-        return LLTokenizer(tokenizer_json(file), n_vocab=vocab_size, eos_token=list(eos) or None)
+        return read()  # It may have more tokens than the model, as Gemma 3 1B's has.
     except ValueError as error:
         return str(error)
