@@ -1,6 +1,6 @@
 """How many tokens one frontend process streams, and the CPU time that each one costs it.
 
-python -m benchmarks.frontend [--streams 100 300 1000] [--routes completions chat] [--json FILE]
+python -m benchmarks.frontend [--streams 100 300 1000] [--routes chat messages] [--json FILE]
 
 The frontend is the real one, with its defaults and a real Redis, alone on one core. On the other
 cores, synthetic workers send it one delta per stream per step, and a raw client reads the streams
@@ -34,6 +34,7 @@ import orjson
 import uvloop
 from tokenizers import Tokenizer
 
+from benchmarks.frontend_routes import ROUTES
 from harness.redis_server import LocalRedis
 from kvrelay.loading.checkpoint import locate, tokenizer_digest
 from kvrelay.protocol.messages import (
@@ -59,10 +60,6 @@ from kvrelay.state.store import LEASE_S, Store
 from kvrelay.transport.channel import Channel
 
 PACED_TOKENS_PER_S = 30_000
-ROUTES = {
-    "completions": ("/v1/completions", {"prompt": "Once upon a time"}),
-    "chat": ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Tell a story."}]}),
-}
 
 
 @dataclass(frozen=True)
@@ -158,21 +155,24 @@ class Stream(asyncio.Protocol):
 
     def __init__(self, case: Case, seed: int, progress: Progress) -> None:
         self._case, self._seed, self._progress = case, seed, progress
+        self._route = ROUTES[case.route]
         self._received = bytearray()
         self.closed = asyncio.Event()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         assert isinstance(transport, uvloop.loop.TCPTransport)
-        path, fields = ROUTES[self._case.route]
-        rest = {"stream": True, "seed": self._seed, "max_tokens": self._case.max_tokens}
-        body = orjson.dumps(fields | rest)
-        head = f"POST {path} HTTP/{'1.0' if self._case.plain_asgi else '1.1'}\r\n"
+        route = self._route
+        rest = {"stream": True, "seed": self._seed, route.length_field: self._case.max_tokens}
+        body = orjson.dumps(route.fields | rest)
+        head = f"POST {route.path} HTTP/{'1.0' if self._case.plain_asgi else '1.1'}\r\n"
         head += f"host: x\r\nconnection: close\r\ncontent-length: {len(body)}"
         transport.write(f"{head}\r\n\r\n".encode() + body)
 
     def data_received(self, data: bytes) -> None:
+        mark = self._route.mark
+        unseen = max(0, len(self._received) - len(mark) + 1)  # A read may end inside a mark.
         self._received += data
-        self._progress.add(data.count(b"]"))  # It closes an event's choices, and is in no word.
+        self._progress.add(self._received.count(mark, unseen))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed.set()
@@ -181,12 +181,12 @@ class Stream(asyncio.Protocol):
         """Return the number of writes, which are HTTP chunks, that held the timed tokens."""
         chunks = self._received.partition(b"\r\n\r\n")[2].split(b"\r\n")[1::2]
         events = [
-            (write, orjson.loads(event.removeprefix(b"data: "))["choices"][0])
+            (write, self._route.text_of(orjson.loads(event.partition(b"data: ")[2])))
             for write, chunk in enumerate(chunks)
             for event in chunk.split(b"\n\n")
-            if event.startswith(b"data: {")
+            if self._route.mark in event and not event.endswith(b"[DONE]")
         ][-self._case.max_tokens :]
-        text = "".join(c["delta"]["content"] if "delta" in c else c["text"] for _, c in events)
+        text = "".join(text for _, text in events)
         if text != script.text(self._seed, self._case.max_tokens):
             raise SystemExit(f"stream {self._seed} is wrong, and ends {self._received[-300:]!r}")
         return len({write for write, _ in events[1:-1]})
@@ -208,7 +208,7 @@ class Rig:
         for stream in streams:
             loop = asyncio.get_running_loop()
             await loop.create_connection(lambda stream=stream: stream, "127.0.0.1", self.port)
-        opening_events = case.streams * (2 if case.route == "chat" else 1)
+        opening_events = case.streams * ROUTES[case.route].opening_marks
         while len(self.decode.orders) < case.streams or (
             sum(group.events for group in groups) < opening_events
         ):

@@ -104,6 +104,12 @@ class Endpoint:
 
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self._key or "-", max_retries=0)
 
+    @functools.cached_property
+    def anthropic(self):
+        import anthropic
+
+        return anthropic.Anthropic(base_url=self.url, api_key=self._key or "-", max_retries=0)
+
     def workers(self, role=None):
         try:
             workers = self.http.get("/workers").raise_for_status().json()["workers"]

@@ -49,7 +49,7 @@ class BothSamplers:
 def agree(ours: Token, theirs: Token) -> bool:
     def numbers(token: Token) -> list[float]:
         logprob = 1.0 if token.logprob is None else token.logprob
-        return [token.id, logprob, *(number for pair in token.top for number in pair)]
+        return [token.id, token.rank, logprob, *(number for pair in token.top for number in pair)]
 
     return len(ours.top) == len(theirs.top) and np.allclose(numbers(ours), numbers(theirs), 0, 1e-4)
 
@@ -81,6 +81,7 @@ def check_options(rig: Rig, vocab_size: int, seeds: int) -> None:
         {"presence_penalty": 1.5, "frequency_penalty": -0.9},
         {"logit_bias": ((likely[3], 2.5), (likely[0], -100.0), (5, 65.0))},
         {"min_tokens": 99, "stop_token_ids": half},
+        {"allowed_token_ids": half[:9], "bad_words": ((half[0],), (half[16], half[17], half[1]))},
     ]
     draw = Draw(0, half[:20], (*half[15:], half[16], half[16], half[17]))
     cases = [
@@ -91,4 +92,9 @@ def check_options(rig: Rig, vocab_size: int, seeds: int) -> None:
     cases += [cases[4], cases[0]]
     logits, _ = tied_logits(len(cases), vocab_size)
     logits[-2, -1], logits[-1, 0] = np.nan, -np.inf
-    BothSamplers(rig, vocab_size, max_seqs=8).check(cases, logits)
+    samplers = BothSamplers(rig, vocab_size, max_seqs=8)
+    samplers.check(cases, logits)
+    ranking = Sampling(0, logprobs=1, score_prompt=True, rank_prompt=True)
+    scored = (*likely[:2], likely[0] - 1)
+    (result,) = samplers.run([Chunk((1, 2, 3), 0, (0,), ranking, scored=scored)], logits[:3])
+    assert all(token.rank for token in result.scores)

@@ -12,6 +12,7 @@ from typing import Any
 
 import httpx
 import uvloop
+from msgspec.structs import replace
 
 from kvrelay.frontend.dialects import chat, completions
 from kvrelay.frontend.dialects.base import Encoder
@@ -37,7 +38,10 @@ def play(prompts: Sequence[Prompt], listener: Listener, script: Script) -> Itera
     running = []
     for index, prompt in reversed(list(enumerate(prompts))):
         scored = prompt.tokens[1:] if prompt.sampling.score_prompt else ()
-        listener.on_prompt(index, CACHED_TOKENS, tuple(_token(prompt, i) for i in scored))
+        scores = [_token(prompt, token_id) for token_id in scored]
+        if prompt.sampling.rank_prompt:
+            scores = [replace(token, rank=token.id + 4) for token in scores]
+        listener.on_prompt(index, CACHED_TOKENS, tuple(scores))
         if prompt.sampling.max_tokens:
             running += [(index, choice) for choice in reversed(range(prompt.n))]
     position = 0

@@ -102,7 +102,8 @@ def test_only_blocks_that_decode_lacks_are_moved(smol):
 
 def test_workers_list_their_capabilities(smol):
     listed = {worker["role"]: worker["capabilities"] for worker in smol.workers()}
-    assert listed == {"prefill": ["grammar"], "decode": ["grammar", "local_prefill"]}
+    sampling = ["allowed_token_ids", "bad_words", "grammar", "rank_prompt"]
+    assert listed == {"prefill": sampling, "decode": sorted([*sampling, "local_prefill"])}
 
 
 def test_each_service_is_a_process_and_the_frontend_has_no_torch(smol):

@@ -44,6 +44,30 @@ def test_a_decode_worker_lost_in_mid_stream(pools, fault):
     assert stream.events[-2]["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
 
 
+def test_allowed_tokens_and_bad_words_carry_over_a_failover_that_the_record_explains(pools):
+    letters = [pools.http.post("/tokenize", json={"prompt": c}).json()["tokens"][0] for c in "QXZ"]
+    request = SAMPLED | {"prompt": "Hello", "max_tokens": 1500, "allowed_token_ids": letters}
+    assert "QX" in pools.complete(**request | {"max_tokens": 200})["choices"][0]["text"]
+    request |= {"bad_words": ["QX", "ZZZ"]}
+
+    with Stream(pools, **request) as stream:
+        first = pools.record(stream.id)["subrequests"][0]
+        victim = pid_of(pools, stream, "decode")
+        stream.read(20)
+        with frozen([victim]):
+            answer = stream.answer()
+
+    text = answer["choices"][0]["text"]
+    assert set(text) == set("QXZ") and "ZZ" in text and not re.search("QX|ZZZ", text)
+    assert answer == answer_of(pools.complete(**request))
+    last = pools.record(stream.id)["subrequests"][0]
+    left = last["left"][0]
+    assert (left["attempt"], left["state"], left["decode"]) == (1, "decoding", first["decode"])
+    assert first["decode"] in left["reason"]
+    assert last["stage_ms"]["decoding"] > 0 and "queued" in last["stage_ms"]
+    pools.wait_for_pools(prefill=2, decode=2)
+
+
 def test_a_grammar_and_a_half_matched_stop_string_carry_over_a_failover(pools):
     pattern = "A[B-Z]{500}[0-9]{500}"
     request = SAMPLED | {"prompt": "Hello", "max_tokens": 1001, "guided_regex": pattern}

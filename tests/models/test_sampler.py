@@ -167,3 +167,29 @@ def test_the_choices_that_share_a_row_do_not_see_each_others_edits() -> None:
     choices = tuple(Draw(choice, (), ()) for choice in range(3))
     (result,) = GivenLogits(2).run([Chunk((0,), 0, (0,), sampling, choices)], np.float32([[2, 1]]))
     assert result.drawn == (draw([2, 1], temperature=0, logprobs=0),) * 3
+
+
+@pytest.mark.parametrize(
+    ("options", "generated", "left"),
+    [
+        ({"allowed_token_ids": (0, 4)}, (), {0, 4}),
+        ({"allowed_token_ids": (0, 4), "top_k": 1}, (), {4}),
+        ({"allowed_token_ids": (0, 4), "stop_token_ids": (4,), "min_tokens": 1}, (), {0}),
+        ({"allowed_token_ids": (0, 1, 4), "bad_words": ((1,),)}, (), {0, 4}),
+        ({"bad_words": ((1,), (2, 3), (0, 2, 4))}, (), {0, 2, 3, 4}),
+        ({"bad_words": ((1,), (2, 3), (0, 2, 4))}, (2,), {0, 2, 4}),
+        ({"bad_words": ((1,), (2, 3), (0, 2, 4))}, (4, 0, 2), {0, 2}),
+        ({"bad_words": ((1,), (2, 3), (0, 2, 4))}, (0, 2, 0), {0, 2, 3, 4}),
+    ],
+)
+def test_only_allowed_tokens_that_complete_no_bad_word_are_drawn(options, generated, left):
+    # The prompt's end does not count towards a bad word.
+    assert support(LOGITS, prompt=(0, 2), generated=generated, **options) == left
+
+
+def test_a_prompts_tokens_are_ranked_only_where_that_is_asked_for():
+    plain = Sampling(0, logprobs=0, score_prompt=True)
+    ranking = Sampling(0, logprobs=0, score_prompt=True, rank_prompt=True)
+    chunks = [Chunk((0, 0, 0), 0, (0,), each, scored=(2, 1, 0)) for each in (plain, ranking)]
+    results = GivenLogits(5).run(chunks, np.tile(LOGITS.astype(np.float32), (6, 1)))
+    assert [[token.rank for token in each.scores] for each in results] == [[0, 0, 0], [5, 1, 4]]

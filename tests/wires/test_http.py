@@ -11,6 +11,7 @@ import signal
 import pytest
 import uvicorn
 import uvloop
+from starlette.requests import Request
 from starlette.responses import PlainTextResponse
 
 from kvrelay.runtime import http
@@ -35,6 +36,40 @@ def talk(client, answer_after_s=0, app=None):
             await serving
 
     return uvloop.run(run())
+
+
+@pytest.mark.parametrize(
+    "framing",
+    [b"Content-Length: 2\r\n\r\nhi", b"Transfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\n\r\n"],
+)
+@pytest.mark.parametrize("bytes_at_once", [1, 1000])
+def test_an_offer_to_upgrade_is_answered_over_http_1(framing, bytes_at_once):
+    offer = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AA\r\n"
+    sent = 2 * (b"POST /path?q HTTP/1.1\r\n" + offer + framing)
+
+    async def echo(scope, receive, send):
+        body = await Request(scope, receive).body()
+        await PlainTextResponse(f"{scope['path']} {body.decode()}!")(scope, receive, send)
+
+    async def client(reader, writer):
+        for at in range(0, len(sent), bytes_at_once):
+            writer.write(sent[at : at + bytes_at_once])
+            await asyncio.sleep(0)
+        return [await reader.readuntil(b"!") for _ in range(2)]
+
+    for reply in talk(client, app=echo):
+        assert reply.startswith(b"HTTP/1.1 200") and reply.endswith(b"/path hi!")
+
+
+@pytest.mark.parametrize(
+    "sent", [b"CONNECT a:1 HTTP/1.1\r\n\r\n", b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"]
+)
+def test_another_protocol_is_refused(sent):
+    async def client(reader, writer):
+        writer.write(sent)
+        return await reader.read()
+
+    assert talk(client).startswith(b"HTTP/1.1 400")
 
 
 def test_endless_headers_are_refused():

@@ -2,16 +2,19 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from kvrelay.bench.settings import BenchSettings
 from kvrelay.cli.child import CAUSE_FILE_VARIABLE
 from kvrelay.cli.options import command
 from kvrelay.cli.settings import LocalSettings
+from kvrelay.cli.vllm import translate
 from kvrelay.operator.settings import OperatorSettings
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.garbage import uncollected
@@ -45,14 +48,26 @@ def kvrelay(
     """
 
 
-def up(settings: LocalSettings) -> None:
+class _LikeVllm(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        own = {
+            flag: not getattr(option, "is_flag", False)
+            for option in self.get_params(ctx)
+            for flag in option.opts
+        }
+        translated = translate(args, own)
+        ctx.obj = {"idle_flags": translated.idle}
+        return super().parse_args(ctx, translated.words)
+
+
+def up(settings: LocalSettings, idle_flags: Sequence[str]) -> None:
     """Run a whole cluster on this machine: Redis, frontends and both pools.
 
     Dead children are restarted. SIGTERM lets open streams finish; Ctrl-C waits only briefly.
     """
     from kvrelay.cli.up import run_cluster
 
-    run_cluster(settings)
+    run_cluster(settings, idle_flags)
 
 
 def frontend(settings: FrontendSettings) -> None:
@@ -90,7 +105,10 @@ def operator(settings: OperatorSettings) -> None:
 
 _NOT_FOR_OPERATOR = ("model", "revision", "max_model_len", "heartbeat_timeout_s", "drain_timeout_s")
 
-app.command("up", epilog=_EPILOG)(command(LocalSettings, up))
+for _name, _help in (("up", None), ("serve", "The same as `up`, by vLLM's name for it.")):
+    app.command(
+        _name, cls=_LikeVllm, help=_help, epilog=_EPILOG, options_metavar="[MODEL] [OPTIONS]"
+    )(command(LocalSettings, up))
 app.command("frontend", epilog=_EPILOG)(command(FrontendSettings, frontend))
 app.command("prefill", epilog=_EPILOG)(command(WorkerSettings, prefill))
 app.command("decode", epilog=_EPILOG)(command(WorkerSettings, decode))

@@ -35,24 +35,29 @@ _PANELS: dict[str, type[BaseSettings]] = {
 
 
 def command(
-    settings: type[S], run: Callable[[S], None], without: Collection[str] = ()
+    settings: type[S], run: Callable[..., None], without: Collection[str] = ()
 ) -> Callable[..., None]:
-    """A function that Typer reads as having one option for each field."""
+    """A function that Typer reads as having one option for each field.
 
-    def invoke(**flags: Any) -> None:
+    `run` gets the settings, and as keywords whatever the command's class has left in `context.obj`.
+    """
+
+    def invoke(context: typer.Context, **flags: Any) -> None:
         try:
             given = settings(**{name: value for name, value in flags.items() if value is not None})
         except ValidationError as error:
             first = error.errors()[0]
             name = str(first["loc"][0])
             raise StartupError(f"{_flag(name)} ({PREFIX}{name.upper()}): {first['msg']}") from None
-        run(given)
+        run(given, **context.obj or {})
 
     parameters = [
         _parameter(settings, name, field)
         for name, field in settings.model_fields.items()
         if name not in without
     ]
+    kind = inspect.Parameter.KEYWORD_ONLY
+    parameters.append(inspect.Parameter("context", kind, annotation=typer.Context))
     invoke.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     invoke.__annotations__ = {each.name: each.annotation for each in parameters}
     invoke.__doc__ = run.__doc__

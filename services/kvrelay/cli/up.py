@@ -11,6 +11,7 @@ import shlex
 import signal
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -56,8 +57,10 @@ class _Layout:
     policy: ScalingPolicy
 
 
-def run_cluster(settings: LocalSettings) -> None:
+def run_cluster(settings: LocalSettings, idle_flags: Sequence[str] = ()) -> None:
     configure_logs("up", settings)
+    if idle_flags:
+        log.info("these flags of vLLM's change nothing here: %s", " ".join(idle_flags))
     if settings.port + settings.frontends > 65536:
         raise StartupError("--port plus --frontends passes the highest port, 65535")
     layout = _lay_out(settings)

@@ -15,6 +15,7 @@ from kvrelay.client._sync import Client, Session
 from kvrelay.client._values import (
     Chunk,
     Completion,
+    Departure,
     Logprobs,
     Options,
     Piece,
@@ -33,6 +34,7 @@ __all__ = [
     "Client",
     "Completion",
     "ConnectionFailed",
+    "Departure",
     "InvalidRequest",
     "KvrelayError",
     "Logprobs",

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict, Unpack
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 KeepOutput = Literal["all", "all_but_last", "none"]
 Prompt = str | Sequence[int]
@@ -92,6 +92,16 @@ class Chunk(Struct, frozen=True):
     logprobs: Logprobs | None = None
 
 
+class Departure(Struct, frozen=True):
+    """An attempt that was taken from its workers, in this state and for this reason."""
+
+    attempt: int
+    state: str
+    reason: str | None
+    prefill: str | None
+    decode: str | None
+
+
 class Subrequest(Struct, frozen=True):
     prompt_index: int
     room: str
@@ -100,6 +110,8 @@ class Subrequest(Struct, frozen=True):
     reason: str | None
     prefill: str | None
     decode: str | None
+    left: tuple[Departure, ...] = ()
+    stage_ms: dict[str, float] = field(default_factory=dict)
 
 
 class RequestRecord(Struct, frozen=True):

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, cast
 
+import httptools
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -52,7 +53,44 @@ def free_port() -> int:
     return port
 
 
-class _BoundedHead(HttpToolsProtocol):
+class _NoUpgrade(HttpToolsProtocol):
+    """Answers over HTTP/1.1 a request that offers another protocol, as Java's client and curl do.
+
+    The parser skips such a request's body. So its head is parsed again without the offer.
+    """
+
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        try:
+            while (body_at := self._feed(data)) is not None:
+                if (method := self.parser.get_method()) == b"CONNECT":
+                    raise httptools.HttpParserError
+                version = self.parser.get_http_version().encode()
+                lines = [b"%b %b HTTP/%b" % (method, self.url, version)]
+                lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+                data = b"\r\n".join([*lines, b"", data[body_at:]])
+                self.parser = httptools.HttpRequestParser(self)
+        except httptools.HttpParserError:
+            self.send_400_response("This is not a valid HTTP/1.1 request.")
+
+    def _feed(self, data: bytes) -> int | None:
+        """If the parser has stopped at an offer, say where that request's head ends."""
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            return int(upgrade.args[0])
+        return None
+
+    def on_headers_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
+
+
+class _BoundedHead(_NoUpgrade):
     """Uvicorn buffers a request's head without limit, and that is before any key is checked."""
 
     _head_timer: asyncio.TimerHandle | None = None

@@ -7,12 +7,13 @@ choices  what they share in a reply
 Every other file is a dialect, and has a line in DIALECTS.
 """
 
-from kvrelay.frontend.dialects import chat, completions
+from kvrelay.frontend.dialects import chat, completions, messages
 from kvrelay.frontend.dialects.base import Dialect
 
 DIALECTS = (
     completions.DIALECT,
     chat.DIALECT,
+    messages.DIALECT,
 )
 
 

@@ -11,5 +11,6 @@ the time.
     routing      which workers are best for a room
 
 Beside that path, `retries` deals with rooms that fail, `roster` and `cache_map` hold what is known
-of workers, `records` keeps request records, and `prompt` has the types of the HTTP side.
+of workers, `records` and `history` keep request records, and `prompt` has the types of the HTTP
+side.
 """

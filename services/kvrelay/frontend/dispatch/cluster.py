@@ -198,6 +198,7 @@ class Cluster:
             self._channel.send(send.to, send.message)
         for event in self._dispatcher.take_room_events():
             self._observer.on_room_event(event)
+            event.room.subrequest.remember(event, time.monotonic())
         for request in self._dispatcher.take_changed():
             self._records.note(request)
             if request.outcome:

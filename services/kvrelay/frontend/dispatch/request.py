@@ -11,6 +11,7 @@ from typing import Literal, Self
 
 from msgspec.structs import replace
 
+from kvrelay.frontend.dispatch.history import History
 from kvrelay.frontend.dispatch.prompt import Listener, Prompt
 from kvrelay.frontend.dispatch.roster import Worker
 from kvrelay.frontend.dispatch.routing import Requirements, Route
@@ -18,7 +19,7 @@ from kvrelay.frontend.errors import ApiError
 from kvrelay.kv.prefix import Prefix
 from kvrelay.protocol import capabilities
 from kvrelay.protocol.messages import Delta, PromptResult, Submit
-from kvrelay.state.records import RequestRecord, State, SubrequestRecord
+from kvrelay.state.records import Departure, RequestRecord, State, SubrequestRecord
 
 _STAGES: tuple[State, ...] = ("queued", "prefilling", "transferring", "decoding")
 
@@ -88,6 +89,7 @@ class Subrequest:
     """Whether the prompt has been computed, and the listener told."""
     outcome: State | None = None
     reason: str | None = None
+    history: History = field(default_factory=History)
 
     def first_room(self, room_id: int, now_s: float) -> "Room":
         # A batch takes no shortcut: prefill computes it in fewer steps, and if it kills its worker
@@ -106,6 +108,17 @@ class Subrequest:
         if not open_rooms:
             self.request.outcome = "done"
 
+    def remember(self, event: "RoomEvent", now_s: float) -> None:
+        """Its stage is that of the room which its record shows."""
+        room = event.room
+        if event.state in ("retried", "rerouted"):
+            prefill, decode = (each.id if each else None for each in (room.prefill, room.decode))
+            self.history.leave(Departure(room.attempt, room.stage, event.reason, prefill, decode))
+        elif room is self.latest and event.state in _STAGES:
+            self.history.enter(event.state, now_s)
+        elif self.latest:
+            self.history.enter(self.outcome or self.latest.stage, now_s)
+
     def record(self) -> SubrequestRecord:
         room = self.latest
         assert room
@@ -117,6 +130,8 @@ class Subrequest:
             reason=self.reason,
             prefill=room.prefill.id if room.prefill else None,
             decode=room.decode.id if room.decode else None,
+            left=self.history.left,
+            stage_ms=self.history.stage_ms,
         )
 
 

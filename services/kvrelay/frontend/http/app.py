@@ -9,7 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from kvrelay.frontend.dialects import DIALECTS
+from kvrelay.frontend.dialects import DIALECTS, messages
 from kvrelay.frontend.dialects.base import Dialect
 from kvrelay.frontend.dialects.chat import ConversationBody
 from kvrelay.frontend.dispatch.cluster import Cluster
@@ -62,6 +62,10 @@ def create_app(
 
     for dialect in DIALECTS:
         add_dialect(dialect)
+
+    @app.post("/v1/messages/count_tokens", openapi_extra=openapi.takes(messages.HistoryBody))
+    async def count_tokens(request: Request) -> Response:
+        return json_response(await bodies.read(request, partial(messages.count_tokens, model)))
 
     either = openapi.takes(ConversationBody, tokenizing.TokenizeBody, optional=["messages"])
 

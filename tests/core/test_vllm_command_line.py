@@ -1,0 +1,75 @@
+"""A command line that was written for vLLM."""
+
+import shlex
+
+import pytest
+from typer.testing import CliRunner
+
+from kvrelay.cli import up
+from kvrelay.cli.main import app
+from kvrelay.runtime.errors import StartupError
+
+
+@pytest.fixture
+def run(monkeypatch):
+    """Gives the settings and the idle flags with which a cluster would start."""
+    started = []
+    monkeypatch.setattr(up, "run_cluster", lambda *given: started.append(given))
+    monkeypatch.delenv("KVRELAY_MODEL", raising=False)
+
+    def run(line):
+        result = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
+        if result.exit_code:
+            raise StartupError(result.output)
+        return started.pop()
+
+    return run
+
+
+def test_a_pasted_line_equals_the_same_in_our_own_words(run):
+    pasted, idle = run(
+        "serve org/model -tp 2 --max-model-len 32k --dtype half --served-model-name a b "
+        "--enable-prefix-caching --enable-auto-tool-choice --tool-call-parser hermes "
+        "--gpu_memory_utilization=0.8 --allowed-origins '[\"*\"]' --generation-config auto "
+        "--load-format auto -pp 1 -O3 --no-enable-chunked-prefill --api-key -k --enforce-eager"
+    )
+    own, none = run(
+        "up --model org/model --tensor-parallel-size 2 --max-model-len 32000 --dtype float16 "
+        "--served-model-name a --served-model-name b --gpu-memory-utilization 0.8 "
+        "--allowed-origins * --generation-config --api-key=-k --enforce-eager"
+    )
+    assert (pasted, none) == (own, [])
+    assert (own.model_names, own.api_key, own.generation_config) == (("a", "b"), ["-k"], True)
+    assert idle == [
+        *("--enable-prefix-caching", "--enable-auto-tool-choice", "--tool-call-parser"),
+        *("--pipeline-parallel-size", "--compilation-config", "--no-enable-chunked-prefill"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("given", "tokens"),
+    [("32K", 32768), ("25.6k", 25600), ("1M", 2**20), ("auto", None), ("-1", None)],
+)
+def test_lengths(run, given, tokens):
+    settings, _ = run(f"up --max-model-len {given} org/model")
+    assert (settings.max_model_len, settings.model) == (tokens, "org/model")
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("serve m --rope-scaling {}", "--rope-scaling is not supported"),
+        ("serve m --hf-overrides.rope_theta 1", "--hf-overrides is not supported"),
+        ("serve m --enable-lora", "--enable-lora is not supported"),
+        ("serve m -pp 2", "--pipeline-parallel-size is not supported"),
+        ("serve m --generation-config=folder", "--generation-config"),
+        ("serve m --never-heard-of-it 1", "never-heard-of-it"),
+        ("serve m --max-model-len 32x", "--max-model-len"),
+        ("serve m --allowed-origins example.com", "--allowed-origins"),
+        ("serve m --model n", "one model"),
+        ("serve --api-key key m", "name the model before it"),
+    ],
+)
+def test_what_would_change_an_answer_or_is_unclear_is_refused_by_name(run, line, words):
+    with pytest.raises(StartupError, match=words):
+        run(line)
