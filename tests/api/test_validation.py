@@ -63,7 +63,7 @@ BAD_ANYWHERE = {
     "frequency_penalty": [-2.5],
     "repetition_penalty": [0, 1e-40, 1e40],
     "logit_bias": [{"328": 1}, {"-1": 1}, {"x": 1}, {"²": 1}, {"9" * 5000: 1}, {"1": 101}, [1]],
-    "stop": [1, ["x", 1], ["x"] * 257, "x" * 1025, "\ud800"],
+    "stop": [1, ["x", 1], ["x"] * 257, "x" * 1025],
     "stop_token_ids": [[328], [-1], [2**63]],
     "stream": ["yes", 1],
     "stream_options": [{"include_usage": True}],
@@ -104,7 +104,7 @@ BAD_IN_CHAT = {
     "tool_choice": ["required"],
     "modalities": [["audio"]],
     "store": [True],
-    "reasoning_effort": ["high"],
+    "reasoning_effort": ["great"],
     "chat_template": ["{{ 1 }}"],
     "chat_template_kwargs": [{"chat_template": "{{ 1 }}"}, []],
 }

@@ -51,8 +51,9 @@ def tool(name, parameters=None, **more):
 
 
 class Model:
-    def __init__(self, base, folder, flavour):
-        template, added, special = FLAVOURS[flavour]
+    def __init__(self, base, folder, flavour, parts=None, **settings):
+        """`parts` are as in FLAVOURS, for a flavour that is not there."""
+        template, added, special = parts or FLAVOURS[flavour]
         shutil.copytree(base, folder)
         self.flavour, self.folder = flavour, folder
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -61,7 +62,7 @@ class Model:
         self.tokenizer.save(str(folder / "tokenizer.json"))
         if template:
             (folder / "chat_template.jinja").write_text(template)
-        self.served = ServedModel.load(FrontendSettings(model=str(folder)))
+        self.served = ServedModel.load(FrontendSettings(model=str(folder), **settings))
         self.grammars = Grammars(folder, read_config(folder).card)
 
     def generation(self, **fields):
@@ -85,7 +86,10 @@ class Model:
 
     def allows(self, text, **fields):
         """Whether the request's grammar accepts this whole answer."""
-        sampling, tokens = self.generation(**fields).prompts[0].sampling, self.spell(text)
+        return self.fits(text, self.generation(**fields).prompts[0].sampling)
+
+    def fits(self, text, sampling):
+        tokens = self.spell(text)
         return all(
             self.grammars.allowed(sampling, Draw(0, (), tuple(tokens[:position])))[token]
             for position, token in enumerate(tokens)

@@ -10,11 +10,14 @@ import jsonschema
 import pytest
 
 from kvrelay.frontend import limits
+from kvrelay.frontend.dialects.chat import parse_conversation
 from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.sessions.context import Piece
+from kvrelay.frontend.text.grammar import grammar_for
 from kvrelay.frontend.text.grammar_check import GrammarChecker
+from kvrelay.protocol.sampling import Sampling
 from tests.api.scripted import completion_generation, serve
-from tests.grammar.models import answer, tool
+from tests.grammar.models import USER, answer, tool
 
 PET = {
     "type": "object",
@@ -261,3 +264,54 @@ def test_a_grammar_binds_the_answer_and_leaves_the_reasoning_free(models, flavou
     assert model.allows("no", **fields) and model.allows("no", **closed)
     assert not model.allows("no", **opened)
     assert not model.allows(f"<think>{thought}no", **closed)
+
+
+def test_a_lenient_schema_passes_over_a_pattern_that_does_not_compile(model):
+    schema = {"type": "object", "properties": {"x": {"type": "string", "pattern": r"^[^[\]]+$"}}}
+    assert model.allows(
+        model.call("f", '{"x": "a"}'), tools=[tool("f", schema)], tool_choice="required"
+    )
+    assert model.allows('{"x": "a"}', **response_format(schema, strict=False))
+    assert not model.allows('{"x": 1}', **response_format(schema, strict=False))
+    with pytest.raises(ApiError, match="unclosed"):
+        model.generation(tools=[tool("f", schema, strict=True)])
+
+
+def test_a_schema_never_rounds_a_long_integer(model):
+    long = 1234567890123456789
+    for schema in ({"type": "integer", "enum": [long]}, {"const": {"id": [-long]}}):
+        with pytest.raises(ApiError, match=r"2\^53"):
+            model.generation(guided_json=schema)
+    assert model.allows(str(2**53), guided_json={"const": 2**53})
+    at_least = {"guided_json": {"type": "integer", "minimum": long, "maximum": 3 * long}}
+    assert not model.allows(str(long - 1), **at_least) and model.allows(str(2 * long), **at_least)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"guided_choice": ['"<think>"']},
+        {"guided_json": {"const": "<think>"}},
+        {"regex": '"<(think|think)>"'},
+    ],
+)
+def test_a_grammar_may_spell_an_added_token(build, fields):
+    model = build("added", (None, [], ["<think>"]))
+    assert model.respond(model.improvise(0, **fields), **fields) == answer('"<think>"')
+
+
+def test_a_call_can_be_required_among_the_most_tools(model):
+    def schema(i):
+        fields = {f"field_{i}_{k}": {"type": "string", "description": "a" * 99} for k in range(10)}
+        return {"type": "object", "properties": fields}
+
+    tools = [tool(f"f{i}", schema(i), strict=i == 0) for i in range(limits.MAX_TOOLS)]
+    # Their prompt would not fit the tiny model.
+    use = parse_conversation({"messages": [USER], "tools": tools, "tool_choice": "required"})
+    rendered = model.served.template.render(use)
+    grammar = Sampling(
+        max_tokens=99, grammar=grammar_for(model.served, None, rendered.tools, rendered.markup)
+    )
+    assert model.fits(model.call("f511", '{"field_511_0": "a"}'), grammar)
+    assert not model.fits(model.call("f512", "{}"), grammar)
+    assert not model.fits(model.call("f0", '{"field_0_0": 1}'), grammar)

@@ -111,11 +111,15 @@ def test_calls_as_models_really_write_them(models, flavour, text, content, skip)
     assert (result["content"], result["finish"]) == (content, "tool_calls")
 
 
-def test_tool_choice_none_offers_no_tool_and_reads_no_call(models):
-    model, fields = models["plain"], {"tools": STRICT, "tool_choice": "none"}
-    text = model.call("weather", OSLO)
-    assert model.generation(seed=1, **fields) == model.generation(seed=1)
-    assert model.respond(model.spell(text), **fields) == answer(text)
+def test_tool_choice_none_keeps_the_prompt_and_reads_no_call(any_model):
+    fields, text = {"tools": STRICT, "tool_choice": "none"}, any_model.call("weather", OSLO)
+    assert any_model.prompt(**fields) == any_model.prompt(tools=STRICT)
+    assert any_model.respond(any_model.spell(text), skip_special_tokens=False, **fields) == answer(
+        text
+    )
+    sampling = any_model.generation(**fields).prompts[0].sampling
+    opener = any_model.tokenizer.token_to_id(any_model.served.template.call_opener)
+    assert (sampling.grammar, dict(sampling.logit_bias)) == ("", {opener: -100} if opener else {})
 
 
 @pytest.mark.parametrize(

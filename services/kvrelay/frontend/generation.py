@@ -35,6 +35,10 @@ class ExpectedCalls(Struct, frozen=True):
     parallel: bool
     free_text: bool
     """Whether the answer may also hold text that no output format binds."""
+    bound: bool = False
+    """Whether a grammar binds the calls."""
+    custom: tuple[str, ...] = ()
+    """The names of the custom tools among them."""
 
 
 class Markup(Struct, frozen=True):
@@ -63,6 +67,8 @@ class Generation(Struct, frozen=True, kw_only=True):
     """Whether updates have their tokens even without logprobs."""
     new_turn: bool = False
     """Whether an answer is a text of its own, and does not continue its prompt's."""
+    special_stop_ids: tuple[int, ...] = ()
+    """The special tokens that `stops` spell."""
 
     @property
     def n(self) -> int:
@@ -105,7 +111,10 @@ class CallStart(Struct, frozen=True, gc=False):
 class CallArguments(Struct, frozen=True, gc=False):
     index: int
     text: str
-    """The next part of the arguments as JSON, whatever syntax the model wrote them in."""
+    """The next part of the arguments as JSON, whatever syntax the model wrote them in.
+
+    For a custom tool it is the next part of the input, as plain text.
+    """
 
 
 class CallEnd(Struct, frozen=True, gc=False):

@@ -25,6 +25,10 @@ MAX_TOOL_NAME_CHARS = 256
 MAX_PARALLEL_CALLS = 64
 """In one answer that a grammar binds."""
 MAX_GRAMMAR_BYTES = 2**19
+MAX_CUSTOM_GRAMMAR_CHARS = 2**14
+"""Of a custom tool's Lark grammar or regex."""
+MAX_BOUND_SUBSCHEMAS = 3072
+"""In all tools of a request. Beyond it a grammar binds only the strict ones' arguments."""
 MAX_BATCH_GRAMMAR_BYTES = 2**25
 """A grammar's bytes times the prompts, each of which carries it to the workers."""
 MAX_ECHO_ENTRIES = 2**21

@@ -26,6 +26,7 @@ MAX_CURSORS = 1024
 # Verbose errors would quote the grammar and the answer. Precomputing walks the vocabulary, which
 # the frontend's trial of the grammar has not timed.
 _LIMITS = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
+_NO_FORCING = '%llguidance {"no_forcing": true}\n'
 _DEAD_END = "no token continues it"
 
 
@@ -77,6 +78,10 @@ class Grammars:
                 # Copies share a lexer and its budget, which another request may have used up.
                 matcher = _read(self._compile(grammar).deep_copy(), tokens)
                 mask = self._mask(matcher)
+            if self._forces_wrong_token(matcher, mask):
+                unforced = _NO_FORCING + grammar
+                fresh = (self._find(unforced) or self._compile(unforced)).deep_copy()
+                mask = self._mask(_read(fresh, tokens))
             if matcher.is_error():
                 cause = matcher.get_error().partition("\n")[0]
                 cause = _DEAD_END if cause.startswith("NoExtension") else cause
@@ -105,6 +110,13 @@ class Grammars:
         assert isinstance(self._tokenizer, LLTokenizer)
         mask[self._tokenizer.eos_tokens] = False
         return mask[: self._vocab_size]
+
+    def _forces_wrong_token(self, matcher: LLMatcher, mask: NDArray[np.bool_]) -> bool:
+        """Where only one text can follow, llguidance allows only the tokenizer's token for it.
+
+        If the text spells an added token, such as `<filename>`, that is one which it then rejects.
+        """
+        return np.count_nonzero(mask) == 1 and not matcher.validate_tokens([int(mask.argmax())])
 
     def _find(self, grammar: str) -> LLMatcher | None:
         with self._lock:

@@ -81,6 +81,8 @@ class FrontendSettings(ServiceSettings):
     """An origin whose web pages may call the API, or * for all. Repeat it, or use commas."""
     chat_template: str | None = None
     """A Jinja file to use in place of the model's chat template."""
+    quote_control_tokens: bool = False
+    """Keep a control token that a chat message spells, such as <|im_end|>, as plain text."""
     generation_config: bool = False
     """Take sampling defaults from the model's generation_config.json."""
     api_key: Several = Field([], repr=False)

@@ -22,16 +22,20 @@ from kvrelay.frontend.generation import (
     Update,
     Usage,
 )
-from kvrelay.frontend.text.conversation import Call, Conversation, Message, Tool, ToolChoice
+from kvrelay.frontend.text.conversation import Call, Conversation, Effort, Message, Tool, ToolChoice
 from kvrelay.frontend.text.model import ServedModel
 from kvrelay.frontend.text.prepare import prepare_chat
 from kvrelay.protocol.sampling import Token
+
+_REASONING_PARTS = ("thinking", "redacted_thinking", "reasoning")
 
 
 class _ContentPart(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    thinking: "str | list[_ContentPart] | None" = None
+    """Anthropic's clients send a string, and Mistral's send parts."""
 
 
 class _Function(Struct):
@@ -72,6 +76,7 @@ class _Message(Struct):
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
     tool_call_id: str | None = None
     tool_calls: _Tools | None = None
     function_call: Any = None
@@ -86,7 +91,6 @@ class ConversationBody(Body, kw_only=True):
         "documents": ([],),
         "function_call": ("none", "auto"),
         "functions": ([],),
-        "reasoning_effort": ("none",),
     }
 
     messages: Annotated[list[_Message], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
@@ -97,7 +101,7 @@ class ConversationBody(Body, kw_only=True):
     tools: _Tools = []
     tool_choice: Literal["none", "auto", "required"] | _ToolChoice = "auto"
     parallel_tool_calls: bool | None = None
-    reasoning_effort: Literal["none"] | None = None
+    reasoning_effort: Effort | None = None
 
 
 class ChatBody(openai.OpenAiBody, kw_only=True):
@@ -153,7 +157,7 @@ def parse_conversation(fields: Json) -> Conversation:
         tools=[_tool(each, f"tools[{i}]") for i, each in enumerate(body.tools)],
         tool_choice=_tool_choice(body.tool_choice, body.parallel_tool_calls),
         ending=ending,
-        allow_reasoning=body.reasoning_effort != "none",
+        reasoning_effort=body.reasoning_effort,
         variables=body.chat_template_kwargs,
         add_special_tokens=body.add_special_tokens,
         params={"variables": "chat_template_kwargs"},
@@ -164,9 +168,15 @@ def _message(message: _Message, param: str) -> Message:
     for name in ("function_call", "audio"):
         if getattr(message, name):
             raise unsupported(f"{param}.{name}")
-    text = message.content
+    text, reasoning = message.content, message.reasoning_content or message.reasoning
     if isinstance(text, list):
-        text = "\n".join(_text(part, f"{param}.content[{i}]") for i, part in enumerate(text))
+        texts, thoughts = [], []
+        for index, part in enumerate(text):
+            if message.role == "assistant" and part.type in _REASONING_PARTS:
+                thoughts.append(_thought(part))
+            else:
+                texts.append(_text(part, f"{param}.content[{index}]"))
+        text, reasoning = "\n".join(texts), reasoning or "\n".join(filter(None, thoughts))
     elif text is None:
         if message.role not in ("assistant", "function"):
             raise invalid(f"{param}.content", "this field is required")
@@ -174,8 +184,14 @@ def _message(message: _Message, param: str) -> Message:
     if message.tool_calls and message.role != "assistant":
         raise invalid(f"{param}.tool_calls", "only an assistant's message can have them")
     calls = [_call(c, f"{param}.tool_calls[{i}]") for i, c in enumerate(message.tool_calls or ())]
-    reasoning = message.reasoning_content
+    reasoning = reasoning or message.reasoning_content
     return Message(message.role, text, message.name, reasoning, calls, message.tool_call_id)
+
+
+def _thought(part: _ContentPart) -> str:
+    if isinstance(part.thinking, list):
+        return "".join(each.text or "" for each in part.thinking)
+    return part.thinking or part.text or ""
 
 
 def _text(part: _ContentPart, param: str) -> str:

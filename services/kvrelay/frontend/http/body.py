@@ -1,13 +1,16 @@
 """Read a request's body as JSON, within limits and without holding up other streams."""
 
 import asyncio
+import codecs
 import contextlib
 import json
+import re
 import zlib
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+import msgspec
 import orjson
 from starlette.requests import ClientDisconnect, Request
 
@@ -24,6 +27,9 @@ _T = TypeVar("_T")
 _INLINE_BYTES = 4096
 """About a millisecond of tokenizing. Bodies this small never queue behind big ones."""
 _DIAGNOSE_BYTES = 2**20
+_HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_LONE_SURROGATE = re.compile(b"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 
 
 class BodyReader:
@@ -123,10 +129,12 @@ def _check_utf8(body: bytes | bytearray) -> None:
 
 def parse(body: bytes | bytearray) -> Json:
     """Every number in the result is finite, and every string can be encoded as UTF-8."""
+    if body.startswith(codecs.BOM_UTF8):
+        body = body.removeprefix(codecs.BOM_UTF8)
     if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
         raise ApiError(400, f"The body has more than {MAX_BRACKETS} opening brackets and braces.")
     try:
-        fields = orjson.loads(body)
+        fields = _loads(body)
     except orjson.JSONDecodeError as error:
         _check_utf8(body)
         if name := _field_at_fault(body):
@@ -137,6 +145,35 @@ def parse(body: bytes | bytearray) -> Json:
     for name, value in fields.items():
         check_nesting(value, name)
     return fields
+
+
+def _loads(body: bytes | bytearray) -> Any:
+    """A conversation's history comes back with every turn, so its flaws are mended."""
+    try:
+        fields = orjson.loads(body)
+    except orjson.JSONDecodeError as error:
+        # A JavaScript client that cuts an emoji leaves a lone surrogate. In a plain prompt it
+        # stays an error: the other half may be in a session's next piece.
+        body = _LONE_SURROGATE.sub(rb"\\ufffd", body.replace(b"\\\\", rb"\u005c"))
+        try:
+            fields = orjson.loads(body)
+        except orjson.JSONDecodeError:
+            raise error from None
+        if not (isinstance(fields, dict) and fields.keys() & {"messages", "input"}):
+            raise
+    # orjson rounds an integer of more than 64 bits, which a past call's arguments may hold.
+    if isinstance(fields, dict) and "messages" in fields and _has_long_number(body):
+        with contextlib.suppress(msgspec.DecodeError, RecursionError):
+            fields["messages"] = msgspec.json.decode(body, type=_History).messages
+    return fields
+
+
+def _has_long_number(body: bytes | bytearray) -> bool:
+    return b"0" * 19 in body.translate(_DIGITS_AS_ZEROS)
+
+
+class _History(msgspec.Struct):
+    messages: Any
 
 
 def _field_at_fault(body: bytes | bytearray) -> str | None:

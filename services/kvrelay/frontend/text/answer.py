@@ -10,8 +10,8 @@ from collections.abc import Callable
 from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.generation import End, Event, Generation, Text, Update, Usage
 from kvrelay.frontend.limits import MAX_UNREAD_ENTRIES, MAX_UNREAD_ENTRIES_PER_CHOICE
-from kvrelay.frontend.text.formats import OutputParser
-from kvrelay.frontend.text.stops import StopMatcher
+from kvrelay.frontend.text.formats import OutputParser, has_reasoning, markers_of
+from kvrelay.frontend.text.stops import AnswerStops, SpecialStops, StopMatcher
 from kvrelay.frontend.text.vocabulary import Detokenizer, Vocabulary
 from kvrelay.protocol.sampling import Finish, Token
 
@@ -20,26 +20,56 @@ WriteNow = Callable[[Update], bool]
 
 
 class _Choice:
-    """The stages that a choice's tokens pass, in order: detokenizer, stops, parser."""
+    """The stages that a choice's tokens pass: detokenizer, stops, parser, answer_stops."""
 
-    __slots__ = ("chars", "detokenizer", "min_tokens", "parser", "stops")
+    __slots__ = (
+        "answer_stops",
+        "chars",
+        "detokenizer",
+        "min_tokens",
+        "parser",
+        "stand_ins",
+        "stops",
+    )
 
     def __init__(self, generation: Generation, prompt_index: int, vocabulary: Vocabulary) -> None:
         prompt, markup = generation.prompts[prompt_index], generation.markup
-        stops, echoes = generation.stops, generation.echoes
+        echoes = generation.echoes
+        markers = markers_of(markup) if markup else frozenset()
         self.detokenizer = Detokenizer(
             vocabulary,
             () if generation.new_turn else prompt.tokens,
             skip_special=generation.skip_special,
-            keep_markers=markup is not None,
+            markers=markers,
         )
         if prompt.sampling.grammar and not echoes:
             # A grammar starts at a whole character, and so never completes one of the prompt's.
             self.detokenizer.forget_prompt()
-        self.stops = StopMatcher(stops, keep_stop=generation.keep_stop) if stops else None
+        self.stops: StopMatcher | SpecialStops | None = None
+        self.answer_stops: AnswerStops | None = None
+        self.stand_ins: dict[int, str] = {}
+        if generation.stops:
+            self._add_stops(generation, vocabulary, markers)
         self.parser = OutputParser(markup) if markup else None
         self.min_tokens = prompt.sampling.min_tokens
         self.chars = len(echoes[prompt_index].text) if echoes else 0
+
+    def _add_stops(
+        self, generation: Generation, vocabulary: Vocabulary, markers: frozenset[str]
+    ) -> None:
+        stops, keep_stop = generation.stops, generation.keep_stop
+        specials = {i: vocabulary.label(i) for i in generation.special_stop_ids}
+        if generation.markup and has_reasoning(generation.markup):
+            # A stop that spells a marker is meant for the model's own text, reasoning included.
+            spellings = [*markers, *specials.values()]
+            stops = tuple(stop for stop in stops if any(each in stop for each in spellings))
+            if others := tuple(sorted(set(generation.stops).difference(stops))):
+                self.answer_stops = AnswerStops(others, keep_stop=keep_stop)
+        if skipped := {i: text for i, text in specials.items() if self.detokenizer.skips(i)}:
+            self.stops = SpecialStops(stops, skipped, keep_stop=keep_stop)
+            self.stand_ins = self.stops.stand_ins
+        elif stops:
+            self.stops = StopMatcher(stops, keep_stop=keep_stop)
 
 
 class Answer:
@@ -144,6 +174,8 @@ class Answer:
         state.chars += len(text)
         stop_string = None
         if state.stops is not None and generated > state.min_tokens:
+            if token.id in state.stand_ins and finish != "stop":
+                text += state.stand_ins[token.id]
             text, stop_string = state.stops.feed(text, last=finish is not None)
             if stop_string:
                 finish = "stop"
@@ -153,9 +185,14 @@ class Answer:
         if parser is None:
             events: list[Event] = [Text(text)] if text else []
         else:
-            events = parser.feed(text, last=finish is not None)
+            events = parser.feed(text, last=finish is not None, cut=cut_here or finish == "length")
             if parser.finished or (parser.called and finish == "stop"):
                 end, cut_here = End("calls", stop_string), cut_here or parser.finished
+            if state.answer_stops is not None:
+                active = generated > state.min_tokens
+                events, stopped = state.answer_stops.feed(events, last=bool(end), active=active)
+                if stopped:
+                    end, cut_here = stopped, True
         if end:
             events.append(end)
 

@@ -8,11 +8,12 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
-import orjson
+import msgspec
 from msgspec import Struct
 
 from kvrelay.frontend.errors import invalid
 from kvrelay.frontend.fields import Json, check_nesting
+from kvrelay.frontend.limits import MAX_BRACKETS
 
 
 class JsonOutput(Struct, frozen=True):
@@ -34,7 +35,13 @@ class OneOfOutput(Struct, frozen=True):
     param: str
 
 
+class LarkOutput(Struct, frozen=True):
+    source: str
+    param: str
+
+
 OutputFormat = JsonOutput | RegexOutput | OneOfOutput
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class Call(Struct, frozen=True):
@@ -46,13 +53,19 @@ class Call(Struct, frozen=True):
 
     @classmethod
     def parse(cls, call_id: str, name: str, arguments: str | Json, param: str) -> Self:
-        if isinstance(arguments, str):
+        # Parsing holds the GIL. Text with this many values is refused later, for its tokens.
+        if isinstance(arguments, str) and sum(map(arguments.count, ",[{")) <= MAX_BRACKETS:
             # Templates want an object. But a model can write broken arguments, and an agent then
-            # sends them back with its complaint, so those stay text.
-            with contextlib.suppress(orjson.JSONDecodeError):
-                arguments = orjson.loads(arguments)
+            # sends them back with its complaint, so those stay text. Unlike orjson, msgspec keeps
+            # every digit of a long integer.
+            with contextlib.suppress(msgspec.DecodeError, RecursionError):
+                arguments = msgspec.json.decode(arguments)
             check_nesting(arguments, param)
         return cls(call_id, name, arguments)
+
+    @classmethod
+    def custom(cls, call_id: str, name: str, text: str) -> Self:
+        return cls(call_id, name, {"input": text})
 
 
 class Message(Struct, frozen=True):
@@ -73,6 +86,36 @@ class Tool(Struct, frozen=True, kw_only=True):
     strict: bool
     name_param: str
     schema_param: str
+    is_custom: bool = False
+    grammar: RegexOutput | LarkOutput | None = None
+    """What a custom tool's input must match."""
+
+    @classmethod
+    def custom(
+        cls,
+        *,
+        name: str,
+        description: str,
+        grammar: RegexOutput | LarkOutput | None,
+        name_param: str,
+    ) -> Self:
+        """A tool whose input is plain text. The model sees a function of one string."""
+        about = "The tool's whole input, as plain text."
+        if isinstance(grammar, LarkOutput):
+            about += f" It must match this Lark grammar:\n{grammar.source}"
+        elif grammar:
+            about += f" It must match this regex: {grammar.pattern}"
+        properties = {"input": {"type": "string", "description": about}}
+        return cls(
+            name=name,
+            description=description,
+            schema={"type": "object", "properties": properties, "required": ["input"]},
+            strict=grammar is not None,
+            name_param=name_param,
+            schema_param=grammar.param if grammar else name_param,
+            is_custom=True,
+            grammar=grammar,
+        )
 
 
 class ToolChoice(Struct, frozen=True):
@@ -115,6 +158,8 @@ class Conversation(_Renamable, frozen=True, kw_only=True):
     ending: Literal["new_message", "continue_last", "closed"] = "new_message"
     """Whether the prompt opens the assistant's message, leaves the last one open, or neither."""
     allow_reasoning: bool = True
+    reasoning_effort: Effort | None = None
+    """For a chat template that takes this value. Any other ignores it."""
     variables: Json = {}
     """For the chat template."""
     add_special_tokens: bool = False

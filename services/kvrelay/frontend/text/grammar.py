@@ -1,14 +1,18 @@
 """Write the one grammar that binds an answer: its reasoning, then its text or its tool calls."""
 
-from llguidance import regex_to_lark
+from collections.abc import Callable
 
-from kvrelay.frontend.errors import invalid
+import orjson
+from msgspec import structs
+
+from kvrelay.frontend.errors import ApiError, invalid
+from kvrelay.frontend.fields import Json
 from kvrelay.frontend.generation import Markup
-from kvrelay.frontend.limits import MAX_GRAMMAR_BYTES
+from kvrelay.frontend.limits import MAX_BOUND_SUBSCHEMAS, MAX_GRAMMAR_BYTES
 from kvrelay.frontend.text.conversation import JsonOutput, OutputFormat, RegexOutput, ToolUse
 from kvrelay.frontend.text.formats import FORMATS
-from kvrelay.frontend.text.json_schema import json_rule
-from kvrelay.frontend.text.lark import Lark, literal
+from kvrelay.frontend.text.json_schema import count_subschemas, json_rule, without_patterns
+from kvrelay.frontend.text.lark import Lark, literal, regex_rule
 from kvrelay.frontend.text.model import ServedModel
 from kvrelay.frontend.text.vocabulary import BareVocabulary
 
@@ -26,6 +30,44 @@ def grammar_for(
         param = output.param
     else:
         return ""
+    if tools and _too_many(tools):
+        tools = _relaxed(tools, lambda schema: {"type": "object"})
+    try:
+        return _compiled(model, output, tools, markup, param)
+    except ApiError:
+        # A schema that is not strict may have a pattern in another dialect of regex.
+        plain_tools, plain_output = tools and _relaxed(tools, without_patterns), output
+        if isinstance(output, JsonOutput) and output.lenient and isinstance(output.schema, dict):
+            plain_output = structs.replace(output, schema=without_patterns(output.schema))
+        if (plain_tools, plain_output) == (tools, output):
+            raise
+    return _compiled(model, plain_output, plain_tools, markup, param)
+
+
+def _too_many(tools: ToolUse) -> bool:
+    """Whether their schemas would come near a limit. Unlike a clock, this never varies."""
+    schemas = [tool.schema for tool in tools.allowed]
+    if len(orjson.dumps(schemas)) > MAX_GRAMMAR_BYTES:
+        return True
+    return sum(map(count_subschemas, schemas)) > MAX_BOUND_SUBSCHEMAS
+
+
+def _relaxed(tools: ToolUse, relax: Callable[[Json], Json]) -> ToolUse:
+    """With other schemas for the tools that were promised nothing."""
+    allowed = [
+        tool if tool.strict or tool.is_custom else structs.replace(tool, schema=relax(tool.schema))
+        for tool in tools.allowed
+    ]
+    return structs.replace(tools, allowed=allowed)
+
+
+def _compiled(
+    model: ServedModel,
+    output: OutputFormat | None,
+    tools: ToolUse | None,
+    markup: Markup | None,
+    param: str,
+) -> str:
     text_rule = _output_rule(output) if output else ""
     if isinstance(model.vocabulary, BareVocabulary):
         raise invalid(param, "it needs a tokenizer.json, which the model lacks")
@@ -53,7 +95,5 @@ def _output_rule(output: OutputFormat) -> str:
     if isinstance(output, JsonOutput):
         return json_rule(output)
     if isinstance(output, RegexOutput):
-        if (len(output.pattern) - len(output.pattern.rstrip("\\"))) % 2:
-            raise invalid(output.param, "invalid regex: it ends with a lone backslash")
-        return f"/{regex_to_lark(output.pattern, 'dw')}/"
+        return regex_rule(output)
     return " | ".join(map(literal, output.texts))

@@ -8,6 +8,7 @@ stack, so what it survives is safe for workers. It runs this file as a script, t
 import contextlib
 import hashlib
 import json
+import re
 import resource
 import signal
 import subprocess
@@ -39,6 +40,8 @@ class GrammarChecker:
 
     def problem(self, grammar: str) -> str:
         """Why the grammar cannot be used, or the empty string. It blocks."""
+        # The child's vocabulary lacks the model's ids, and any token compiles alike.
+        grammar = re.sub(r"<\[\d+\]>", "<[255]>", grammar)
         line = json.dumps(grammar).encode() + b"\n"
         key = hashlib.sha256(line).digest()
         if (verdict := self._verdicts.get(key)) is None:
@@ -82,7 +85,7 @@ def _close(children: list[_Child]) -> None:
         child.communicate()
 
 
-class _Bytes:
+class ByteVocabulary:
     """A vocabulary of single bytes, an EOS and the markers. Compiling does not depend on it."""
 
     bos_token_id = None
@@ -98,7 +101,7 @@ class _Bytes:
 
 
 def _serve() -> None:
-    tokenizer = LLTokenizer(TokenizerWrapper(_Bytes(sys.argv[1:])))
+    tokenizer = LLTokenizer(TokenizerWrapper(ByteVocabulary(sys.argv[1:])))
     limits = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
     for line in sys.stdin.buffer:
         signal.setitimer(signal.ITIMER_PROF, MAX_COMPILE_S)

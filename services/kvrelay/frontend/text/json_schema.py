@@ -1,5 +1,6 @@
 """Turn a JSON Schema into a grammar's rule that llguidance takes and a small model can finish."""
 
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -7,9 +8,9 @@ from typing import Any
 import orjson
 
 from kvrelay.frontend.errors import invalid
-from kvrelay.frontend.fields import check_nesting
+from kvrelay.frontend.fields import Json, check_nesting
 from kvrelay.frontend.limits import MAX_GRAMMAR_BYTES
-from kvrelay.frontend.text.conversation import JsonOutput
+from kvrelay.frontend.text.conversation import JsonOutput, Tool
 
 _GAP = r" |\n[ \t]{0,24}"
 """All the whitespace that may stand between two JSON tokens, so that no model can loop on it."""
@@ -19,6 +20,8 @@ _NEEDS_OPEN_OBJECTS = frozenset(
 )
 _MAX_BOUND = 9 * 10**18
 """llguidance spells a range out in 64-bit integers, and refuses the ends of int64 or a double."""
+_MAX_EXACT = 2**53
+"""llguidance reads every number as a double, which holds all integers only up to here."""
 _REGEX_ATOM = re.compile(r"(\(\?<?[=!]|\\[bBk1-9])|\\.|\[(?:\\.|[^]\\])*+\]?")
 """The group is a look-around or a back-reference. The rest passes over escapes and classes."""
 
@@ -39,10 +42,78 @@ def json_rule(output: JsonOutput) -> str:
     schemas = list(_subschemas(own))
     for each in schemas:
         _adapt(each, lenient=lenient)
+        _check_constants([each.get("const"), each.get("enum")], param)
     _close_objects(schemas)
     spacing = {"whitespace_flexible": False} if output.compact else {"whitespace_pattern": _GAP}
     own["x-guidance"] = {"lenient": lenient, **spacing}
     return f"%json {orjson.dumps(own).decode()}"
+
+
+def arguments_schema(tool: Tool) -> Json:
+    schema: Json = {"type": "object"} | (tool.schema or {"properties": {}})
+    if schema["type"] != "object":
+        raise invalid(tool.schema_param, 'its type must be "object"')
+    if schema.get("properties") == {} and not schema.get("required"):
+        return {"additionalProperties": False} | schema
+    return schema
+
+
+def moved_to(pointer: str, schema: Json) -> orjson.Fragment:
+    """The schema for a place within another. Its references to its own root move with it."""
+    text = orjson.dumps({key: value for key, value in schema.items() if key != "$id"}).decode()
+    return orjson.Fragment(re.sub(r'"\$ref":"#(?=[/"])', rf"\g<0>{pointer}", text))
+
+
+def without_patterns(schema: Json) -> Json:
+    copy: Json = orjson.loads(orjson.dumps(schema))
+    for each in list(_subschemas(copy)):
+        each.pop("pattern", None)
+    return copy
+
+
+def count_subschemas(schema: Json) -> int:
+    return sum(1 for _ in _subschemas(schema))
+
+
+def alternatives(schema: object, root: Json) -> list[Json]:
+    """The schemas that a value may fit, behind any unions and references.
+
+    One that cannot be followed, or that narrows its alternatives, comes back as it is.
+    """
+    found: list[Json] = []
+    waiting, steps_left = [schema], 64  # References may form a cycle.
+    while waiting:
+        each, steps_left = waiting.pop(), steps_left - 1
+        if not isinstance(each, dict):
+            found.append({})
+        elif steps_left < 0 or "type" in each:
+            found.append(each)
+        elif isinstance(options := each.get("anyOf") or each.get("oneOf"), list):
+            waiting += options
+        elif isinstance(reference := each.get("$ref"), str):
+            target: object = root
+            for key in reference.split("/")[1:]:
+                target = target.get(key) if isinstance(target, dict) else None
+            waiting.append(target)
+        else:
+            found.append(each)
+    return found
+
+
+def _check_constants(value: object, param: str) -> None:
+    if isinstance(value, list | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            _check_constants(each, param)
+    elif isinstance(value, int | float) and abs(value) > _MAX_EXACT:
+        raise invalid(param, "a const or enum cannot hold a number beyond ±2^53; use a string")
+
+
+def _rounded(bound: float, towards: float) -> float:
+    """The nearest double on the side of `towards`, so that a range never grows."""
+    double = float(bound)
+    if double == bound:
+        return bound
+    return double if (double < bound) == (towards < bound) else math.nextafter(double, towards)
 
 
 def _adapt(schema: dict[str, Any], *, lenient: bool) -> None:
@@ -52,9 +123,9 @@ def _adapt(schema: dict[str, Any], *, lenient: bool) -> None:
             del schema[keyword]
         elif isinstance(value, int | float):
             if keyword in ("minimum", "exclusiveMinimum"):
-                schema[keyword] = max(value, -_MAX_BOUND)
+                schema[keyword] = _rounded(max(value, -_MAX_BOUND), math.inf)
             elif keyword in ("maximum", "exclusiveMaximum"):
-                schema[keyword] = min(value, _MAX_BOUND)
+                schema[keyword] = _rounded(min(value, _MAX_BOUND), -math.inf)
     pattern = schema.get("pattern")
     if lenient and isinstance(pattern, str) and any(_REGEX_ATOM.findall(pattern)):
         del schema["pattern"]

@@ -2,6 +2,12 @@
 
 import json
 import re
+from collections.abc import Mapping
+
+from llguidance import regex_to_lark
+
+from kvrelay.frontend.errors import invalid
+from kvrelay.frontend.text.conversation import RegexOutput
 
 ANY_TEXT = "/(?s:.*)/"
 
@@ -10,10 +16,16 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
-class Lark:
-    """A grammar that is being written, one rule a line."""
+def regex_rule(output: RegexOutput) -> str:
+    if (len(output.pattern) - len(output.pattern.rstrip("\\"))) % 2:
+        raise invalid(output.param, "invalid regex: it ends with a lone backslash")
+    return f"/{regex_to_lark(output.pattern, 'dw')}/"
 
-    def __init__(self, marker_tokens: frozenset[str], param: str) -> None:
+
+class Lark:
+    """A grammar that is being written."""
+
+    def __init__(self, marker_tokens: Mapping[str, int], param: str) -> None:
         """A marker among `marker_tokens` is matched as that token, and any other as text.
 
         `param` is the field to blame for a rule that names none of its own.
@@ -22,19 +34,23 @@ class Lark:
         self.param = param
         self.lines: list[str] = []
         self._params: list[str] = []
+        """One for each line of the text."""
 
     def add(self, name: str, body: str, param: str | None = None) -> str:
         self.lines.append(f"{name}: {body}")
-        self._params.append(param or self.param)
+        self._params += [param or self.param] * (1 + body.count("\n"))
         return name
 
     def marker(self, marker: str) -> str:
-        return marker if marker in self.marker_tokens else literal(marker)
+        if marker not in self.marker_tokens:
+            return literal(marker)
+        # llguidance knows a token by its name only if that is in angle brackets.
+        return marker if marker.startswith("<") else f"<[{self.marker_tokens[marker]}]>"
 
     def text_through(self, name: str, marker: str) -> str:
         """Any text up to the first marker, and the marker."""
         if marker in self.marker_tokens:
-            return f"{self.text_without(name.upper(), marker)} {marker}"
+            return f"{self.text_without(name.upper(), marker)} {self.marker(marker)}"
         self.add(f"{name}[lazy]", f"{ANY_TEXT} {literal(marker)}")
         return name
 

@@ -10,6 +10,7 @@ from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.fields import Body, Fraction, Json, RepetitionPenalty, Temperature, TopK
 from kvrelay.frontend.text.formats import MARKERS
 from kvrelay.frontend.text.grammar_check import GrammarChecker
+from kvrelay.frontend.text.quoting import Quoter
 from kvrelay.frontend.text.template import ChatTemplate
 from kvrelay.frontend.text.vocabulary import BareVocabulary, Vocabulary
 from kvrelay.loading.checkpoint import locate, tokenizer_digest, tokenizer_file
@@ -31,6 +32,8 @@ class ServedModel:
     """Request fields, used where a request gives none. Empty without --generation-config."""
     vocabulary: Vocabulary
     template: ChatTemplate
+    quoter: Quoter | None
+    """None if a message may spell control tokens."""
     grammar_checker: GrammarChecker
 
     @classmethod
@@ -40,6 +43,7 @@ class ServedModel:
         defaults = config.sampling_defaults if settings.generation_config else SamplingDefaults()
         file, size = tokenizer_file(folder), config.vocab_size
         vocabulary = Vocabulary(file, size) if file else BareVocabulary(size)
+        template = ChatTemplate(folder, settings.chat_template)
         return cls(
             names=settings.model_names,
             context_len=config.context_len(settings.max_model_len),
@@ -48,7 +52,8 @@ class ServedModel:
             eos_token_ids=tuple(sorted(vocabulary.eos_token_ids.union(config.eos_token_ids))),
             sampling_defaults=_as_fields(defaults),
             vocabulary=vocabulary,
-            template=ChatTemplate(folder, settings.chat_template),
+            template=template,
+            quoter=_quoter(vocabulary, template) if settings.quote_control_tokens else None,
             grammar_checker=GrammarChecker(MARKERS),
         )
 
@@ -64,6 +69,15 @@ class ServedModel:
         if name is not None and name not in self.names:
             message = f"The model {name!r:.200} is not served here; {self.name!r} is."
             raise ApiError(404, message, param="model", code="model_not_found")
+
+
+def _quoter(vocabulary: Vocabulary, template: ChatTemplate) -> Quoter:
+    """Not every control token is marked as special, and not every added token is one."""
+    return Quoter(
+        text
+        for text, token_id in vocabulary.added_tokens.items()
+        if not vocabulary.plain_bytes[token_id] or text in MARKERS or template.spells(text)
+    )
 
 
 class _DefaultRanges(Body, kw_only=True):

@@ -23,6 +23,7 @@ from kvrelay.frontend.limits import (
 from kvrelay.frontend.text.conversation import Completion, Conversation, SamplingOptions
 from kvrelay.frontend.text.grammar import grammar_for
 from kvrelay.frontend.text.model import ServedModel
+from kvrelay.frontend.text.quoting import Unmarked
 from kvrelay.frontend.text.token_lists import restrict
 from kvrelay.frontend.text.vocabulary import Detokenizer
 from kvrelay.protocol.sampling import Sampling
@@ -35,21 +36,26 @@ def prepare_chat(
     model: ServedModel, conversation: Conversation, options: SamplingOptions
 ) -> Generation:
     sampling = restrict(model, options, _sampling(model, options, echo=False), prompts=1)
-    rendered = model.template.render(conversation)
+    rendered = model.template.render(conversation, model.quoter)
     grammar = grammar_for(model, conversation.output, rendered.tools, rendered.markup)
     sampling = structs.replace(sampling, grammar=grammar)
+    if conversation.tools and not rendered.tools:
+        sampling = _without_calls(model, sampling)
     param, which = conversation.param("messages"), "the conversation"
     encoding = _encode(model, options, rendered.text, conversation.add_special_tokens, param, which)
-    prompt = _prompt(model, options, sampling, tuple(encoding.ids), param, which)
+    ids = Unmarked(encoding, rendered.text).ids if model.quoter else encoding.ids
+    prompt = _prompt(model, options, sampling, tuple(ids), param, which)
     _check_reported(options, len(prompt.tokens))
-    generation = _generation(options, [prompt], [], rendered.markup)
+    generation = _generation(model, options, [prompt], [], rendered.markup)
     return structs.replace(generation, new_turn=conversation.ending != "continue_last")
 
 
-def encode_chat(model: ServedModel, conversation: Conversation) -> Encoding | None:
+def encode_chat(model: ServedModel, conversation: Conversation) -> Encoding | Unmarked | None:
     """The prompt of `prepare_chat`, even past the context. None past MAX_TOKENIZE_TOKENS."""
-    text, add_special = model.template.render(conversation).text, conversation.add_special_tokens
-    return model.vocabulary.encode(text, add_special=add_special, limit=MAX_TOKENIZE_TOKENS)
+    text = model.template.render(conversation, model.quoter).text
+    add_special = conversation.add_special_tokens
+    encoding = model.vocabulary.encode(text, add_special=add_special, limit=MAX_TOKENIZE_TOKENS)
+    return Unmarked(encoding, text) if model.quoter and encoding is not None else encoding
 
 
 def prepare_completion(
@@ -89,7 +95,7 @@ def prepare_completion(
     if sum(len(echo.text) for echo in echoes) * options.n > MAX_ECHO_CHARS:
         problem = f"prompt characters times n is over {MAX_ECHO_CHARS}"
         raise invalid(completion.param("echo"), problem)
-    return _generation(options, prompts, echoes, None)
+    return _generation(model, options, prompts, echoes, None)
 
 
 def check_token_ids(token_ids: Sequence[int], vocab_size: int, param: str) -> None:
@@ -152,6 +158,15 @@ def _sampling(model: ServedModel, options: SamplingOptions, *, echo: bool) -> Sa
     return sampling
 
 
+def _without_calls(model: ServedModel, sampling: Sampling) -> Sampling:
+    """The model sees tools that it may not call, so keep it from the token that starts a call."""
+    opener = model.vocabulary.marker_tokens.get(model.template.call_opener)
+    if opener is None or opener >= model.vocab_size:
+        return sampling
+    biases = {opener: -100.0} | dict(sampling.logit_bias)
+    return structs.replace(sampling, logit_bias=tuple(sorted(biases.items())))
+
+
 def _encode(
     model: ServedModel,
     options: SamplingOptions,
@@ -205,7 +220,11 @@ def _prompt(
 
 
 def _generation(
-    options: SamplingOptions, prompts: list[Prompt], echoes: list[Echo], markup: Markup | None
+    model: ServedModel,
+    options: SamplingOptions,
+    prompts: list[Prompt],
+    echoes: list[Echo],
+    markup: Markup | None,
 ) -> Generation:
     return Generation(
         prompts=tuple(prompts),
@@ -216,6 +235,7 @@ def _generation(
         skip_special=options.skip_special,
         markup=markup,
         keep_tokens=options.keep_tokens,
+        special_stop_ids=model.vocabulary.special_ids_in(options.stops),
     )
 
 

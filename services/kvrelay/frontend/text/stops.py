@@ -1,6 +1,13 @@
 """Find stop strings in a text that arrives token by token."""
 
 from bisect import bisect_left
+from collections.abc import Mapping
+
+from msgspec import structs
+
+from kvrelay.frontend.generation import CallArguments, CallEnd, CallStart, End, Event, Text
+
+_SURROGATES = range(0xD800, 0xE000)
 
 
 class StopMatcher:
@@ -34,3 +41,72 @@ class StopMatcher:
             if rank < len(self._stops) and self._stops[rank].startswith(ending):
                 return start
         return len(text)
+
+
+class SpecialStops:
+    """A StopMatcher for stops that spell special tokens, which the text leaves out.
+
+    Such a token is fed as a lone surrogate, which no decoded text holds.
+    """
+
+    def __init__(
+        self, stops: tuple[str, ...], skipped: Mapping[int, str], *, keep_stop: bool
+    ) -> None:
+        """`skipped` has the tokens' spellings by their ids."""
+        self.stand_ins = dict(zip(skipped, map(chr, _SURROGATES), strict=False))
+        self._without_stand_ins = dict.fromkeys(map(ord, self.stand_ins.values()))
+        self._originals = {stop: stop for stop in stops}  # A model may also spell one as text.
+        for stop in stops:
+            variant = stop
+            for token_id, stand_in in self.stand_ins.items():
+                variant = variant.replace(skipped[token_id], stand_in)
+            self._originals[variant] = stop
+        self._matcher = StopMatcher(tuple(sorted(self._originals)), keep_stop=False)
+        self._keep_stop = keep_stop
+
+    def feed(self, new: str, *, last: bool) -> tuple[str, str | None]:
+        text, found = self._matcher.feed(new, last=last)
+        text = text.translate(self._without_stand_ins)
+        if found is None:
+            return text, None
+        stop = self._originals[found]
+        return text + stop * self._keep_stop, stop
+
+
+class AnswerStops:
+    """Applies stops to events, and so passes over reasoning and the markers around it."""
+
+    def __init__(self, stops: tuple[str, ...], *, keep_stop: bool) -> None:
+        self._matcher = StopMatcher(stops, keep_stop=keep_stop)
+        self._open: Text | CallArguments | None = None
+        """The event that the matcher's held text continues."""
+        self._called = False
+        """Whether there are calls, and the last one's arguments are whole."""
+
+    def feed(
+        self, events: list[Event], *, last: bool, active: bool
+    ) -> tuple[list[Event], End | None]:
+        """Return the events that are now safe to send, and the end if a stop has cut them."""
+        safe: list[Event] = []
+        for event in events:
+            if type(event) is not type(self._open):
+                self._flush(safe)
+            if not (active and isinstance(event, Text | CallArguments)):
+                if isinstance(event, CallStart | CallEnd):
+                    self._called = isinstance(event, CallEnd)
+                safe.append(event)
+                continue
+            self._open = event
+            text, stop = self._matcher.feed(event.text, last=False)
+            if text:
+                safe.append(structs.replace(event, text=text))
+            if stop:
+                return safe, End("calls" if self._called else "stop", stop)
+        if last:
+            self._flush(safe)
+        return safe, None
+
+    def _flush(self, safe: list[Event]) -> None:
+        if self._open and (text := self._matcher.feed("", last=True)[0]):
+            safe.append(structs.replace(self._open, text=text))
+        self._open = None

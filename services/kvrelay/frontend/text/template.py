@@ -1,26 +1,22 @@
 """Turn a conversation into the text that the model was trained on."""
 
-import inspect
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
-
-import jinja2
-import orjson
-from transformers import PreTrainedTokenizerBase
+from typing import get_args
 
 from kvrelay.frontend.errors import invalid
 from kvrelay.frontend.fields import Json
 from kvrelay.frontend.generation import ExpectedCalls, Markup
-from kvrelay.frontend.text.conversation import Conversation, Message, Tool, ToolUse
+from kvrelay.frontend.text import shapes
+from kvrelay.frontend.text.conversation import Conversation, Effort, Message, ToolUse
 from kvrelay.frontend.text.formats import recognise
-from kvrelay.frontend.text.formats.base import TemplateSample
-from kvrelay.runtime.errors import StartupError
+from kvrelay.frontend.text.formats.base import ChatFormat, TemplateInput, TemplateSample
+from kvrelay.frontend.text.quoting import Quoter
+from kvrelay.frontend.text.repairs import REPAIRS, Repair
+from kvrelay.frontend.text.template_files import OPTIONS, TemplateFiles
 
-# A tokenizer with no vocabulary can render, and loads neither a file nor torch.
-_apply_chat_template = PreTrainedTokenizerBase().apply_chat_template
-_OPTIONS = frozenset(inspect.signature(_apply_chat_template).parameters) - {"kwargs"}
-"""Its own parameters. No template can read a variable of such a name, so a client's is left out."""
 # A client's variable of one of these names would replace the conversation or the template.
 _RESERVED = frozenset(
     {
@@ -35,13 +31,11 @@ _RESERVED = frozenset(
     }
 )
 
-_SAMPLE_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "f", "arguments": {}}}
-_SAMPLE_MESSAGES: list[Json] = [
-    {"role": "user", "content": "?"},
-    {"role": "assistant", "content": "", "tool_calls": [_SAMPLE_CALL]},
-]
 _NO_ARGUMENTS = {"type": "object", "properties": {}}
-_SAMPLE_FUNCTION = {"name": "probed_tool", "description": "?", "parameters": _NO_ARGUMENTS}
+_NULLABLE = {
+    "type": "object",
+    "properties": {"a": {"type": ["string", "null"], "description": "?"}},
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,48 +46,131 @@ class Rendered:
     markup: Markup | None
 
 
+class _Renderer:
+    """The template with its formats and repairs, for conversations with tools or for those without.
+
+    A template may write the history's calls only when it is also given tools.
+    """
+
+    def __init__(self, files: TemplateFiles, formats: Sequence[ChatFormat], *, tools: bool) -> None:
+        self._files, self._formats, self._tools = files, formats, tools
+        self._repairs: list[Repair] = []
+        for repair in REPAIRS:
+            if any(self._shown(shape) != shapes.with_text(shape) for shape in repair.probes):
+                self._repairs.append(repair)
+        self.first_dropped = lru_cache(256)(self._first_dropped)
+
+    def run(self, given: TemplateInput) -> str:
+        for chat_format in self._formats:
+            chat_format.retell(given)
+        for repair in self._repairs:
+            repair.apply(given)
+        text = self._files.run(given)
+        for chat_format in self._formats:
+            text = chat_format.amend(text, given)
+        return text
+
+    def takes(self, variables: Json) -> bool:
+        return self._shown("u", variables) is not None
+
+    def _first_dropped(self, shape: str) -> int | None:
+        """The index of a message whose text the template leaves out, in spite of the repairs."""
+        shown = self._shown(shape)
+        return None if shown is None else min(set(shapes.with_text(shape)) - {*shown}, default=None)
+
+    def _shown(self, shape: str, variables: Json | None = None) -> list[int] | None:
+        """None if the template refuses the shape."""
+        variables = {"add_generation_prompt": True} | (variables or {})
+        try:
+            return shapes.shown(
+                self.run(_stand_ins(shape, _NULLABLE if self._tools else None, variables))
+            )
+        except Exception:
+            return None
+
+
 class ChatTemplate:
     def __init__(self, folder: Path, override: str | None) -> None:
         """`override` names a file to use in place of the template in `folder`."""
-        config = _read_json(folder / "tokenizer_config.json")
-        sources = {"default": _read(Path(override))} if override else _find_sources(folder, config)
-        self._source = sources.get("default")
-        self._tool_source = sources.get("tool_use", self._source)
-        self._special_tokens = _special_tokens(_read_json(folder / "special_tokens_map.json"))
-        self._special_tokens |= _special_tokens(config)
-        if self._source is not None:
-            _check_syntax(self._source)
-        self.formats = recognise(self._sample([{"type": "function", "function": _SAMPLE_FUNCTION}]))
-        self._knows_tools = all(each.trained for each in self.formats.values())
-        # A template may write the history's calls only when it is also given tools.
-        self._formats_without_tools = (
-            recognise(self._sample([])) if self._knows_tools else self.formats
-        )
+        files = self._files = TemplateFiles(folder, override)
+        self.formats = recognise(self._sample(tools=True))
+        formats = list(self.formats.values())
+        self.call_opener = formats[-1].call_opener
+        self._think_markers = formats[0].think_markers
+        self._knows_tools = formats[-1].trained
+        self._with_tools = _Renderer(files, formats, tools=True)
+        if self._knows_tools:
+            formats = list(recognise(self._sample(tools=False)).values())
+        self._without_tools = _Renderer(files, formats, tools=False)
+        self._efforts = {
+            effort
+            for effort in get_args(Effort)
+            if self.spells("reasoning_effort")
+            and self._without_tools.takes({"reasoning_effort": effort})
+        }
 
-    def render(self, conversation: Conversation) -> Rendered:
+    def spells(self, text: str) -> bool:
+        return text in self._files.source
+
+    def render(self, conversation: Conversation, quoter: Quoter | None = None) -> Rendered:
         param = conversation.param("messages")
-        if self._source is None:
+        if not self._files.exist:
             raise invalid(param, "the model has no chat template; see --chat-template")
         if reserved := _RESERVED.intersection(conversation.variables):
             raise invalid(conversation.param("variables"), f"{min(reserved)} cannot be set here")
         # A model that was not trained on tools tends to repeat its call for as long as it may.
         use = conversation.tool_use(parallel_by_default=self._knows_tools)
-        messages = [_message(message) for message in conversation.messages]
-        tools = [_tool(tool) for tool in use.offered] if use else []
-        for chat_format in (self.formats if use else self._formats_without_tools).values():
-            messages, tools = chat_format.retell(messages, tools)
+        # The prompt has all tools whatever may be called, so that tool_choice keeps the cache.
+        renderer = self._with_tools if conversation.tools else self._without_tools
+        given = self._input(conversation, quoter)
+        try:
+            if self._continues_reasoning(conversation):
+                text = self._continue_reasoning(renderer, given)
+            else:
+                text = renderer.run(given)
+        except Exception as error:  # A template is a program, and may fail in any way.
+            raise invalid(param, f"the chat template refused them: {error!s:.300}") from None
+        if (index := renderer.first_dropped(shapes.shape_of(conversation.messages))) is not None:
+            role = conversation.messages[index].role
+            raise invalid(param, f"the chat template would drop message {index}, of the {role}")
+        return Rendered(text, use, self._markup(conversation, text, use))
 
+    def _input(self, conversation: Conversation, quoter: Quoter | None) -> TemplateInput:
+        messages = [_message(message) for message in conversation.messages]
+        tools = [_tool(tool.name, tool.description, tool.schema) for tool in conversation.tools]
+        own = {name: value for name, value in conversation.variables.items() if name not in OPTIONS}
+        if quoter:
+            messages = [
+                quoter.quote(each, self._think_markers if each["role"] == "assistant" else ())
+                for each in messages
+            ]
+            tools, own = quoter.quote(tools), quoter.quote(own)
+        effort = conversation.reasoning_effort if conversation.allow_reasoning else "none"
         variables: Json = {
-            **({} if conversation.allow_reasoning else {"enable_thinking": False}),
-            **{k: v for k, v in conversation.variables.items() if k not in _OPTIONS},
+            **({"enable_thinking": False} if effort == "none" else {}),
+            **({"reasoning_effort": effort} if effort in self._efforts else {}),
+            **own,
             "add_generation_prompt": conversation.ending == "new_message",
             "continue_final_message": conversation.ending == "continue_last",
         }
-        try:
-            text = self._run(messages, tools, variables)
-        except Exception as error:  # A template is a program, and may fail in any way.
-            raise invalid(param, f"the chat template refused them: {error!s:.300}") from None
-        return Rendered(text, use, self._markup(conversation, text, use))
+        return TemplateInput(messages, tools, variables)
+
+    def _continues_reasoning(self, conversation: Conversation) -> bool:
+        last = conversation.messages[-1]
+        if conversation.ending != "continue_last" or last.role != "assistant":
+            return False
+        return len(conversation.messages) > 1 and any(m in last.text for m in self._think_markers)
+
+    def _continue_reasoning(self, renderer: _Renderer, given: TemplateInput) -> str:
+        """Templates take a think block apart, so the message goes after a new turn's opening."""
+        begun: str = given.messages.pop()["content"]
+        given.variables |= {"add_generation_prompt": True, "continue_final_message": False}
+        prompt, (opener, closer) = renderer.run(given), self._think_markers
+        # The opening may have begun a think block itself, or closed an empty one.
+        before, found, block = prompt.rpartition(opener)
+        if not found or block.strip() not in ("", closer):
+            return prompt + begun
+        return before + (begun if opener in begun else f"{opener}\n{begun}")
 
     def _markup(self, conversation: Conversation, text: str, use: ToolUse | None) -> Markup | None:
         formats = tuple(
@@ -105,25 +182,23 @@ class ChatTemplate:
         if use:
             schemas = {tool.name: tool.schema for tool in use.allowed}
             free_text = not use.required and conversation.output is None
-            calls = ExpectedCalls(schemas, use.required, use.parallel, free_text)
+            bound = use.needs_grammar or conversation.output is not None
+            custom = tuple(tool.name for tool in use.allowed if tool.is_custom)
+            calls = ExpectedCalls(schemas, use.required, use.parallel, free_text, bound, custom)
         return Markup(formats, calls) if formats else None
 
-    def _sample(self, tools: list[Json]) -> TemplateSample:
+    def _sample(self, *, tools: bool) -> TemplateSample:
         try:
-            text = self._run(_SAMPLE_MESSAGES, tools, {})
+            text = self._files.run(_stand_ins("uc", _NO_ARGUMENTS if tools else None, {}))
         except Exception:
             text = ""
         drops_tools = tools and "probed_tool" not in text
-        return TemplateSample(self._source or "", "" if drops_tools else text)
+        return TemplateSample(self._files.source, "" if drops_tools else text)
 
-    def _run(self, messages: list[Json], tools: list[Any], variables: Json) -> str:
-        source = self._tool_source if tools else self._source
-        variables = self._special_tokens | variables
-        text = _apply_chat_template(
-            messages, tools or None, chat_template=source, tokenize=False, **variables
-        )
-        assert isinstance(text, str)
-        return text
+
+def _stand_ins(shape: str, tool_schema: Json | None, variables: Json) -> TemplateInput:
+    tools = [_tool("probed_tool", "?", tool_schema)] if tool_schema else []
+    return TemplateInput([_message(each) for each in shapes.stand_ins(shape)], tools, variables)
 
 
 def _message(message: Message) -> Json:
@@ -143,58 +218,6 @@ def _message(message: Message) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _tool(tool: Tool) -> Json:
-    schema = tool.schema or _NO_ARGUMENTS
-    function = {"name": tool.name, "description": tool.description, "parameters": schema}
+def _tool(name: str, description: str, schema: Json) -> Json:
+    function = {"name": name, "description": description, "parameters": schema or _NO_ARGUMENTS}
     return {"type": "function", "function": function}
-
-
-def _check_syntax(source: str) -> None:
-    try:
-        _apply_chat_template(_SAMPLE_MESSAGES, chat_template=source, tokenize=False)
-    except jinja2.TemplateSyntaxError as error:
-        where = f"line {error.lineno}: {error.message}"
-        raise StartupError(f"the chat template is invalid at {where}") from error
-    except Exception:
-        pass  # It compiled, and may refuse only this conversation.
-
-
-def _find_sources(folder: Path, config: Json) -> dict[str, str]:
-    """Templates by name. Some models have one called tool_use beside the default."""
-    if (folder / "chat_template.jinja").is_file():
-        files = {file.stem: file for file in folder.glob("additional_chat_templates/*.jinja")}
-        files["default"] = folder / "chat_template.jinja"
-        return {name: _read(file) for name, file in files.items()}
-    source = (_read_json(folder / "chat_template.json") or config).get("chat_template")
-    if isinstance(source, list):
-        return {entry["name"]: entry["template"] for entry in source}
-    return {"default": source} if isinstance(source, str) else {}
-
-
-def _special_tokens(config: Json) -> dict[str, str]:
-    """bos_token and its like, each saved as a string or as an object with `content`."""
-    tokens = {
-        name: value.get("content") if isinstance(value, dict) else value
-        for name, value in config.items()
-        if name.endswith("_token")
-    }
-    return {name: token for name, token in tokens.items() if isinstance(token, str)}
-
-
-def _read(file: Path) -> str:
-    try:
-        return file.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise StartupError(f"cannot read {file}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise StartupError(f"{file} is not UTF-8 text") from error
-
-
-def _read_json(file: Path) -> Json:
-    try:
-        content = orjson.loads(_read(file)) if file.is_file() else {}
-    except orjson.JSONDecodeError as error:
-        raise StartupError(f"{file} is invalid: {error}") from error
-    if not isinstance(content, dict):
-        raise StartupError(f"{file} is invalid: it must hold an object")
-    return content

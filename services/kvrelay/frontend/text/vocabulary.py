@@ -15,7 +15,7 @@ import orjson
 from tokenizers import Encoding, pre_tokenizers
 
 from kvrelay.frontend.errors import ApiError
-from kvrelay.frontend.text.formats import MARKERS, VISIBLE_MARKERS
+from kvrelay.frontend.text.formats import MARKERS
 from kvrelay.frontend.text.tokenizer import load_tokenizer
 from kvrelay.runtime.errors import StartupError
 
@@ -54,13 +54,28 @@ class Vocabulary:
         for token_id, token in added.items():
             if token.special:
                 self.plain_bytes[token_id] = b""
-        self.marked_bytes = list(self.plain_bytes)
-        """As `plain_bytes`, but the markers of reasoning and tool calls keep theirs."""
-        for token_id, token in added.items():
-            if token.content in VISIBLE_MARKERS:
-                self.marked_bytes[token_id] = token.content.encode()
-        self.marker_tokens = MARKERS.intersection(token.content for token in added.values())
+        self.added_tokens = {token.content: token_id for token_id, token in added.items()}
+        self.marker_tokens = {k: v for k, v in self.added_tokens.items() if k in MARKERS}
         """The chat formats' markers that are single tokens here."""
+        self._marked_bytes: dict[frozenset[str], list[bytes]] = {}
+
+    def bytes_with(self, markers: frozenset[str]) -> list[bytes]:
+        """As `plain_bytes`, but these markers of reasoning and tool calls keep theirs."""
+        if not (kept := markers.intersection(self.marker_tokens)):
+            return self.plain_bytes
+        if (table := self._marked_bytes.get(kept)) is None:
+            table = list(self.plain_bytes)
+            for marker in kept:
+                table[self.marker_tokens[marker]] = marker.encode()
+            self._marked_bytes[kept] = table
+        return table
+
+    def special_ids_in(self, texts: Sequence[str]) -> tuple[int, ...]:
+        """The special tokens that the texts spell."""
+        if not (texts and self.added_tokens):
+            return ()
+        ids = {i for text in texts for i in self._encode(text, False).ids}
+        return tuple(sorted(i for i in ids if self.token_bytes[i] and not self.plain_bytes[i]))
 
     def encode(self, text: str, *, add_special: bool, limit: int) -> Encoding | None:
         """Return None if there are more than `limit` tokens, at a cost that `limit` bounds."""
@@ -100,7 +115,7 @@ class BareVocabulary(Vocabulary):
     def __init__(self, model_vocab_size: int) -> None:
         self.strips_first_space, self.eos_token_ids = False, frozenset()
         self.token_bytes = self.plain_bytes = [b" %d" % i for i in range(model_vocab_size)]
-        self.marked_bytes, self.marker_tokens = self.token_bytes, frozenset()
+        self.added_tokens, self.marker_tokens = {}, {}
 
     def encode(self, text: str, *, add_special: bool, limit: int) -> Encoding | None:
         message = "The model has no tokenizer.json: send prompts to /v1/completions as token ids."
@@ -118,10 +133,9 @@ class Detokenizer:
         prompt: Sequence[int],
         *,
         skip_special: bool,
-        keep_markers: bool = False,
+        markers: frozenset[str] = frozenset(),
     ) -> None:
-        plain = vocabulary.marked_bytes if keep_markers else vocabulary.plain_bytes
-        self._bytes = plain if skip_special else vocabulary.token_bytes
+        self._bytes = vocabulary.bytes_with(markers) if skip_special else vocabulary.token_bytes
         # SentencePiece puts a space before a text's first word, and nowhere else takes one away.
         self._strip_space = vocabulary.strips_first_space and not any(
             self._bytes[token_id] for token_id in prompt
@@ -129,6 +143,9 @@ class Detokenizer:
         # A prompt of token ids may end inside a character, at most three bytes into it.
         tail = b"".join(vocabulary.token_bytes[token_id] for token_id in prompt[-3:])
         self._pending = tail[codecs.utf_8_decode(tail, "replace", False)[1] :]
+
+    def skips(self, token_id: int) -> bool:
+        return not self._bytes[token_id]
 
     def forget_prompt(self) -> None:
         """Drop the character that the prompt left unfinished, if any."""

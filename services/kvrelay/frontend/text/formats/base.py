@@ -28,11 +28,26 @@ class TemplateSample:
     """
 
 
+@dataclass(slots=True)
+class TemplateInput:
+    """What a template is about to get. The lists, the messages and `variables` may be changed."""
+
+    messages: list[Json]
+    tools: list[Json]
+    variables: Json
+
+
 class ChatFormat(ABC):
     markers: ClassVar[tuple[str, ...]]
-    """Strings that are one added token in some tokenizers. A grammar may name them."""
-    visible_markers: ClassVar[tuple[str, ...]] = ()
-    """Those that `read` must see even where special tokens are skipped."""
+    """Strings that are one added token in some tokenizers. A grammar may name them, and `read`
+    sees them even where special tokens are skipped."""
+    skippable_markers: ClassVar[tuple[str, ...]] = ()
+    """Those that `read` can do without. They are skipped like any special token."""
+    call_opener: ClassVar[str] = ""
+    """The marker that starts a call, if there is one."""
+    think_markers: ClassVar[tuple[str, ...]] = ()
+    """Those that open and close reasoning within a message's text, if there are any."""
+    reasons: ClassVar[bool] = False
     writes_calls: ClassVar[bool] = True
     trained: ClassVar[bool] = True
     """False if the model knows the format only from the prompt."""
@@ -40,9 +55,13 @@ class ChatFormat(ABC):
     @abstractmethod
     def recognises(self, template: TemplateSample) -> bool: ...
 
-    def retell(self, messages: list[Json], tools: list[Json]) -> tuple[list[Json], list[Json]]:
-        """Rewrite what the template is about to get, where it would refuse or drop it."""
-        return messages, tools
+    def retell(self, given: TemplateInput) -> None:
+        """Put the history and the tools into the form that this format's templates take."""
+        return
+
+    def amend(self, prompt: str, given: TemplateInput) -> str:
+        """Add what the template has no place for."""
+        return prompt
 
     def start_state(
         self, conversation: Conversation, prompt: str, tools: ToolUse | None

@@ -3,38 +3,54 @@
 import re
 from collections.abc import Container
 
-import orjson
+import msgspec
 
-from kvrelay.frontend.errors import invalid
-from kvrelay.frontend.fields import Json
 from kvrelay.frontend.generation import ExpectedCalls
-from kvrelay.frontend.limits import MAX_PARALLEL_CALLS
 from kvrelay.frontend.text.conversation import JsonOutput, Tool, ToolUse
+from kvrelay.frontend.text.custom_grammar import escaped_input_rule
+from kvrelay.frontend.text.formats.marked_calls import after_call, repeated
 from kvrelay.frontend.text.formats.scanner import Scanner, Waits
-from kvrelay.frontend.text.json_schema import json_rule
-from kvrelay.frontend.text.lark import Lark
+from kvrelay.frontend.text.json_schema import arguments_schema, json_rule, moved_to
+from kvrelay.frontend.text.lark import Lark, literal
 
 _HEAD = re.compile(
     r'\s*\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
 )
 """A call in the usual order, up to its arguments. Only such a call can be streamed."""
-_KEYS = ("name", "type", "arguments", "parameters")
+_KEYS = ("name", "type", "id", "arguments", "parameters")
 _OTHER_OBJECT = re.compile(rf'\s*\{{\s*"(?!(?:{"|".join(_KEYS)})")[^"]*"')
 """An object whose first key shows that it is no call."""
 
 
 def read_call(scanner: Scanner, start: int, calls: ExpectedCalls, closer: str) -> Waits[bool]:
-    """Take the call at `start`, all before it, and `closer` if that follows.
-
-    If there is no call of an expected tool, take nothing and return False.
-    """
+    """A CallReader for one call, and `closer` if that follows."""
     if not (yield from _read_object(scanner, start, calls.schemas)):
         return False
-    scanner.finished = not calls.parallel
-    yield from scanner.skip(closer)
-    if (yield from scanner.peek("")) is None:  # The answer ends in whitespace.
-        scanner.text = ""
+    yield from after_call(scanner, calls, closer)
     return True
+
+
+def read_list(scanner: Scanner, start: int, calls: ExpectedCalls, *closers: str) -> Waits[bool]:
+    """A CallReader for an array of calls, which may lack its brackets."""
+    inside = yield from scanner.peek("[", start)
+    if not (yield from read_call(scanner, inside or start, calls, ",")):
+        return False
+    while not scanner.finished and (yield from read_call(scanner, 0, calls, ",")):
+        pass
+    yield from after_call(scanner, calls, "]", *closers)
+    return True
+
+
+def stream_arguments(scanner: Scanner, name: str) -> Waits[None]:
+    """Make a call of the object that the text starts with."""
+    scanner.start_call(name)
+    arguments = _Braces(0)
+    while (end := arguments.find_end(scanner.text)) is None:
+        scanner.add_arguments(scanner.text)
+        scanner.text = ""
+        yield
+    scanner.add_arguments(scanner.take(end))
+    scanner.end_call()
 
 
 def _read_object(scanner: Scanner, start: int, names: Container[str]) -> Waits[bool]:
@@ -44,14 +60,13 @@ def _read_object(scanner: Scanner, start: int, names: Container[str]) -> Waits[b
     while not _OTHER_OBJECT.match(scanner.text, start):
         if (head := _HEAD.match(scanner.text, start)) and head[1] in names:
             scanner.take(head.end())
-            yield from _stream_call(scanner, head[1])
+            yield from stream_arguments(scanner, head[1])
+            yield from _leave_object(scanner)
             return True
         if (end := braces.find_end(scanner.text, scanned)) is not None:
             if call := _parse_call(scanner.text[start:end], names):
                 scanner.take(end)
-                scanner.start_call(call[0])
-                scanner.add_arguments(call[1])
-                scanner.end_call()
+                scanner.whole_call(*call)
             return call is not None
         if scanner.last:
             break
@@ -60,17 +75,9 @@ def _read_object(scanner: Scanner, start: int, names: Container[str]) -> Waits[b
     return False
 
 
-def _stream_call(scanner: Scanner, name: str) -> Waits[None]:
-    scanner.start_call(name)
-    arguments = _Braces(0)
-    while (end := arguments.find_end(scanner.text)) is None:
-        scanner.add_arguments(scanner.text)
-        scanner.text = ""
-        yield
-    scanner.add_arguments(scanner.take(end))
-    scanner.end_call()
-    call = _Braces(1)
-    while (end := call.find_end(scanner.text)) is None:
+def _leave_object(scanner: Scanner) -> Waits[None]:
+    braces = _Braces(1)
+    while (end := braces.find_end(scanner.text)) is None:
         scanner.text = ""
         yield
     scanner.take(end)
@@ -90,7 +97,7 @@ class _Braces:
                 self._escaped = not self._escaped and char == "\\"
             elif char == '"':
                 self._in_string = True
-            elif char == "<":  # The model has left out a brace, and goes on with a marker.
+            elif char in "<`":  # The model has left out a brace, and goes on with a marker.
                 return position
             elif char in "{}":
                 self._depth += 1 if char == "{" else -1
@@ -102,44 +109,53 @@ class _Braces:
 def _parse_call(text: str, names: Container[str]) -> tuple[str, str] | None:
     """The name and arguments of a call that is not written in the usual order."""
     try:
-        call = orjson.loads(text)
+        call = msgspec.json.decode(text)
         name, arguments = call.get("name"), call.get("arguments", call.get("parameters")) or {}
         if not (isinstance(name, str) and name in names and isinstance(arguments, str | dict)):
             return None
         if call.keys() - _KEYS:
             return None
-        return name, arguments if isinstance(arguments, str) else orjson.dumps(arguments).decode()
-    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+        if isinstance(arguments, dict):
+            arguments = msgspec.json.encode(arguments).decode()
+        return name, arguments
+    except (msgspec.MsgspecError, RecursionError):
         return None
 
 
 def call_rule(lark: Lark, tools: ToolUse, arguments_key: str) -> str:
     """Add a rule that matches one call of any allowed tool, and return its name."""
-    options = [
-        lark.add(f"call_{index}", json_rule(_call_schema(tool, arguments_key)), tool.schema_param)
-        for index, tool in enumerate(tools.allowed)
-    ]
+    # A custom tool's grammar cannot be part of a schema. And the lexer cannot follow a spelled-out
+    # call beside a schema's, so then all are spelled out.
+    spelled_out = any(tool.grammar for tool in tools.allowed)
+    options = []
+    for index, tool in enumerate(tools.allowed):
+        if spelled_out:
+            head = literal(f'{{"name": {literal(tool.name)}, "{arguments_key}": ')
+            options.append(f'{head} {arguments_rule(lark, index, tool)} "}}"')
+        else:
+            rule = json_rule(_call_schema(tool, arguments_key))
+            options.append(lark.add(f"call_{index}", rule, tool.schema_param))
     return lark.add("call", " | ".join(options))
 
 
-def repeated(call: str, separator: str, tools: ToolUse) -> str:
-    if not tools.parallel:
-        return call
-    return f"{call} ({separator} {call}){{0,{MAX_PARALLEL_CALLS - 1}}}"
+def list_rule(lark: Lark, tools: ToolUse) -> str:
+    calls = repeated(call_rule(lark, tools, "arguments"), '", "', tools)
+    return f'("[" | " [") {calls} "]"'
+
+
+def arguments_rule(lark: Lark, index: int, tool: Tool) -> str:
+    """The expression for a tool's arguments as one JSON object. `index` sets its rules apart."""
+    if tool.grammar:
+        text = lark.add(f"input_{index}", escaped_input_rule(tool.grammar), tool.grammar.param)
+        return rf'("{{\"input\": \"" | "{{\"input\":\"") {text} "\"}}"'
+    output = JsonOutput(arguments_schema(tool), tool.schema_param, lenient=not tool.strict)
+    return lark.add(f"arguments_{index}", json_rule(output), tool.schema_param)
 
 
 def _call_schema(tool: Tool, arguments_key: str) -> JsonOutput:
     """The whole call is one schema, so that the lexer can follow it and a JSON answer at once."""
-    schema: Json = {"type": "object"} | (tool.schema or {"properties": {}})
-    if schema["type"] != "object":
-        raise invalid(tool.schema_param, 'its type must be "object"')
-    if schema.get("properties") == {} and not schema.get("required"):
-        schema = {"additionalProperties": False} | schema
-    # The schema is no longer the root, so its references to itself move with it.
-    schema.pop("$id", None)
-    moved = rf"\g<0>/properties/{arguments_key}"
-    text = re.sub(r'"\$ref":"#(?=[/"])', moved, orjson.dumps(schema).decode())
-    members = {"name": {"const": tool.name}, arguments_key: orjson.Fragment(text)}
+    arguments = moved_to(f"/properties/{arguments_key}", arguments_schema(tool))
+    members = {"name": {"const": tool.name}, arguments_key: arguments}
     call = {"type": "object", "properties": members, "required": list(members)}
     closed = call | {"additionalProperties": False}
     return JsonOutput(closed, tool.schema_param, lenient=not tool.strict)
