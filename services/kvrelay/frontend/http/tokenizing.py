@@ -3,6 +3,7 @@
 from typing import Annotated
 
 from msgspec import Meta
+from tokenizers import Encoding
 
 from kvrelay.frontend.dialects.chat import parse_conversation
 from kvrelay.frontend.errors import invalid
@@ -10,6 +11,7 @@ from kvrelay.frontend.fields import Body, Json
 from kvrelay.frontend.limits import MAX_TOKENIZE_TOKENS
 from kvrelay.frontend.text.model import ServedModel
 from kvrelay.frontend.text.prepare import check_token_ids, encode_chat
+from kvrelay.frontend.text.quoting import Unmarked
 
 
 class TokenizeBody(Body, kw_only=True):
@@ -29,12 +31,11 @@ def tokenize(model: ServedModel, fields: Json) -> Json:
     model.check_name(body.model)
     if (body.prompt is None) == (fields.get("messages") is None):
         raise invalid("prompt", "give either it or messages")
+    encoding: Encoding | Unmarked | None
     if body.prompt is not None:
-        param, encoding = (
-            "prompt",
-            model.vocabulary.encode(
-                body.prompt, add_special=body.add_special_tokens, limit=MAX_TOKENIZE_TOKENS
-            ),
+        param, add_special = "prompt", body.add_special_tokens
+        encoding = model.vocabulary.encode(
+            body.prompt, add_special=add_special, limit=MAX_TOKENIZE_TOKENS
         )
     else:
         param, encoding = "messages", encode_chat(model, parse_conversation(fields))
