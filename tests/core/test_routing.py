@@ -16,6 +16,7 @@ from kvrelay.frontend.dispatch.routing import (
     NEARBY_TOKENS,
     SHORT_PIECE_TOKENS,
     Requirements,
+    assign,
     choose,
 )
 from kvrelay.kv.prefix import MAX_PREFIX_HASHES, Prefix
@@ -251,3 +252,29 @@ def test_conversations_find_nearly_as_much_cached_as_in_one_shared_cache(fronten
 
     assert aware.cached_tokens > 0.9 * shared.cached_tokens > 1.3 * blind.cached_tokens
     assert aware.skew < 1.25
+
+
+@pytest.mark.parametrize(
+    ("first_turn", "added", "streams", "path"),
+    [
+        (8, 100, 0, "shortcut"),
+        (8, SHORT_PIECE_TOKENS + 1, 0, "prefill"),
+        (8, 100, 1, "prefill"),
+        (16, 12, 1, "shortcut"),
+        (20, 100, 0, "prefill"),
+    ],
+)
+def test_a_short_turn_follows_one_that_prefill_never_saw(first_turn, added, streams, path):
+    """A first turn of up to 16 tokens fits one step. A second does not: that budget has shrunk."""
+    roster = roster_of(prefill={}, decode={"budget": 16})
+
+    def turn(length):
+        needs = Requirements(length, 10, 1, prefix=Prefix(tuple(range(length)), ""))
+        return choose(roster, needs), needs
+
+    assign(roster, *turn(first_turn), room=1, now_s=0.0)
+    for worker in roster.workers.values():
+        worker.prompt_tokens.charge(1, 0)
+    roster.workers["decode"].choices.charge(1, streams)
+    roster.update(status(Peer("decode", "tcp://decode"), budget=2), 0.0)
+    assert turn(first_turn + added)[0].path == path

@@ -37,6 +37,8 @@ class Worker:
     """Whether it has this frontend's tokenizer. If not, it gets no work."""
     capabilities: frozenset[str]
     cache: CacheMap
+    shortcuts: CacheMap
+    """The prompts that it computed by a shortcut, and that no prefill worker has therefore seen."""
     suspected_s: float = float("-inf")
     """When a room was last taken from it. It gets no new one until it answers a later ping."""
     draining_since_s: float | None = None
@@ -102,7 +104,8 @@ class Roster:
             if now_s - status.ping_s > self._timeout_s:
                 return None
             compatible, offered = info.tokenizer == self._tokenizer, capabilities.of_worker(status)
-            worker = Worker(info, status, now_s, compatible, offered, CacheMap(info))
+            cache, shortcuts = CacheMap(info), CacheMap(info)
+            worker = Worker(info, status, now_s, compatible, offered, cache, shortcuts)
             self.workers[worker.id] = worker
             if worker.compatible:
                 log.info("worker %s joined at %s", worker.id, info.peer.address)

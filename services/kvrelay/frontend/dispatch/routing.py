@@ -145,9 +145,12 @@ def choose(roster: Roster, needs: Requirements) -> Route | None:
         return Route(prefills[0]) if prefills else None
     for decode in decodes:
         if partners := [w for w in prefills if w.pairs_with(decode)]:
-            if roster.disaggregate == "auto" and (shortcut := _in_one_step(decode, needs)):
+            prefill = _nearest(partners, decode, needs)
+            if roster.disaggregate == "auto" and (
+                shortcut := _in_one_step(decode, needs) or _next_turn(decode, prefill, needs)
+            ):
                 return Route(decode=decode, shortcut=shortcut)
-            return Route(_nearest(partners, decode, needs), decode)
+            return Route(prefill, decode)
     return None
 
 
@@ -162,6 +165,8 @@ def assign(roster: Roster, route: Route, needs: Requirements, room: int, now_s: 
             worker.prompt_tokens.charge(room, needs.uncached(worker))
         if needs.prefix:
             worker.cache.add(needs.prefix)
+            if route.shortcut:
+                worker.shortcuts.add(needs.prefix)
 
 
 def _candidates(roster: Roster, role: RoleName, needs: Requirements) -> list[Worker]:
@@ -217,6 +222,23 @@ def _in_one_step(decode: Worker, needs: Requirements) -> Shortcut | None:
     if needs.may_shortcut and short and seated and _computes_prompts(decode):
         return Shortcut(load.step_prompt_tokens, at_once=True)
     return None
+
+
+def _next_turn(decode: Worker, prefill: Worker, needs: Requirements) -> Shortcut | None:
+    """A shortcut for a short turn after one that took a shortcut, which prefill would repeat.
+
+    It takes several steps. So beside streams, it must save at least half of the work.
+    """
+    prefix = needs.prefix
+    if not (prefix and needs.may_shortcut and _computes_prompts(decode)):
+        return None
+    if decode.shortcuts.cached_tokens(prefix) <= prefill.cache.cached_tokens(prefix):
+        return None
+    here, there = needs.uncached(decode), needs.uncached(prefill)
+    saves = 2 * here <= there if decode.streams else here < there
+    short = decode.queued_tokens + here <= SHORT_PIECE_TOKENS
+    seated = decode.streams + needs.choices <= decode.status.load.max_running
+    return Shortcut(SHORT_PIECE_TOKENS, at_once=False) if saves and short and seated else None
 
 
 def _nearest(prefills: list[Worker], decode: Worker, needs: Requirements) -> Worker:
