@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvrelay.kernels.chunks import Weight
 from kvrelay.kernels.ops import AnyBackend, Mixture
 from kvrelay.kernels.reference import TorchBackend
 
@@ -33,11 +34,14 @@ class Experts:
             for outputs, inputs in ((2 * width, hidden), (hidden, width))
         ]
 
+    def weights(self, stack: Tensor, own: slice) -> Weight:
+        return stack[own].flatten(0, 1)
+
     def mix(self, ops: AnyBackend, rows: slice = slice(None), held: range | None = None) -> Any:
         mixture = replace(self.mixture, held=held or self.mixture.held)
         own, biased = slice(mixture.held.start, mixture.held.stop), mixture.limit is not None
         stacks = [
-            ops.pack(weight[own].flatten(0, 1), bias[own].flatten() if biased else None)
+            ops.pack(self.weights(weight, own), bias[own].flatten() if biased else None)
             for weight, bias in self.stacks
         ]
 

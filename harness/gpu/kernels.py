@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from harness.gpu import quantized
 from harness.gpu.experts import Experts, check_experts, check_experts_bits
 from harness.gpu.rig import Checks, Rig
 from harness.ops import kv_cache
@@ -49,6 +50,7 @@ def checks(rig: Rig) -> Checks:
             check = partial(check_experts, ops, case(), 2 * _TOLERANCES[dtype])
             yield f"experts, limit {limit}, {dtype}", check
         yield f"experts' bits in any batch, {dtype}", partial(check_experts_bits, ops, case())
+        yield from quantized.checks(rig, ops, _TOLERANCES[dtype])
         for shape in rig.pick(
             (llama, Heads(9, 3, 64, 16), Heads(8, 4, 256, 16), odd), (Heads(2, 1, 16, 16),)
         ):

@@ -75,7 +75,8 @@ template <class Input> void Ops::multiply_pairs(Input input, const Matrix& stack
       const Index top = start + count * batch / batches, rows = start + count * (batch + 1) / batches - top;
       stack.for_each_slice([&](Index first, Index depth, Index at) {
         for (Index row = 0; row < rows; ++row) load_input(input(top + row) + first, depth, stack, *inputs, row);
-        const LinearSlice slice = stack.slice(*inputs, rows, first, depth, at, {out[top], out.width, first_column});
+        const Outputs to{out[top], out.width, first_column};
+        const LinearSlice slice = stack.slice(*inputs, rows, first, depth, at, to, product.expert);
         kernels.linear(slice, product.first_panel, product.end_panel, scratch());
       });
     }

@@ -11,8 +11,9 @@ namespace kvrelay {
 using Index = int64_t;
 using Half = uint16_t;  // the bits of an IEEE fp16
 
-// The last two are fixed-point: a slice of a row is integers times one step.
-enum class WeightType { bfloat16, float16, float32, int16, int8 };
+// int16 and int8 are fixed-point: a slice of a row is integers times one step. The last three are a
+// quantized checkpoint's own codes: see kernels/quantized.py.
+enum class WeightType { bfloat16, float16, float32, int16, int8, fp8, fp4, int4 };
 
 constexpr int kPanel = 32;  // output columns that are packed, and computed, together
 constexpr int kMaxStrip = 2 * kPanel;  // the most columns that any tile covers
@@ -71,15 +72,27 @@ struct Outputs {
   Index stride, first_column;
 };
 
+// The scales of quantized weights. A record is one group's for one panel: kPanel scales, and for int4
+// as many zero points, a byte each.
+struct Groups {
+  const char* records;  // [panel][group]
+  Index record_bytes, count;
+  WeightType scale_type;
+  Index size;               // in inputs, unless there is a table
+  const int32_t* of_input;  // the table, or null
+  Index first_input;        // of the slice
+};
+
 struct LinearSlice {
   const Inputs* x;
   int rows, depth;
-  const void* weights;  // [panel][depth][kPanel], unless they are fixed-point
+  const void* weights;  // [panel][depth][kPanel], if they are floats
   WeightType type;
   const float* bias;  // [columns] or null; read by the first slice
   bool first;         // the later slices add to `out`
   Outputs out;
   Index columns;
+  Groups groups;
 };
 
 // One of the experts that a row has chosen.

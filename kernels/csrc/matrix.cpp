@@ -32,15 +32,20 @@ char* find_column(const Matrix& matrix, Index slice, Index depth, Index output) 
          place * element_bytes(matrix.type);
 }
 
-template <class T> void pack_floats(const Matrix& matrix, const T* weights) {
+template <class T> void pack_floats(const Matrix& matrix, const T* weights, Index first_output, Index count) {
   matrix.for_each_slice([&](Index first, Index depth, Index slice) {
-    for (Index output = 0; output < matrix.panels() * kPanel; ++output) {
-      T* to = reinterpret_cast<T*>(find_column(matrix, slice, depth, output));
-      const bool padding = output >= matrix.outputs;
-      const Index from = output * matrix.inputs + first;
-      for (Index k = 0; k < depth; ++k) to[k * kPanel] = padding ? T{} : weights[from + k];
+    for (Index row = 0; row < count; ++row) {
+      T* to = reinterpret_cast<T*>(find_column(matrix, slice, depth, first_output + row));
+      for (Index k = 0; k < depth; ++k) to[k * kPanel] = weights[row * matrix.inputs + first + k];
     }
   });
+}
+
+// Spreads `bytes` over words that are a row of a panel apart. The last word may be partial.
+template <Index WordBytes> void spread_words(const uint8_t* from, Index bytes, char* to) {
+  Index at = 0;
+  for (; at + WordBytes <= bytes; at += WordBytes) std::memcpy(to + at * kPanel, from + at, WordBytes);
+  if (at < bytes) std::memcpy(to + at * kPanel, from + at, bytes - at);
 }
 
 // One output's part of a fixed-point slice.
@@ -139,19 +144,35 @@ void unpack_column(WeightType type, const FixedColumn& column, Index depth, floa
 
 }  // namespace
 
-void Matrix::pack(const Kernels& kernels, const void* weights, WeightType source) {
-  if (type == WeightType::float32) return pack_floats(*this, static_cast<const float*>(weights));
-  if (!is_fixed_point(type)) return pack_floats(*this, static_cast<const uint16_t*>(weights));
+void Matrix::pack(const Kernels& kernels, const void* weights, WeightType source, Index first_output,
+                  Index count) {
+  if (type == WeightType::float32) return pack_floats(*this, static_cast<const float*>(weights), first_output, count);
+  if (!is_fixed_point(type)) return pack_floats(*this, static_cast<const uint16_t*>(weights), first_output, count);
   for_each_slice([&](Index first, Index depth, Index slice) {
-    for (Index output = 0; output < panels() * kPanel; ++output) {
+    for (Index i = 0; i < count; ++i) {
       float row[kSliceDepth] = {};
-      if (output < outputs) {
-        const Index from = (output * inputs + first) * element_bytes(source);
-        widen(kernels, source, static_cast<const char*>(weights) + from, 1, depth, row);
-      }
-      pack_column(type, row, depth, {*this, slice, depth, output});
+      const Index from = (i * inputs + first) * element_bytes(source);
+      widen(kernels, source, static_cast<const char*>(weights) + from, 1, depth, row);
+      pack_column(type, row, depth, {*this, slice, depth, first_output + i});
     }
   });
+}
+
+void Matrix::pack(const QuantizedRows& rows, Index first_output) {
+  const Index per_byte = word_inputs(type) / word_bytes(type), scale_bytes = element_bytes(grouping.scale_type);
+  const auto spread = type == WeightType::fp8 ? spread_words<2> : spread_words<4>;
+  for (Index i = 0; i < rows.count; ++i) {
+    const Index panel = (first_output + i) / kPanel, column = (first_output + i) % kPanel;
+    for_each_slice([&](Index first, Index depth, Index slice) {
+      spread(rows.codes + i * rows.row_bytes + first / per_byte, ceil_div(depth, per_byte),
+             storage + slice + panel * panel_bytes(depth) + column * word_bytes(type));
+    });
+    char* record = storage + slices_bytes() + panel * grouping.count * record_bytes();
+    for (Index at = i * grouping.count; at < (i + 1) * grouping.count; ++at, record += record_bytes()) {
+      std::memcpy(record + column * scale_bytes, rows.scales + at * scale_bytes, scale_bytes);
+      if (rows.zeros) record[kPanel * scale_bytes + column] = rows.zeros[at];
+    }
+  }
 }
 
 void Matrix::unpack_row(const Kernels& kernels, Index output, float* out) const {

@@ -16,21 +16,10 @@
 
 #include "neighbours.h"
 #include "ops.h"
-
-namespace nb = nanobind;
+#include "owned_matrix.h"
 
 namespace kvrelay {
 namespace {
-
-template <class T, int Dimensions>
-using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
-using Floats = Array<float, 2>;
-using Vector = Array<const float, 1>;
-using Indices = Array<const int32_t, 1>;
-
-void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
-}
 
 Rows rows_of(const Floats& array) {
   return {array.data(), Index(array.shape(0)), Index(array.shape(1))};
@@ -38,41 +27,6 @@ Rows rows_of(const Floats& array) {
 
 void require_shape(const Floats& array, Index count, Index width) {
   require(rows_of(array).count == count && rows_of(array).width == width, "shapes do not match");
-}
-
-template <class A> auto data_or_null(const std::optional<A>& array) {
-  return array ? array->data() : nullptr;
-}
-
-Matrix unplaced(Index outputs, Index inputs, WeightType type) {
-  require(outputs > 0 && inputs > 0, "a matrix cannot be empty");
-  return {outputs, inputs, type, nullptr, {}};
-}
-
-// `memory` may hold the weights already, and be read-only.
-struct OwnedMatrix : Matrix {
-  OwnedMatrix(Index outputs, Index inputs, WeightType type, std::optional<Vector> biases,
-              Array<const uint8_t, 1> memory)
-      : Matrix(unplaced(outputs, inputs, type)), memory(memory) {
-    require(Index(memory.size()) >= bytes(), "the packed weights do not fit in their memory");
-    require(!biases || Index(biases->size()) == outputs, "the bias does not match the weights");
-    if (biases) bias.assign(biases->data(), biases->data() + outputs);
-    storage = reinterpret_cast<char*>(const_cast<uint8_t*>(memory.data()));
-  }
-
-  Array<const uint8_t, 1> memory;
-};
-
-void pack(Array<const uint8_t, 2> weights, WeightType source, WeightType type, Array<uint8_t, 1> memory) {
-  const bool convertible =
-      type == WeightType::int8 || source == (type == WeightType::int16 ? WeightType::bfloat16 : type);
-  require(convertible && !is_fixed_point(source), "these weights cannot be packed as that type");
-  require(weights.shape(1) % element_bytes(source) == 0, "bad weights");
-  Matrix matrix = unplaced(weights.shape(0), weights.shape(1) / element_bytes(source), type);
-  require(Index(memory.size()) >= matrix.bytes(), "the packed weights do not fit in their memory");
-  matrix.storage = reinterpret_cast<char*>(memory.data());
-  nb::gil_scoped_release unlocked;
-  matrix.pack(*supported_kernels()[0], weights.data(), source);
 }
 
 struct OwnedPaging : Paging {
@@ -121,6 +75,7 @@ class Queue {
   explicit Queue(const std::string& instruction_set) : ops_(kernels_named(instruction_set)) {}
 
   void embed(const OwnedMatrix& table, Indices ids, Floats out) {
+    require(table.joined.empty() && !is_quantized(table.type), "an embedding cannot be quantized or joined");
     require_shape(out, ids.size(), table.inputs);
     for (size_t i = 0; i < ids.size(); ++i) {
       require(ids(i) >= 0 && ids(i) < table.outputs, "a token is outside the vocabulary");
@@ -132,7 +87,7 @@ class Queue {
 
   void linear(Floats x, const OwnedMatrix& matrix, Floats out) {
     require_shape(x, out.shape(0), matrix.inputs);
-    require_shape(out, x.shape(0), matrix.outputs);
+    require_shape(out, x.shape(0), matrix.joined_outputs());
     queue_.push_back([=, &matrix, alive = nb::find(matrix)] {
       ops_.linear(rows_of(x), matrix, rows_of(out));
     });
@@ -206,7 +161,7 @@ class Queue {
                 mixture.held > 0 && mixture.held <= experts - mixture.first_held,
             "the mixture does not match the scores");
     require(gate_up.inputs == hidden && gate_up.outputs == mixture.held * 2 * width &&
-                down.outputs == mixture.held * hidden,
+                down.outputs == mixture.held * hidden && gate_up.stacks(mixture.held) && down.stacks(mixture.held),
             "the experts do not match the mixture");
     require(Index(workspace.size()) >= rows * mixture.workspace_width(width, hidden),
             "the workspace is too small");
@@ -302,21 +257,7 @@ NB_MODULE(_cpu, module) {
     return kernels_named(name).drain(memory.data(), memory.size(), prefetching);
   });
 
-  nb::enum_<WeightType>(module, "WeightType")
-      .value("bfloat16", WeightType::bfloat16)
-      .value("float16", WeightType::float16)
-      .value("float32", WeightType::float32)
-      .value("int16", WeightType::int16)
-      .value("int8", WeightType::int8);
-
-  module.def("packed_bytes", [](Index outputs, Index inputs, WeightType type) {
-    return unplaced(outputs, inputs, type).bytes();
-  });
-  module.def("pack", &pack, exact("weights"), exact("source"), exact("type"), exact("memory"));
-
-  nb::class_<OwnedMatrix>(module, "Matrix")
-      .def(nb::init<Index, Index, WeightType, std::optional<Vector>, Array<const uint8_t, 1>>(),
-           nb::arg("outputs"), nb::arg("inputs"), exact("type"), exact("bias").none(), exact("memory"));
+  bind_matrices(module);
 
   nb::class_<OwnedPaging>(module, "Paging")
       .def(nb::init<Array<Half, 6>, Array<const int32_t, 2>, Indices, Indices>(), exact("cache"),

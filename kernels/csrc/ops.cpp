@@ -50,6 +50,11 @@ void Ops::linear(Rows x, const Matrix& matrix, Rows out) {
       });
     });
   }
+  out.data += matrix.outputs;
+  for (const Matrix* part : matrix.joined) {
+    linear(x, *part, out);
+    out.data += part->outputs;
+  }
 }
 
 void Ops::add_rms_norm(Rows residual, const float* delta, const float* weight, float eps, Rows out) {

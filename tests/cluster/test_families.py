@@ -7,6 +7,7 @@ from harness.cluster import Cluster
 from harness.reference import Reference
 from harness.requests import prompt
 from tests.support.families import VARIANTS
+from tests.support.formats import write_format
 
 
 def check_greedy(reference, tokens, answer, logprobs):
@@ -32,9 +33,22 @@ RANKS = {"qwen3_moe": (2, 1), "mixtral": (1, 2), "gpt_oss": (2, 1), "gemma3": (1
 def test_logprobs_after_a_handoff_are_those_of_transformers(tmp_path, empty_database, variant):
     family, config = VARIANTS[variant]
     folder = write_tiny_checkpoint(tmp_path / "model", family, **config)
-    reference = Reference(folder)
-    with Cluster(tmp_path, model=folder, redis_url=empty_database()) as cluster:
-        for role, ranks in zip(("prefill", "decode"), RANKS.get(variant, (1, 1)), strict=True):
+    check_handoff(tmp_path, empty_database(), folder, Reference(folder), RANKS.get(variant, (1, 1)))
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks"), [("fp8 blocks", (2, 1)), ("mxfp4", (1, 2)), ("gptq desc_act", (1, 1))]
+)
+def test_a_quantized_checkpoint_has_the_logprobs_of_its_weights(
+    tmp_path, empty_database, name, ranks
+):
+    folder, plain = write_format(tmp_path, name)
+    check_handoff(tmp_path, empty_database(), folder, Reference(plain), ranks, lengths=(55,))
+
+
+def check_handoff(tmp_path, redis_url, folder, reference, sizes, lengths=(1, 55, 64, 65, 100, 33)):
+    with Cluster(tmp_path, model=folder, redis_url=redis_url) as cluster:
+        for role, ranks in zip(("prefill", "decode"), sizes, strict=True):
             cluster.start(role, tensor_parallel_size=ranks)
         frontend = cluster.frontend(disaggregate="always")
         frontend.wait_for_pools(prefill=1, decode=1)
@@ -45,7 +59,7 @@ def test_logprobs_after_a_handoff_are_those_of_transformers(tmp_path, empty_data
         # LongRoPE changes after 64 tokens. These prompts share blocks across that line.
         text = prompt(100, seed=1)
         options = {"max_tokens": 16, "temperature": 0, "logprobs": 0, "ignore_eos": True, "n": 2}
-        for length in (1, 55, 64, 65, 100, 33):
+        for length in lengths:
             choices = frontend.complete(prompt=text[:length], **options)["choices"]
             first, second = (choice["logprobs"] for choice in choices)
             assert first == second

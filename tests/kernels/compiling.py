@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from harness.gpu.kernels import Heads, Sequences
+from harness.gpu.quantized import KINDS, random_matrix
 from kvrelay.kernels.ops import Mixture
 from kvrelay.kernels.triton import TritonBackend, sampling
 
@@ -47,6 +48,17 @@ def attend(ops, shape, norm=None, rotated=0, sinks=None):
         data.attend(q, rows, None if len(rows) > 1 else 64)
 
 
+def multiply_quantized(ops):
+    """Each code, and a table of groups. Experts load their tiles as the dense product does."""
+    x, mixture = ops.empty(3, 256), Mixture(2, True, range(4), 128)
+    for name in ("fp8 blocks", "int4 scattered"):
+        ops.linear(x, ops.pack(random_matrix(KINDS[name], 256, 256), None), x)
+    gate_up = ops.pack(random_matrix(KINDS["mxfp4"], 256, 256, 4), None)
+    down = ops.pack(random_matrix(KINDS["int4"], 256, 128, 4), None)
+    workspace = ops.empty(3, mixture.workspace_width(256))
+    ops.mix_experts(x, ops.empty(3, 8), gate_up, down, mixture, workspace, x)
+
+
 def launch_all():
     """Llama 3 8B's sizes in bf16, and smaller heads in fp16. Each op gets batches of many sizes."""
     ops, fixed = TritonBackend(CPU, torch.bfloat16), TritonBackend(CPU, torch.bfloat16, True)
@@ -57,6 +69,7 @@ def launch_all():
     )
     matrix = fixed.pack(torch.zeros(256, 4096), torch.zeros(256))
     stacks = [ops.pack(torch.zeros(4 * 256, inputs), None) for inputs in (256, 128)]
+    multiply_quantized(ops)
     for rows in (1, 3, 16):
         for limit in (None, 7.0):
             mixture, x = Mixture(2, True, range(4), 128, limit), ops.empty(rows, 256)

@@ -39,6 +39,7 @@ def test_triton_kernels_compile_once_for_batches_of_any_size(capability, tmp_pat
     launched.update(
         _attend=4, _rotate_and_store=1, _narrow=1, _grouped_linear=1, _silu_mul=1, _gated=1
     )
+    launched.update(_linear=2, _grouped_linear=2)  # Quantized.
     assert Counter(kernel["name"] for kernel in kernels) == launched
     for kernel in kernels:
         assert kernel["cubin_bytes"] > 0

@@ -51,7 +51,7 @@ def refusal(model: Path | str, **settings: Any) -> str:
     ("changes", "named"),
     [
         ({"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}, "Gemma2ForCausalLM"),
-        ({"model_type": "qwen3_moe", "architectures": None}, "qwen3_moe"),
+        ({"model_type": "deepseek_v3", "architectures": None}, "deepseek_v3"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 4}}, "rope_type dynamic"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": -4}}, "factor"),
@@ -66,7 +66,7 @@ def refusal(model: Path | str, **settings: Any) -> str:
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"hidden_act": "gelu"}, "hidden_act gelu"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization hqq"),
         ({"num_local_experts": 8}, "num_local_experts"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "without a window"),
@@ -152,7 +152,7 @@ def test_too_little_memory_is_noticed_before_any_weight_is_read(
     folder: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     monkeypatch.setattr(memory, "free_host_bytes", lambda: 100_000)
-    monkeypatch.delattr(Weights, "read")
+    monkeypatch.delattr(Weights, "chunks")
     assert "not enough memory" in refusal(folder, kv_blocks=None)
 
 

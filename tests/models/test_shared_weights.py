@@ -35,8 +35,10 @@ def copy_of(runner):
 def test_a_second_worker_reads_no_matrix_and_outlives_the_first(folder, monkeypatch):
     first, private = start(folder), start(folder, private_weights=True)
     assert private.model.backend.shared is None
-    read, names = CheckpointWeights.read, []
-    monkeypatch.setattr(CheckpointWeights, "read", lambda w, n: names.append(n.name) or read(w, n))
+    read, names = CheckpointWeights.chunks, []
+    monkeypatch.setattr(
+        CheckpointWeights, "chunks", lambda w, n: names.append(n.name) or read(w, n)
+    )
     second, copy = start(folder), copy_of(first)
     assert names and all("norm" in name for name in names)
     del first

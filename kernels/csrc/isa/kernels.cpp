@@ -3,6 +3,7 @@
 #include "experts.h"
 #include "fixed.h"
 #include "floating.h"
+#include "quantized.h"
 #include "rowwise.h"
 
 #define QUOTED(name) #name
@@ -18,6 +19,9 @@ void linear(const LinearSlice& slice, Index first, Index end, Scratch& scratch) 
     case WeightType::float32: return multiply_floats<Float32Row>(slice, first, end, scratch.strip);
     case WeightType::int16: return multiply_fixed<3>(slice, first, end, scratch.strip);
     case WeightType::int8: return multiply_fixed<2>(slice, first, end, scratch.strip);
+    case WeightType::fp8: return multiply_quantized<Fp8Code>(slice, first, end, scratch.strip);
+    case WeightType::fp4: return multiply_quantized<Fp4Code>(slice, first, end, scratch.strip);
+    case WeightType::int4: return multiply_quantized<Int4Code>(slice, first, end, scratch.strip);
   }
 }
 

@@ -4,7 +4,7 @@ Ops write into arrays that the caller owns, and may run as late as the end of th
 `queue()`. Activations are [rows, width]; a range of an array's rows is an array too.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from kvrelay.kernels.chunks import Chunks, Weight
 from kvrelay.kv.layout import KvCache
 
 if TYPE_CHECKING:
@@ -82,8 +83,14 @@ class Backend(Protocol[Array, Matrix, Paging]):
     def weight_bytes(self, dtype: torch.dtype) -> float:
         """What one weight of this type occupies once packed."""
 
-    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Matrix:
-        """Copy a linear layer's [outputs, inputs] weights. No reference to them is kept."""
+    def pack(self, weight: Weight | Chunks, bias: torch.Tensor | None) -> Matrix:
+        """Copy a linear layer's [outputs, inputs] weights. No reference to them is kept.
+
+        Quantized weights stay so, and are widened in each product. `embed` does not take them.
+        """
+
+    def join(self, first: Matrix, others: Sequence[Matrix]) -> Matrix:
+        """For `linear` alone: the outputs of matrices of different types, side by side."""
 
     def upload(self, values: Floats) -> Array:
         """Copy a norm's weights or a rotary table, which stay fp32."""

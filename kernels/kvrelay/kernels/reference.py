@@ -1,6 +1,6 @@
 """The ops in plain torch: what the other backends are tested against. It also runs on CUDA."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -9,20 +9,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kvrelay.kernels.chunks import Chunks, Weight
 from kvrelay.kernels.host_sampler import HostSampler
 from kvrelay.kernels.ops import FixedPoint, Floats, Indices, Mixture, Placement, Reduce
+from kvrelay.kernels.torch_matrix import TorchMatrix
 from kvrelay.kv.layout import KvCache, KvLayout
 
 # Attention is batched up to this many (row, position) pairs, which bounds the scores' memory,
 # and up to this many positions, which bounds that of the gathered keys and values.
 _GROUP_PAIRS = 1 << 19
 _GROUP_POSITIONS = 1 << 15
-
-
-@dataclass(frozen=True, slots=True)
-class TorchMatrix:
-    weight: Tensor
-    bias: Tensor | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,11 +63,11 @@ class TorchBackend:
     def weight_bytes(self, dtype: torch.dtype) -> int:
         return self._dtype.itemsize
 
-    def pack(self, weight: Tensor, bias: Tensor | None) -> TorchMatrix:
-        return TorchMatrix(
-            weight.to(self.device, self._dtype, copy=True),
-            None if bias is None else bias.to(self.device, self._dtype, copy=True),
-        )
+    def pack(self, weight: Weight | Chunks, bias: Tensor | None) -> TorchMatrix:
+        return TorchMatrix.pack(weight, bias, self.device, self._dtype)
+
+    def join(self, first: TorchMatrix, others: Sequence[TorchMatrix]) -> TorchMatrix:
+        return first.join(others)
 
     def upload(self, values: Floats) -> Tensor:
         return torch.tensor(values, device=self.device)
@@ -119,15 +115,13 @@ class TorchBackend:
 
     def embed(self, table: TorchMatrix, ids: Indices, out: Tensor) -> None:
         # Checked on the host, because a bad index on a GPU ends the whole process.
-        if ids.min() < 0 or ids.max() >= len(table.weight):
+        if ids.min() < 0 or ids.max() >= table.weight.shape[0]:
             raise ValueError("a token is outside the vocabulary")
-        torch.index_select(table.weight, 0, self._index(ids), out=out)
+        torch.index_select(table.floats(out.dtype), 0, self._index(ids), out=out)
 
     def linear(self, x: Tensor, matrix: TorchMatrix, out: Tensor) -> None:
-        if matrix.bias is None:
-            torch.mm(x, matrix.weight.T, out=out)
-        else:
-            torch.addmm(matrix.bias, x, matrix.weight.T, out=out)
+        for part, columns in matrix.parts(out):
+            part.multiply(x, columns)
 
     def add_rms_norm(
         self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor
@@ -215,11 +209,11 @@ class TorchBackend:
         terms = x.new_zeros(*choices.shape, x.shape[1])
 
         def multiply(rows: Tensor, stack: TorchMatrix, expert: int) -> Tensor:
-            outputs = len(stack.weight) // len(mixture.held)
+            outputs = stack.weight.shape[0] // len(mixture.held)
             start = (expert - mixture.held.start) * outputs
             own = slice(start, start + outputs)
             bias = None if stack.bias is None else stack.bias[own]
-            return functional.linear(rows, stack.weight[own], bias)
+            return functional.linear(rows, stack.floats(rows.dtype, own), bias)
 
         for expert in set(choices.flatten().tolist()).intersection(mixture.held):
             rows, places = torch.where(choices == expert)

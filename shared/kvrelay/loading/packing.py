@@ -9,7 +9,7 @@ import math
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,9 @@ from rich.markup import escape
 from rich.progress import Progress
 
 from kvrelay.kernels.ops import AnyBackend
+from kvrelay.kernels.quantized import Format
 from kvrelay.loading.backends import is_native
+from kvrelay.loading.fusing import fuse
 from kvrelay.loading.weights import Weights
 from kvrelay.models.table import Parameter
 from kvrelay.runtime.settings import EngineSettings
@@ -39,15 +41,24 @@ class Packer:
         self._backend = backend
         self._weights = weights
         self._sharing: NativeBackend | None = None
-        count = sum(math.prod(parameter.shape(weights.shard)) for parameter in weights.table)
-        self.bytes_needed = int(count * backend.weight_bytes(weights.dtype))
+        self._slots: dict[str, list[Parameter]] = defaultdict(list)
+        for parameter in weights.table:
+            self._slots[parameter.slot].append(parameter)
+        self._matrices = {slot: fuse(weights, own) for slot, own in self._slots.items()}
+        matrices = [matrix for own in self._matrices.values() for matrix in own]
+        self.bytes_needed = sum(
+            each.type.bytes(each.outputs, each.inputs)
+            if isinstance(each.type, Format)
+            else int(each.outputs * each.inputs * backend.weight_bytes(each.type))
+            for each in matrices
+        )
         """The memory that `pack` will take."""
         if is_native(settings) and not settings.private_weights:
             from kvrelay.kernels.cpu import backend as cpu
 
             assert isinstance(backend, cpu.NativeBackend)
-            self._sharing, shapes = backend, list(weights.shapes.values())
-            if backend.share_weights(weights.identity, shapes, weights.dtype).complete:
+            self._sharing = backend
+            if backend.share_weights(weights.identity, matrices).complete:
                 self.bytes_needed = 0
 
     def pack(self) -> tuple[dict[str, Any], int]:
@@ -55,16 +66,15 @@ class Packer:
 
         This may wait for another worker, so no rank may wait for its group meanwhile.
         """
-        slots: dict[str, list[Parameter]] = defaultdict(list)
-        for parameter in self._weights.table:
-            slots[parameter.slot].append(parameter)
         with ExitStack() as stack:
             shared = self._open_shared(stack)
             if shared and shared.complete:
                 log.info("Using the weights that another worker on this host has packed")
-                packed = {slot: self._pack(own, found=True) for slot, own in slots.items()}
-                return packed, shared.digest
-            packed = {slot: self._pack(slots[slot], found=False) for slot in self._progress(slots)}
+                return {slot: self._pack(slot) for slot in self._slots}, shared.digest
+            packed = {}
+            for slot in self._progress(self._slots):
+                packed[slot] = self._pack(slot)
+                self._weights.hash(self._slots[slot])
             if shared:
                 shared.publish(self._weights.digest())
             return packed, self._weights.digest()
@@ -79,20 +89,15 @@ class Packer:
             self._sharing.shared = None
         return self._sharing.shared
 
-    def _pack(self, parameters: Sequence[Parameter], *, found: bool) -> Any:
-        """One slot. If its matrix was `found` packed, the backend needs only a shape and a type."""
-        weights = self._weights
-
-        def fused(form: str) -> torch.Tensor:
-            tensors = [weights.read(each) for each in parameters if each.form == form]
-            return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
-
-        forms = {parameter.form for parameter in parameters}
-        if "matrix" not in forms:
-            return self._backend.upload(fused(parameters[0].form).numpy())
-        shape = weights.shapes[parameters[0].slot]
-        matrix = torch.empty((), dtype=weights.dtype).expand(shape) if found else fused("matrix")
-        return self._backend.pack(matrix, fused("bias") if "bias" in forms else None)
+    def _pack(self, slot: str) -> Any:
+        parameters, matrices = self._slots[slot], self._matrices[slot]
+        vectors = [self._weights.read(each) for each in parameters if each.form != "matrix"]
+        if not matrices:
+            return self._backend.upload(torch.cat(vectors).numpy())
+        sizes = [matrix.outputs for matrix in matrices]
+        biases = torch.split(torch.cat(vectors), sizes) if vectors else [None] * len(sizes)
+        first, *others = map(self._backend.pack, matrices, biases)
+        return self._backend.join(first, others) if others else first
 
     def _progress(self, slots: dict[str, list[Parameter]]) -> Iterator[str]:
         """Yield the slots. A terminal gets a bar meanwhile, and a log a line now and then."""

@@ -1,4 +1,4 @@
-"""A model's tensors, read one by one and cut to one rank's share.
+"""A model's tensors, read a part at a time and cut to one rank's share.
 
 They come from a checkpoint, which is checked against the model's table before any is read, or they
 are made up.
@@ -8,30 +8,27 @@ import hashlib
 import math
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from kvrelay.kernels.quantized import Format, Quantized
+from kvrelay.loading import formats
 from kvrelay.loading.backends import choose_dtype
 from kvrelay.loading.checkpoint import weight_files
+from kvrelay.loading.formats.base import Reader
+from kvrelay.loading.formats.dummy import PERIOD, DummyReader, repeated
+from kvrelay.loading.formats.groups import cut_format, cut_inputs
+from kvrelay.loading.tensors import CHUNK_NUMBERS, FLOATS, Header, TensorFiles
 from kvrelay.models.config import ModelConfig
-from kvrelay.models.table import WHOLE, Parameter, Shape, Shard, Stack, matrix_shapes
-from kvrelay.models.wrappers import table_name
+from kvrelay.models.table import WHOLE, Parameter, Shard, matrix_shapes
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import EngineSettings
-
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-# Old checkpoints saved this buffer. Like transformers, we compute it from the config.
-_IGNORED = "rotary_emb.inv_freq"
-# A prime above any vocabulary's size, so that no two rows of a made-up matrix are equal.
-_DUMMY_PERIOD = 262_147
 
 
 def open_weights(
@@ -46,66 +43,121 @@ def open_weights(
 
 class Weights(ABC):
     def __init__(
-        self, table: Sequence[Parameter], dtype: torch.dtype, shard: Shard, origin: object
+        self,
+        table: Sequence[Parameter],
+        dtype: torch.dtype,
+        shard: Shard,
+        origin: object,
+        readers: Mapping[str, Reader | DummyReader],
     ) -> None:
-        """`origin` must change whenever the tensors do."""
+        """`origin` must change whenever the tensors do. Quantized matrices have `readers`."""
         self.table = table
         """The model's, less a head that is tied."""
         self.dtype = dtype
-        """Of matrices, as they are read."""
+        """Of the matrices that are not quantized, as they are read."""
         self.shard = shard
         self.shapes = matrix_shapes(table, shard)
-        self.description = f"{str(dtype).removeprefix('torch.')} weights"
+        codes = sorted({reader.format.code for reader in readers.values()})
+        self.description = " and ".join([*codes, str(dtype).removeprefix("torch.")]) + " weights"
         self.identity = repr((origin, table, dtype, shard))
         """Equal, on one host, between weights that read the same."""
+        self._readers = readers
         # The ranks divide the hashing, so that none has to read the whole checkpoint.
         names = sorted(parameter.name for parameter in table)
-        self._digests = dict.fromkeys(names[shard.rank :: shard.size], 0)
+        self._unhashed, self._digest = set(names[shard.rank :: shard.size]), 0
+
+    def format_of(self, parameter: Parameter) -> Format | None:
+        """Of this rank's share of one expert, if the matrix is quantized."""
+        if reader := self._readers.get(parameter.name):
+            return cut_format(reader.format, parameter.spans(self.shard)[1])
+        return None
 
     def read(self, parameter: Parameter) -> Tensor:
-        """A matrix as `dtype`, or a vector as fp32. It may map a file until it is dropped."""
-        name = parameter.name
-        whole, content = self._fetch(parameter)
-        if name in self._digests:
-            digest = hashlib.sha256(f"{name} {content.dtype}".encode())
-            digest.update(content.view(torch.uint8).numpy().data)
-            self._digests[name] = int.from_bytes(digest.digest())
+        """All the `chunks`."""
+        return torch.cat(list(self.chunks(parameter)) or [torch.empty(parameter.shape(self.shard))])
+
+    def chunks(self, parameter: Parameter) -> Iterator[Tensor]:
+        """Runs of a matrix's outputs as `dtype`, or of a vector as fp32. They may map a file."""
         dtype = self.dtype if parameter.form == "matrix" else torch.float32
-        tensor = _cut(whole, parameter, self.shard).to(dtype)
-        if dtype == torch.float16 != whole.dtype and tensor.isinf().any():
-            raise StartupError(f"tensor {name} overflows float16: use another --dtype")
-        return tensor + 1 if parameter.plus_one else tensor
+        for stored in self._floats(parameter):
+            tensor = stored.to(dtype)
+            if dtype == torch.float16 != stored.dtype and tensor.isinf().any():
+                raise StartupError(
+                    f"tensor {parameter.name} overflows float16: use another --dtype"
+                )
+            if parameter.first_rank_only and self.shard.rank:
+                tensor = torch.zeros_like(tensor)
+            yield tensor + 1 if parameter.plus_one else tensor
+
+    def quantized_chunks(self, parameter: Parameter) -> Iterator[Quantized]:
+        """Likewise, for a matrix that has a format. No run has outputs of two experts."""
+        reader, (outputs, inputs) = self._readers[parameter.name], parameter.spans(self.shard)
+        if (experts := self._stacked_experts(parameter)) is not None:
+            for expert in experts:
+                yield reader.read(expert).map_rows(partial(_in_order, parameter))
+        elif any(outputs):
+            whole = reader.read(None)
+            for span in outputs:
+                yield cut_inputs(whole.map_rows(itemgetter(slice(span.start, span.stop))), inputs)
+
+    def hash(self, parameters: Iterable[Parameter]) -> None:
+        """Do part of the work of `digest`, best while the system still caches these tensors."""
+        for parameter in parameters:
+            if (name := parameter.name) not in self._unhashed:
+                continue
+            digest, reader = hashlib.sha256(f"{name} ".encode()), self._readers.get(name)
+            for part in reader.content() if reader else self._content(parameter):
+                digest.update(
+                    part.encode() if isinstance(part, str) else part.view(torch.uint8).numpy().data
+                )
+            self._unhashed.remove(name)
+            self._digest += int.from_bytes(digest.digest())
 
     def digest(self) -> int:
         """Summed over the ranks, this stands for the content of every tensor, however the files
-        and the ranks divide them. All must have been read.
+        and the ranks divide them.
         """
-        assert all(self._digests.values())
-        return sum(self._digests.values())
+        self.hash(self.table)
+        return self._digest
+
+    def _floats(self, parameter: Parameter) -> Iterator[Tensor]:
+        spans = parameter.spans(self.shard)
+        step = max(1, CHUNK_NUMBERS // math.prod(parameter.shape()[1:]))
+        if parameter.name in self._readers:
+            for run in self.quantized_chunks(parameter):
+                for start in range(0, len(run.codes), step):
+                    yield run.widen(slice(start, start + step))
+        elif (experts := self._stacked_experts(parameter)) is not None:
+            for expert in experts:
+                yield _in_order(parameter, self._fetch(parameter, expert))
+        else:
+            for span in spans[0]:
+                for start in span[::step]:
+                    rows = self._fetch(parameter, slice(start, min(start + step, span.stop)))
+                    if rows.ndim > 1 and sum(map(len, spans[1])) < rows.shape[1]:
+                        rows = torch.cat([rows.narrow(1, s.start, len(s)) for s in spans[1]], 1)
+                    yield rows
+
+    def _stacked_experts(self, parameter: Parameter) -> range | None:
+        """This rank's, if the tensor holds all."""
+        if parameter.stack and parameter.stack.only is None:
+            return self.shard.part(parameter.stack.experts.count)
+        return None
 
     @abstractmethod
-    def _fetch(self, parameter: Parameter) -> tuple[Tensor, Tensor]:
-        """A whole tensor, and one in host memory that determines it."""
+    def _fetch(self, parameter: Parameter, part: slice | int) -> Tensor:
+        """Some outputs of a whole tensor, or one expert of a stack with its outputs first."""
+
+    @abstractmethod
+    def _content(self, parameter: Parameter) -> Iterable[str | Tensor]:
+        """A type's name, and then what determines the tensor, in host memory."""
 
 
-def _cut(tensor: Tensor, parameter: Parameter, shard: Shard) -> Tensor:
-    if parameter.first_rank_only and shard.rank:
-        return torch.zeros_like(tensor)
-    for axis, spans in enumerate(parameter.spans(shard)):
-        if sum(map(len, spans)) < tensor.shape[axis]:
-            tensor = torch.cat([tensor.narrow(axis, span.start, len(span)) for span in spans], axis)
-    return tensor
-
-
-def _unstack(tensor: Tensor, stack: Stack | None) -> Tensor:
-    """From a parameter's `stored_shape` to its `shape`."""
-    if stack is None or stack.only is not None:
-        return tensor
-    if stack.transposed:
-        tensor = tensor.transpose(1, -1)
-    if stack.interleaved:
-        return torch.unflatten(tensor, 1, (-1, 2)).transpose(1, 2).flatten(0, 2)
-    return tensor.flatten(0, 1)
+def _in_order(parameter: Parameter, rows: Tensor) -> Tensor:
+    """One expert's rows, from the order in which they are stored."""
+    if parameter.stack and parameter.stack.interleaved:
+        return torch.cat((rows[::2], rows[1::2]))
+    return rows
 
 
 def _without_head(table: Sequence[Parameter]) -> list[Parameter]:
@@ -123,33 +175,44 @@ class DummyWeights(Weights):
         self, config: ModelConfig, dtype: torch.dtype, device: torch.device, shard: Shard = WHOLE
     ) -> None:
         table = _without_head(config.table) if config.spec.tied_head else config.table
-        super().__init__(table, dtype, shard, "dummy")
+        readers = {
+            each.name: DummyReader(each, scheme, device)
+            for each in table
+            # Quantizers leave these alone, whether or not a config says so.
+            if each.form == "matrix" and not each.slot.endswith(("embedding", "head", "router"))
+            if config.quantization
+            and (scheme := config.quantization.scheme_of(each.name.removesuffix(".weight")))
+        }
+        super().__init__(table, dtype, shard, ("dummy", config.quantization), readers)
         self.description = f"dummy {self.description}"
         self._device = device
 
-    def _fetch(self, parameter: Parameter) -> tuple[Tensor, Tensor]:
+    def _fetch(self, parameter: Parameter, part: slice | int) -> Tensor:
+        outputs, *rest = parameter.shape()
+        if isinstance(part, int):
+            assert parameter.stack
+            each = outputs // parameter.stack.experts.count
+            part = slice(part * each, (part + 1) * each)
+        run = self._run(parameter)
+        if parameter.form != "matrix":
+            return run[part]
+        return repeated(run.to(self._device), part.start, part.stop - part.start, *rest)
+
+    def _content(self, parameter: Parameter) -> Iterable[str | Tensor]:
+        run = self._run(parameter)
+        return str(run.dtype), run
+
+    def _run(self, parameter: Parameter) -> Tensor:
+        """What a matrix repeats, or a whole vector."""
         shape = parameter.shape()
         count = math.prod(shape)
         generator = np.random.default_rng(zlib.crc32(parameter.name.encode()))
-        run = torch.from_numpy(generator.random(min(count, _DUMMY_PERIOD), np.float32) - 0.5)
-        repeats = -(-count // len(run))
+        run = torch.from_numpy(generator.random(min(count, PERIOD), np.float32) - 0.5)
         if parameter.form != "matrix":
             mean = parameter.form == "norm" and not parameter.plus_one
-            vector = 0.2 * run.repeat(repeats)[:count] + mean
-            return vector, vector
+            return 0.2 * repeated(run, 0, 1, count).view(shape) + mean
         # A variance of 1 / inputs keeps every activation near 1, at any width and depth.
-        run = (run * math.sqrt(12 / shape[1])).to(self.dtype)
-        return run.to(self._device).repeat(repeats)[:count].view(shape), run
-
-
-@dataclass(frozen=True, slots=True)
-class _Stored:
-    """A tensor as its file's header describes it."""
-
-    file: Path
-    name: str
-    shape: Shape
-    dtype: str
+        return (run * math.sqrt(12 / shape[1])).to(self.dtype)
 
 
 class CheckpointWeights(Weights):
@@ -157,75 +220,55 @@ class CheckpointWeights(Weights):
         self, folder: Path, config: ModelConfig, dtype: torch.dtype | None, shard: Shard = WHOLE
     ) -> None:
         """With no `dtype`, matrices are read as their own type, or as fp32 if they differ."""
-        self._stored = _list_tensors(folder)
+        self._files = files = TensorFiles(folder)
         table: Sequence[Parameter] = config.table
         names = {parameter.slot: parameter.name for parameter in table}
-        tied, head = config.spec.tied_head, names["head"]
-        if tied and head in self._stored and names["embedding"] not in self._stored:
-            self._stored[names["embedding"]] = self._stored.pop(head)
-        _check(self._stored, _without_head(table) if tied and head not in self._stored else table)
+        tied, head, embedding = config.spec.tied_head, names["head"], names["embedding"]
+        readers = formats.find_readers(files, table, config.quantization)
+        if tied and head not in readers:
+            if head in files.headers and embedding not in files.headers.keys() | readers.keys():
+                files.headers[embedding] = files.headers.pop(head)
+            table = table if head in files.headers else _without_head(table)
+        plain = [parameter for parameter in table if parameter.name not in readers]
+        others = formats.accounted_for(files, readers) if config.quantization else set()
+        _check(files.headers, plain, others)
         # Some tied checkpoints store the head too. If it differs, transformers uses it; so do we.
-        if tied and (head not in self._stored or self._equal(head, names["embedding"])):
-            table = _without_head(table)
+        if tied and {head, embedding} <= {p.name for p in plain} and files.equal(head, embedding):
+            table, plain = _without_head(table), _without_head(plain)
 
-        dtypes = {_DTYPES[self._stored[each.name].dtype] for each in table if each.form == "matrix"}
+        dtypes = {FLOATS[files.headers[each.name].dtype] for each in plain if each.form == "matrix"}
         dtype = dtype or (dtypes.pop() if len(dtypes) == 1 else torch.float32)
-        files = [file.stat() for file in weight_files(folder)]
-        origin = [(f.st_dev, f.st_ino, f.st_size, f.st_mtime_ns, f.st_ctime_ns) for f in files]
-        super().__init__(table, dtype, shard, origin)
+        stats = [file.stat() for file in weight_files(folder)]
+        origin = [(f.st_dev, f.st_ino, f.st_size, f.st_mtime_ns, f.st_ctime_ns) for f in stats]
+        super().__init__(table, dtype, shard, (origin, config.quantization), readers)
 
-    def _fetch(self, parameter: Parameter) -> tuple[Tensor, Tensor]:
-        tensor = self._map(parameter.name)
-        return _unstack(tensor, parameter.stack), tensor
+    def _fetch(self, parameter: Parameter, part: slice | int) -> Tensor:
+        tensor = self._files.read(parameter.name, part)
+        return tensor.t() if parameter.stack and parameter.stack.transposed else tensor
 
-    def _map(self, name: str) -> Tensor:
-        # Opened anew for each tensor, so that the pages of those before it have left this process.
-        with _open(self._stored[name].file) as file:
-            tensor: Tensor = file.get_tensor(self._stored[name].name)
-        return tensor
-
-    def _equal(self, first: str, second: str) -> bool:
-        return torch.equal(self._map(first), self._map(second))
+    def _content(self, parameter: Parameter) -> Iterator[str | Tensor]:
+        yield str(FLOATS[self._files.headers[parameter.name].dtype])
+        yield from self._files.chunks(parameter.name)
 
 
-@contextmanager
-def _open(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, framework="pt") as file:
-            yield file
-    except (OSError, SafetensorError) as error:
-        raise StartupError(f"cannot read {path}: {error}") from error
-
-
-def _list_tensors(folder: Path) -> dict[str, _Stored]:
-    """Those of the text model, by their names in its table."""
-    stored: dict[str, _Stored] = {}
-    for path in weight_files(folder):
-        with _open(path) as file:
-            names: list[str] = file.keys()
-            for key in names:
-                if (name := table_name(key)) is None or name.endswith(_IGNORED):
-                    continue
-                if name in stored:
-                    raise StartupError(f"the checkpoint holds tensor {name} twice")
-                header = file.get_slice(key)
-                stored[name] = _Stored(path, key, tuple(header.get_shape()), header.get_dtype())
-    return stored
-
-
-def _check(stored: dict[str, _Stored], table: Sequence[Parameter]) -> None:
-    expected = {parameter.name: parameter.stored_shape() for parameter in table}
+def _check(stored: Mapping[str, Header], plain: Sequence[Parameter], others: set[str]) -> None:
+    """`stored` must be the `plain` parameters, and the `others`, which have been checked."""
+    expected = {parameter.name: parameter.stored_shape() for parameter in plain}
+    known = others.union(expected)
     for problem, names in (
         ("lacks tensor", [name for name in expected if name not in stored]),
-        ("has an unexpected tensor", [name for name in stored if name not in expected]),
+        ("has an unexpected tensor", [name for name in stored if name not in known]),
     ):
         if names:
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
             raise StartupError(f"the checkpoint {problem} {names[0]}{more}")
     for name, shape in expected.items():
         found = stored[name]
-        if found.dtype not in _DTYPES:
-            raise StartupError(f"tensor {name} is {found.dtype}: only BF16, F16 and F32 are served")
+        if found.dtype not in FLOATS:
+            raise StartupError(
+                f"tensor {name} is {found.dtype}: only BF16, F16 and F32 are served, "
+                "and what the quantization_config describes"
+            )
         if found.shape != shape:
             raise StartupError(
                 f"tensor {name} has shape {found.shape}, but the config implies {shape}"

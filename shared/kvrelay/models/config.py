@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from kvrelay.models.families import FAMILIES, WRAPPERS
 from kvrelay.models.families.base import Family
+from kvrelay.models.quantization import Quantization, parse_quantization
 from kvrelay.models.spec import ModelSpec
 from kvrelay.models.table import Parameter
 from kvrelay.runtime.errors import StartupError, unsupported
@@ -16,7 +17,6 @@ from kvrelay.runtime.files import read_json
 
 # Keys that change the arithmetic. One that is set is refused, unless the family has a field for it.
 _SIGNIFICANT_KEYS = (
-    "quantization_config",
     "quantization",
     "num_experts",
     "num_local_experts",
@@ -68,6 +68,7 @@ class ModelConfig:
     dtype: str | None
     """The type that the config declares. The tensors themselves have the last word."""
     overflows_float16: bool = False
+    quantization: Quantization | None = None
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -75,10 +76,12 @@ def read_config(folder: Path) -> ModelConfig:
     try:
         family = _parse(raw)
         spec, card = family.spec(), _card(family, generation)
+        quantization = parse_quantization(family.quantization_config)
     except msgspec.ValidationError as error:
         raise StartupError(f"{folder / 'config.json'} is invalid: {error}") from error
     dtype = family.dtype or family.torch_dtype
-    return ModelConfig(card, spec, tuple(family.table()), dtype, family.overflows_float16)
+    table = tuple(family.table())
+    return ModelConfig(card, spec, table, dtype, family.overflows_float16, quantization)
 
 
 def _read_generation_config(folder: Path) -> _GenerationConfig:

@@ -3,6 +3,7 @@ import enum
 import numpy as np
 from numpy.typing import NDArray
 
+_Bytes = NDArray[np.uint8]
 _Floats = NDArray[np.float32]
 _Indices = NDArray[np.int32]
 
@@ -18,21 +19,29 @@ class WeightType(enum.Enum):
     float32 = 2
     int16 = 3
     int8 = 4
+    fp8 = 5
+    fp4 = 6
+    int4 = 7
 
-def packed_bytes(outputs: int, inputs: int, type: WeightType, /) -> int: ...
-def pack(
-    weights: NDArray[np.uint8], source: WeightType, type: WeightType, memory: NDArray[np.uint8]
-) -> None: ...
+class Grouping:
+    def __init__(self, scale_type: WeightType, count: int, size: int, tables: int, /) -> None: ...
+
+class Layout:
+    def __init__(
+        self, outputs: int, inputs: int, type: WeightType, grouping: Grouping | None
+    ) -> None: ...
+    def bytes(self) -> int: ...
+    def pack_floats(
+        self, memory: _Bytes, first_output: int, weights: _Bytes, source: WeightType
+    ) -> None: ...
+    def pack_codes(
+        self, memory: _Bytes, first_output: int, codes: _Bytes, scales: _Bytes, zeros: _Bytes | None
+    ) -> None: ...
+    def pack_tables(self, memory: _Bytes, first: int, tables: _Indices) -> None: ...
 
 class Matrix:
-    def __init__(
-        self,
-        outputs: int,
-        inputs: int,
-        type: WeightType,
-        bias: _Floats | None,
-        memory: NDArray[np.uint8],
-    ) -> None: ...
+    def __init__(self, layout: Layout, bias: _Floats | None, memory: _Bytes) -> None: ...
+    def join(self, others: list[Matrix], /) -> Matrix: ...
 
 class Paging:
     def __init__(

@@ -1,12 +1,13 @@
 """The CPU backend: packed weights, fp32 activations, fp16 KV, and the same bits in any batch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 import torch
 
-from kvrelay.kernels.cpu import _cpu
+from kvrelay.kernels.chunks import Chunks, Weight, WeightType
+from kvrelay.kernels.cpu import _cpu, matrices
 from kvrelay.kernels.cpu.cores import share_cores
 from kvrelay.kernels.cpu.shared_weights import SharedWeights
 from kvrelay.kernels.host_sampler import HostSampler
@@ -15,12 +16,6 @@ from kvrelay.kernels.pages import Arena
 from kvrelay.kv.layout import KvCache
 
 MAX_HEAD_DIM = _cpu.MAX_HEAD_DIM
-
-_WEIGHT_TYPES = {
-    torch.bfloat16: _cpu.WeightType.bfloat16,
-    torch.float16: _cpu.WeightType.float16,
-    torch.float32: _cpu.WeightType.float32,
-}
 
 
 def instruction_sets() -> list[str]:
@@ -70,30 +65,29 @@ class NativeBackend:
         """Use fewer than `threads` while other workers on this host need their part of `cores`."""
         share_cores(self._queue, cores)
 
-    def share_weights(
-        self, identity: str, shapes: Sequence[tuple[int, ...]], dtype: torch.dtype
-    ) -> SharedWeights:
-        """Keep matrices of these shapes in one copy with the backends of the same `identity`."""
-        sizes = [self.packed_bytes(outputs, inputs, dtype) for outputs, inputs in shapes]
+    def share_weights(self, identity: str, planned: Iterable[Chunks]) -> SharedWeights:
+        """Keep these matrices in one copy with the backends of the same `identity`."""
+        sizes = [self.packed_bytes(each.outputs, each.inputs, each.type) for each in planned]
         self.shared = SharedWeights(f"{identity} {self.fixed_point}", sizes)
         return self.shared
 
     def weight_bytes(self, dtype: torch.dtype) -> float:
         return {"int16": 1.5, "int8": 1, None: dtype.itemsize}[self.fixed_point]
 
-    def packed_bytes(self, outputs: int, inputs: int, dtype: torch.dtype) -> int:
-        return _cpu.packed_bytes(outputs, inputs, self._packed_type(dtype))
+    def packed_bytes(self, outputs: int, inputs: int, kind: WeightType) -> int:
+        return matrices.layout_of(outputs, inputs, kind, self.fixed_point).bytes()
 
-    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None) -> _cpu.Matrix:
-        (outputs, inputs), packed_type = weight.shape, self._packed_type(weight.dtype)
-        memory = (self.shared or self._weights).take(
-            self.packed_bytes(outputs, inputs, weight.dtype)
-        )
+    def pack(self, weight: Weight | Chunks, bias: torch.Tensor | None) -> _cpu.Matrix:
+        matrix = Chunks.of(weight)
+        layout = matrices.layout_of(matrix.outputs, matrix.inputs, matrix.type, self.fixed_point)
+        memory = (self.shared or self._weights).take(layout.bytes())
         if not (self.shared and self.shared.complete):
-            raw = weight.contiguous().view(torch.uint8).numpy()
-            _cpu.pack(raw, _WEIGHT_TYPES[weight.dtype], packed_type, memory)
+            matrices.fill(layout, memory, matrix)
         biases = None if bias is None else bias.float().contiguous().numpy()
-        return _cpu.Matrix(outputs, inputs, packed_type, biases, memory)
+        return _cpu.Matrix(layout, biases, memory)
+
+    def join(self, first: _cpu.Matrix, others: Sequence[_cpu.Matrix]) -> _cpu.Matrix:
+        return first.join(list(others))
 
     def upload(self, values: Floats) -> Floats:
         return values.copy()
@@ -140,6 +134,3 @@ class NativeBackend:
         self._queue.run(self.threads)
         self._queue.clear()
         across_ranks(torch.from_numpy(x))
-
-    def _packed_type(self, dtype: torch.dtype) -> _cpu.WeightType:
-        return _cpu.WeightType[self.fixed_point] if self.fixed_point else _WEIGHT_TYPES[dtype]

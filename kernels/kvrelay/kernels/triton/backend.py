@@ -1,13 +1,16 @@
 """The op interface on Triton kernels and cuBLAS."""
 
 import os
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
 
+from kvrelay.kernels.chunks import Chunks, Weight
 from kvrelay.kernels.ops import FixedPoint, Floats, Indices, Placement, Reduce
-from kvrelay.kernels.reference import TorchMatrix
+from kvrelay.kernels.quantized import Quantized
+from kvrelay.kernels.torch_matrix import TorchMatrix
 from kvrelay.kernels.triton import attention, experts, matmul, paging, rowwise
 from kvrelay.kernels.triton.paging import Plan, TritonPaging
 from kvrelay.kernels.triton.sampler import TritonSampler
@@ -58,11 +61,11 @@ class TritonBackend:
     def weight_bytes(self, dtype: torch.dtype) -> int:
         return self.kv_dtype.itemsize
 
-    def pack(self, weight: Tensor, bias: Tensor | None) -> TorchMatrix:
-        def copy(tensor: Tensor) -> Tensor:
-            return tensor.to(self.device, self.kv_dtype, copy=True).contiguous()
+    def pack(self, weight: Weight | Chunks, bias: Tensor | None) -> TorchMatrix:
+        return TorchMatrix.pack(weight, bias, self.device, self.kv_dtype)
 
-        return TorchMatrix(copy(weight), None if bias is None else copy(bias))
+    def join(self, first: TorchMatrix, others: Sequence[TorchMatrix]) -> TorchMatrix:
+        return first.join(others)
 
     def upload(self, values: Floats) -> Tensor:
         return torch.tensor(values, device=self.device)
@@ -96,15 +99,14 @@ class TritonBackend:
         return self.stream.current()
 
     def embed(self, table: TorchMatrix, ids: Indices | Tensor, out: Tensor) -> None:
-        torch.index_select(table.weight, 0, self._index(ids), out=out)
+        torch.index_select(table.floats(out.dtype), 0, self._index(ids), out=out)
 
     def linear(self, x: Tensor, matrix: TorchMatrix, out: Tensor) -> None:
-        if self._deterministic:
-            matmul.linear(x, matrix.weight, matrix.bias, out)
-        elif matrix.bias is None:
-            torch.mm(x, matrix.weight.T, out=out)
-        else:
-            torch.addmm(matrix.bias, x, matrix.weight.T, out=out)
+        for part, columns in matrix.parts(out):
+            if self._deterministic or isinstance(part.weight, Quantized):
+                matmul.linear(x, part.weight, part.bias, columns)
+            else:
+                part.multiply(x, columns)
 
     def scale(self, x: Tensor, factor: float) -> None:
         x *= factor

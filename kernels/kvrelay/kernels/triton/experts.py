@@ -14,9 +14,10 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.kernels.ops import Mixture
-from kvrelay.kernels.reference import TorchMatrix
+from kvrelay.kernels.torch_matrix import TorchMatrix
 from kvrelay.kernels.triton import rowwise
 from kvrelay.kernels.triton.matmul import dot
+from kvrelay.kernels.triton.weights import load_tile, operand
 
 _TILE = 1024
 """The elements that one program takes, in the kernels that multiply no matrices."""
@@ -114,11 +115,12 @@ def _group(choices, members, counts, rows, first_held, CHOSEN: tl.constexpr, TIL
 def _multiply(x: Tensor, stack: TorchMatrix, groups: _Groups, out: Tensor) -> None:
     """out[pair] = the pair's row of `x` times its expert. `x` has a row for each row or pair."""
     (experts, rows), (pairs, outputs) = groups.members.shape, out.shape
-    tile_m, tile_n, tile_k = 64, 128, 128 // x.itemsize
+    tile_m, tile_n, matrix = 64, 128, operand(stack.weight, x)
     most_tiles = min(experts, pairs) + pairs // tile_m
     _grouped_linear[(most_tiles * triton.cdiv(outputs, tile_n),)](
-        *(x, stack.weight, stack.bias, *groups, out, rows, pairs // len(x)),
-        *(experts, outputs, x.shape[1], triton.next_power_of_2(experts), tile_m, tile_n, tile_k),
+        *(x, *matrix.tensors, stack.bias, *groups, out, rows, pairs // len(x)),
+        *(experts, outputs, x.shape[1], triton.next_power_of_2(experts)),
+        *(*matrix.constants, tile_m, tile_n, matrix.tile_k),
     )
 
 
@@ -126,6 +128,9 @@ def _multiply(x: Tensor, stack: TorchMatrix, groups: _Groups, out: Tensor) -> No
 def _grouped_linear(
     x,
     weight,
+    scales,
+    zeros,
+    group_of,
     bias,
     members,
     counts,
@@ -136,6 +141,9 @@ def _grouped_linear(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     TILE_E: tl.constexpr,
+    CODE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
@@ -152,19 +160,21 @@ def _grouped_linear(
     live = member < tl.load(counts + expert)
     pair = tl.load(members + expert * rows + member, live, 0)
     m, live = (pair // pairs_per_input).to(tl.int64)[:, None], live[:, None]
-    column = (tl.program_id(0) % across * TILE_N + tl.arange(0, TILE_N))[None, :]
+    column = tl.program_id(0) % across * TILE_N + tl.arange(0, TILE_N)
     n = expert.to(tl.int64) * OUTPUTS + column
     total = tl.zeros((TILE_M, TILE_N), tl.float32)
     for start in range(0, INPUTS, TILE_K):
         k = start + tl.arange(0, TILE_K)
         a = tl.load(x + m * INPUTS + k[None, :], live & (k[None, :] < INPUTS), 0.0)
-        b = tl.load(
-            weight + n * INPUTS + k[:, None], (column < OUTPUTS) & (k[:, None] < INPUTS), 0.0
-        )
-        total = dot(a, b, total)
+        b = load_tile(
+            weight, scales, zeros, group_of, expert, n, column < OUTPUTS, start,
+            INPUTS, CODE, GROUPS, GROUP_SIZE, TILE_K,
+        )  # fmt: skip
+        total = dot(a, b.to(a.dtype), total)
     if bias is not None:
-        total += tl.load(bias + n, column < OUTPUTS, 0.0).to(tl.float32)
-    tl.store(out + pair.to(tl.int64)[:, None] * OUTPUTS + column, total, live & (column < OUTPUTS))
+        total += tl.load(bias + n, column < OUTPUTS, 0.0).to(tl.float32)[None, :]
+    at = pair.to(tl.int64)[:, None] * OUTPUTS + column[None, :]
+    tl.store(out + at, total, live & (column[None, :] < OUTPUTS))
 
 
 @triton.jit(do_not_specialize=["pairs"])

@@ -50,6 +50,7 @@ class Family(Struct, kw_only=True):
     rms_norm_eps: Annotated[float, Meta(ge=0)] = 1e-6
     tie_word_embeddings: bool = False
     layer_types: list[str] | None = None
+    quantization_config: dict[str, Any] | None = None
     eos_token_id: int | list[int] | None = None
     # Transformers 5 writes the first of each of these groups, and transformers 4 the others.
     rope_parameters: dict[str, Any] | None = None

@@ -1,0 +1,49 @@
+"""A packed matrix of the backends that keep weights in tensors."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from kvrelay.kernels.chunks import Chunks, Weight
+from kvrelay.kernels.quantized import Quantized
+
+
+@dataclass(frozen=True, slots=True)
+class TorchMatrix:
+    weight: Weight
+    bias: Tensor | None
+    joined: tuple["TorchMatrix", ...] = ()
+    """Their outputs follow this one's."""
+
+    @staticmethod
+    def pack(
+        weight: Weight | Chunks, bias: Tensor | None, device: torch.device, dtype: torch.dtype
+    ) -> "TorchMatrix":
+        own_bias = None if bias is None else bias.to(device, dtype, copy=True).contiguous()
+        return TorchMatrix(Chunks.of(weight).gather(device, dtype), own_bias)
+
+    def join(self, others: Sequence["TorchMatrix"]) -> "TorchMatrix":
+        return replace(self, joined=(*self.joined, *others))
+
+    def parts(self, out: Tensor) -> Iterator[tuple["TorchMatrix", Tensor]]:
+        """This one and those joined to it, each with its columns of `out`."""
+        if not self.joined:
+            return iter(((self, out),))
+        parts = self, *self.joined
+        widths = [part.weight.shape[0] for part in parts]
+        return zip(parts, torch.split(out, widths, 1), strict=True)
+
+    def floats(self, dtype: torch.dtype, rows: slice = slice(None)) -> Tensor:
+        """Some outputs of one expert. A quantized matrix is widened to `dtype` for the purpose."""
+        if isinstance(self.weight, Quantized):
+            return self.weight.widen(rows).to(dtype)
+        return self.weight[rows]
+
+    def multiply(self, x: Tensor, out: Tensor) -> None:
+        """By torch's own product, without the joined matrices."""
+        if self.bias is None:
+            torch.mm(x, self.floats(x.dtype).T, out=out)
+        else:
+            torch.addmm(self.bias, x, self.floats(x.dtype).T, out=out)
