@@ -8,10 +8,14 @@ from dataclasses import replace
 import anthropic
 import pytest
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from pydantic import BaseModel, TypeAdapter
 
 from harness.checkpoints import EOS_TOKEN_ID, VOCAB_SIZE, write_tiny_checkpoint
 from kvrelay.frontend import limits
+from kvrelay.frontend.dialects import messages
+from kvrelay.frontend.errors import ApiError
 from tests.api.scripted import CACHED_TOKENS, forever, serve, wait_until
 from tests.grammar.models import Model
 
@@ -180,6 +184,7 @@ def text(words):
         ({"thinking": {"type": "adaptive"}}, "[assistant]"),
         ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, "[assistant]<think>"),
         ({"thinking": {"type": "disabled"}}, "[assistant]<think></think>"),
+        ({"output_config": {"effort": "none"}}, "[assistant]<think></think>"),
         ({"messages": [USER, {"role": "assistant", "content": "It is"}]}, "[assistant]It is"),
         ({"messages": [USER, {"role": "assistant", "content": []}]}, "Hello[assistant]"),
     ],
@@ -246,6 +251,35 @@ def test_bad_input_is_named_in_anthropics_envelope(server, fields, param):
     error = ErrorResponse.model_validate_json(reply.content).error
     assert (reply.status_code, error.type) == (400, "invalid_request_error")
     assert error.message.startswith(f"{param}: ")
+
+
+ODD = st.sampled_from([None, "", "a", 1, {}, {"a": 1}, [], [text("a")], [{"type": "image"}]])
+BLOCKS = st.fixed_dictionaries(
+    {"type": st.sampled_from(["text", "thinking", "tool_use", "tool_result"])},
+    optional=dict.fromkeys(
+        ["text", "thinking", "id", "name", "tool_use_id"], st.sampled_from(["", "a"])
+    )
+    | {"content": ODD, "input": ODD},
+)
+TURNS = st.fixed_dictionaries(
+    {
+        "role": st.sampled_from(["system", "user", "assistant"]),
+        "content": st.lists(BLOCKS, max_size=2) | ODD,
+    }
+)
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=200)
+@given(history=st.lists(TURNS, min_size=1, max_size=2))
+def test_any_history_is_refused_by_name_or_is_counted_as_it_is_sent(qwen, history):
+    fields = ASK | {"model": None, "messages": history}
+    try:
+        generation, _ = messages.DIALECT.parse(qwen.served, fields)
+    except ApiError as error:
+        assert error.status == 400 and error.param.startswith("messages")
+    else:
+        counted = messages.count_tokens(qwen.served, fields)
+        assert counted == {"input_tokens": len(generation.prompts[0].tokens)}
 
 
 def test_keys_and_routes_fail_in_that_envelope_too(server, client):

@@ -31,7 +31,6 @@ from kvrelay.protocol.sampling import MIN_LOGPROB, Sampling, Token
 from kvrelay.runner.batch import Batch, failure, indices
 from kvrelay.runner.grammar import GrammarError, Grammars
 from kvrelay.runner.restrictions import Restrictions
-from kvrelay.runtime.recent import Recent
 from kvrelay.scheduling.step import Chunk, ChunkResult, Draw
 
 ERRORS = {
@@ -54,7 +53,9 @@ class PickPlanner:
         self._prompts: dict[int, tuple[tuple[int, ...], Indices]] = {}
         """Those that this step has needed as arrays."""
         self._prompts_before = self._prompts.copy()
-        self._restrictions: Recent[int, Restrictions] = Recent(2 * max_seqs)
+        self._restrictions: dict[int, Restrictions] = {}
+        """Those that this step has needed."""
+        self._restrictions_before = self._restrictions.copy()
 
     def plan(
         self, batch: Batch, before: Picked, last_picks: Indices
@@ -81,6 +82,7 @@ class PickPlanner:
             except IndexError:
                 errors[pick] = failure("a token is outside the vocabulary")
         self._prompts_before, self._prompts = self._prompts, {}
+        self._restrictions_before, self._restrictions = self._restrictions, {}
         alternatives = int(rules[:, ALTERNATIVES].max(initial=-1))
         return Picks(batch.pick_rows, rules, edits, 2 + 2 * alternatives, _ranked(batch)), errors
 
@@ -150,8 +152,9 @@ class PickPlanner:
         return edits
 
     def _restrictions_of(self, sampling: Sampling) -> Restrictions:
-        found = self._restrictions.pop(id(sampling), None)
-        found = self._restrictions[id(sampling)] = found or Restrictions(sampling, self._vocab_size)
+        key = id(sampling)
+        found = self._restrictions.get(key) or self._restrictions_before.get(key)
+        found = self._restrictions[key] = found or Restrictions(sampling, self._vocab_size)
         return found
 
     def _prompt_array(self, prompt: tuple[int, ...]) -> Indices:

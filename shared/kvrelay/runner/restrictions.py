@@ -25,7 +25,8 @@ class _Ending:
 class Restrictions:
     def __init__(self, sampling: Sampling, vocab_size: int) -> None:
         """Raises IndexError for an allowed token that is outside the vocabulary."""
-        self.sampling = sampling
+        self._sampling = sampling
+        """Held so that its identity, by which this is cached, is not reused."""
         self.allowed: NDArray[np.bool_] | None = None
         """[vocab_size]. Draws share it, so it is only read."""
         if sampling.allowed_token_ids:

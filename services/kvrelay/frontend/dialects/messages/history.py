@@ -12,6 +12,7 @@ from kvrelay.frontend.fields import Body, Json, Refused
 from kvrelay.frontend.text.conversation import (
     Call,
     Conversation,
+    Effort,
     JsonOutput,
     Message,
     Tool,
@@ -71,7 +72,7 @@ class _Format(Struct):
 
 class _OutputConfig(Struct):
     format: _Format | None = None
-    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    effort: Effort | None = None
 
 
 class HistoryBody(Body, kw_only=True):
@@ -110,6 +111,7 @@ def conversation_of(body: HistoryBody) -> Conversation:
         output=_output(body),
         ending="continue_last" if begun else "new_message",
         allow_reasoning=thinking != "disabled",
+        reasoning_effort=body.output_config.effort if body.output_config else None,
         variables=({"enable_thinking": True} if thinking == "enabled" else {})
         | body.chat_template_kwargs,
         params={"variables": "chat_template_kwargs"},
