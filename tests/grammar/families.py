@@ -68,7 +68,8 @@ _MISTRAL = """\
 {% else %}{{ m.content or raise_exception("empty") }}.{% endif %}{% endfor %}""".replace(
     "TOOLS", _TOOLS
 )
-_QWEN = """TOOLS{% for m in messages %}\
+_QWEN = """TOOLS{{ "" if messages | selectattr("role", "eq", "user") | list else 1 / 0 }}\
+{% for m in messages %}\
 {% if m.role == "system" and not loop.first %}{{ raise_exception("late system") }}{% endif %}\
 ({{ m.role }})\
 {% if m.reasoning_content %}<think>{{ m.reasoning_content | trim }}</think>{% endif %}\

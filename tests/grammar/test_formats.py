@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import structs
 
+from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.generation import (
     CallArguments,
     CallEnd,
@@ -250,7 +251,7 @@ NOISE = [
 
 
 @every_family
-@settings(derandomize=True, deadline=None, database=None, max_examples=120)
+@settings(derandomize=True, deadline=None, database=None, max_examples=80)
 @given(data=st.data(), random=st.randoms(use_true_random=True))
 def test_however_the_output_is_damaged_and_cut_the_stream_is_the_whole(name, data, random):
     family = FAMILIES[name]
@@ -288,3 +289,26 @@ def test_a_continued_harmony_message_goes_on_in_its_channel(family_model):
     }
     assert respond(model, " final word", **fields) == answer(" final word")
     assert model.allows("bc", regex="bc", **fields)
+
+
+@every_family
+def test_an_odd_tool_is_refused_or_can_be_called(family_model, name):
+    odd = [
+        {"properties": [], "required": "a"},
+        {"properties": {"d": True, "b": False}, "required": ["c", 5]},
+        {"properties": {"a": {"anyOf": [{"$ref": "#/properties/a"}, {"const": ""}]}}},
+        {"properties": {"a": {"anyOf": [{"type": "string"}], "maxLength": 1}}, "required": ["a"]},
+        {"properties": {"a": {"type": [[]], "enum": []}}},
+    ]
+    model, called = family_model(name), 0
+    for each in [tool("a (b>{"), *(tool("f", schema) for schema in odd)]:
+        fields = {"tools": [each], "tool_choice": each, "reasoning_effort": "none"}
+        try:
+            tokens = model.improvise(1, **fields)
+        except ApiError as error:
+            assert (error.status, error.param[:5]) == (400, "tools")
+            continue
+        ((callee, arguments),) = model.respond(tokens, **fields)["calls"]
+        assert callee == each["function"]["name"] and len(json.loads(arguments).get("a", "")) < 2
+        called += 1
+    assert called

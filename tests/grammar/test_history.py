@@ -8,6 +8,8 @@ import pytest
 from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.http.body import parse
 from kvrelay.frontend.http.tokenizing import tokenize
+from kvrelay.frontend.text.template import ChatTemplate
+from kvrelay.runtime.errors import StartupError
 from tests.grammar.families import FAMILIES
 from tests.grammar.models import HERMES_TEMPLATE, USER, answer, tool
 
@@ -166,3 +168,13 @@ def test_stops_pass_over_reasoning_unless_they_spell_its_marker(family_model):
     text = 'O<tool_call>{"name": "look", "arguments": {"at": "Os"}}</tool_call>'
     cut = answer("O", ("look", '{"at": "'), finish="stop")
     assert respond("qwen3", text, "Os", tools=TOOLS) == cut
+
+
+def test_a_given_template_may_start_with_a_bom_but_must_read_the_messages(build, tmp_path):
+    file = tmp_path / "mine.jinja"
+    file.write_text("\ufeff{{ messages[0].content }}", encoding="utf-8")
+    assert build("plain", chat_template=str(file)).prompt() == "Hello"
+    for text in ("", "chatml\n"):
+        file.write_text(text)
+        with pytest.raises(StartupError, match="no chat template"):
+            ChatTemplate(tmp_path, str(file))

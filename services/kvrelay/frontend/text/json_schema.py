@@ -15,6 +15,7 @@ from kvrelay.frontend.text.conversation import JsonOutput, Tool
 _GAP = r" |\n[ \t]{0,24}"
 """All the whitespace that may stand between two JSON tokens, so that no model can loop on it."""
 _COMBINING = frozenset({"$ref", "anyOf", "oneOf"})
+_NARROWING = frozenset({"type", "const", "enum", "format", "pattern", "minLength", "maxLength"})
 _NEEDS_OPEN_OBJECTS = frozenset(
     {"allOf", "patternProperties", "minProperties", "dependentRequired"}
 )
@@ -86,7 +87,7 @@ def alternatives(schema: object, root: Json) -> list[Json]:
         each, steps_left = waiting.pop(), steps_left - 1
         if not isinstance(each, dict):
             found.append({})
-        elif steps_left < 0 or "type" in each:
+        elif steps_left < 0 or _NARROWING & each.keys():
             found.append(each)
         elif isinstance(options := each.get("anyOf") or each.get("oneOf"), list):
             waiting += options

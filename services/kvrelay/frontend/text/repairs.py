@@ -79,6 +79,11 @@ def _open_with_user(given: TemplateInput) -> None:
         messages.insert(first, {"role": "user", "content": _BLANK})
 
 
+def _add_missing_user(given: TemplateInput) -> None:
+    if not any(message["role"] == "user" for message in given.messages):
+        _open_with_user(given)
+
+
 def _system_into_last_user(given: TemplateInput) -> None:
     """Mistral Nemo's template puts it there itself, but only if no message follows."""
     messages = given.messages
@@ -153,6 +158,7 @@ REPAIRS = (
     Repair(("uat",), _stray_results_as_user),
     Repair(("uu", "uaau"), _join_neighbours),
     Repair(("au",), _open_with_user),
+    Repair(("a", "sa"), _add_missing_user),
     Repair(("suct",), _system_into_last_user),
     Repair(("uxt",), _text_before_calls),
     Repair(("uctu",), _answer_before_user),

@@ -1,5 +1,6 @@
 """Turn a conversation into the text that the model was trained on."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -31,6 +32,7 @@ _RESERVED = frozenset(
     }
 )
 
+_PROBED_TOOL = "probed_tool"
 _NO_ARGUMENTS = {"type": "object", "properties": {}}
 _NULLABLE = {
     "type": "object",
@@ -56,7 +58,7 @@ class _Renderer:
         self._files, self._formats, self._tools = files, formats, tools
         self._repairs: list[Repair] = []
         for repair in REPAIRS:
-            if any(self._shown(shape) != shapes.with_text(shape) for shape in repair.probes):
+            if not all(map(self._keeps_all, repair.probes)):
                 self._repairs.append(repair)
         self.first_dropped = lru_cache(256)(self._first_dropped)
 
@@ -71,20 +73,25 @@ class _Renderer:
         return text
 
     def takes(self, variables: Json) -> bool:
-        return self._shown("u", variables) is not None
+        return self._try("u", variables) is not None
+
+    def _keeps_all(self, shape: str) -> bool:
+        """Whether the prompt has the tools, and the messages' texts in their order."""
+        text = self._try(shape, {}) or ""
+        has_tools = _PROBED_TOOL in text or not self._tools
+        return has_tools and shapes.shown(text) == shapes.with_text(shape)
 
     def _first_dropped(self, shape: str) -> int | None:
         """The index of a message whose text the template leaves out, in spite of the repairs."""
-        shown = self._shown(shape)
-        return None if shown is None else min(set(shapes.with_text(shape)) - {*shown}, default=None)
+        if (text := self._try(shape, {})) is None:
+            return None
+        return min(set(shapes.with_text(shape)).difference(shapes.shown(text)), default=None)
 
-    def _shown(self, shape: str, variables: Json | None = None) -> list[int] | None:
+    def _try(self, shape: str, variables: Json) -> str | None:
         """None if the template refuses the shape."""
-        variables = {"add_generation_prompt": True} | (variables or {})
+        schema = _NULLABLE if self._tools else None
         try:
-            return shapes.shown(
-                self.run(_stand_ins(shape, _NULLABLE if self._tools else None, variables))
-            )
+            return self.run(_stand_ins(shape, schema, {"add_generation_prompt": True} | variables))
         except Exception:
             return None
 
@@ -96,6 +103,7 @@ class ChatTemplate:
         self.formats = recognise(self._sample(tools=True))
         formats = list(self.formats.values())
         self.call_opener = formats[-1].call_opener
+        self._unspellable = formats[-1].unspellable
         self._think_markers = formats[0].think_markers
         self._knows_tools = formats[-1].trained
         self._with_tools = _Renderer(files, formats, tools=True)
@@ -120,6 +128,11 @@ class ChatTemplate:
             raise invalid(conversation.param("variables"), f"{min(reserved)} cannot be set here")
         # A model that was not trained on tools tends to repeat its call for as long as it may.
         use = conversation.tool_use(parallel_by_default=self._knows_tools)
+        for tool in use.allowed if use and self._unspellable else ():
+            if found := re.search(self._unspellable, tool.name):
+                raise invalid(
+                    tool.name_param, f"this model's calls cannot spell {found[0]!r} in it"
+                )
         # The prompt has all tools whatever may be called, so that tool_choice keeps the cache.
         renderer = self._with_tools if conversation.tools else self._without_tools
         given = self._input(conversation, quoter)
@@ -192,12 +205,12 @@ class ChatTemplate:
             text = self._files.run(_stand_ins("uc", _NO_ARGUMENTS if tools else None, {}))
         except Exception:
             text = ""
-        drops_tools = tools and "probed_tool" not in text
+        drops_tools = tools and _PROBED_TOOL not in text
         return TemplateSample(self._files.source, "" if drops_tools else text)
 
 
 def _stand_ins(shape: str, tool_schema: Json | None, variables: Json) -> TemplateInput:
-    tools = [_tool("probed_tool", "?", tool_schema)] if tool_schema else []
+    tools = [_tool(_PROBED_TOOL, "?", tool_schema)] if tool_schema else []
     return TemplateInput([_message(each) for each in shapes.stand_ins(shape)], tools, variables)
 
 

@@ -47,6 +47,8 @@ class ChatFormat(ABC):
     """The marker that starts a call, if there is one."""
     think_markers: ClassVar[tuple[str, ...]] = ()
     """Those that open and close reasoning within a message's text, if there are any."""
+    unspellable: ClassVar[str] = ""
+    """A regex for what a tool's name must not hold, since it would end the name in a call."""
     reasons: ClassVar[bool] = False
     writes_calls: ClassVar[bool] = True
     trained: ClassVar[bool] = True

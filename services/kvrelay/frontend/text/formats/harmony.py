@@ -32,6 +32,7 @@ _EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 class Harmony(ChatFormat):
     markers = _MARKERS
+    unspellable = r"[\s<{]"
     reasons = True
 
     def recognises(self, template: TemplateSample) -> bool:

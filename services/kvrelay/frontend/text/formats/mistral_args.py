@@ -17,6 +17,7 @@ _ID, _ARGS = "[CALL_ID]", "[ARGS]"
 
 class MistralArgs(MistralList):
     markers = (OPEN, _ID, _ARGS)
+    unspellable = r"[{\[]|^\s|\s$"
 
     def recognises(self, template: TemplateSample) -> bool:
         return f"{OPEN}f[" in template.rendered_call

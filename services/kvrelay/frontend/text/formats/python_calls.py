@@ -28,6 +28,7 @@ _KEYWORD = re.compile(r"""\s*([^="'(),]+?)\s*=(.*)""", re.DOTALL)
 class PythonCalls(ChatFormat):
     markers = skippable_markers = (TAG,)
     call_opener = TAG
+    unspellable = r"[(\]\n]|^\s|\s$"
 
     def recognises(self, template: TemplateSample) -> bool:
         return "[f()]" in template.rendered_call

@@ -36,7 +36,7 @@ _AFTER_VALUE = literal(f"\n{_PARAMETER_END}\n")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 """The templates write past values with Python's `str`, and the models follow them."""
 _NULLS = ("null", "None")
-_JSON_ONLY = frozenset({"pattern", "format", "allOf", "not"})
+_JSON_ONLY = frozenset({"pattern", "format", "allOf", "anyOf", "oneOf", "not", "$ref"})
 _TYPE_NAMES: dict[type, set[str]] = {
     str: {"string"},
     bool: {"boolean"},
@@ -51,6 +51,7 @@ _TYPE_NAMES: dict[type, set[str]] = {
 class QwenXml(MarkedCalls):
     markers = (OPEN, CLOSE)
     call_opener = OPEN
+    unspellable = r"[>\n]|^\s|\s$"
 
     def recognises(self, template: TemplateSample) -> bool:
         return re.search(r"<tool_call>\s*<function=f>", template.rendered_call) is not None
