@@ -39,6 +39,7 @@ listenAddress: 0.0.0.0
 
 frontend:
   replicas: 2
+  # {response_store_mb: 0} keeps the text of responses out of Redis.
   settings: {}
   service:
     type: ClusterIP

@@ -135,6 +135,9 @@ class ScriptedCluster:
     def max_tokens_that_fit(self, prompt_len: int) -> int | None:
         return self.fits
 
+    def fingerprint(self, request_id: str) -> str | None:
+        return "scripted"
+
     async def describe(self, request_id: str) -> RequestRecord | None:
         if request_id not in self.submitted:
             return None

@@ -33,15 +33,15 @@ def parse_options():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
     add = parser.add_argument
     add("--requests", type=int, default=1000, help="distinct requests (%(default)s)")
-    add("--faults", type=int, default=100, help="4 or more (%(default)s)")
+    add("--faults", type=int, default=100, help="5 or more (%(default)s)")
     add("--clients", type=int, default=12, help="requests in flight (%(default)s)")
     add("--seed", type=int, default=0, help="of the requests and the faults (%(default)s)")
     model = parser.add_mutually_exclusive_group().add_argument
     model("--model", help="a name or a folder (a tiny random model)")
     model("--family", choices=VARIANTS, default="llama", metavar="NAME", help="of the tiny model")
     options = parser.parse_args()
-    if options.faults < 4 or min(options.requests, options.clients) < 1:
-        parser.error("a run needs at least 4 faults, 1 request and 1 client")
+    if options.faults < 5 or options.requests < 6 or options.clients < 1:
+        parser.error("a run needs at least 5 faults, 6 requests and 1 client")
     return options
 
 
@@ -64,12 +64,13 @@ def rounds(requests, enough):
 def run(site, options):
     requests, port = make_requests(options.requests, options.seed), site.front.service.port
     print(f"answering {len(requests)} requests undisturbed", flush=True)
-    with Clients(port, (Call(each, "reference") for each in requests), options.clients) as calm:
+    ports = port, lambda: site.second_front.service.port
+    with Clients(*ports, (Call(each, "reference") for each in requests), options.clients) as calm:
         pass
     reference_retries = site.retries()
 
     outcomes, memory_bytes, enough = [], [], threading.Event()
-    with Clients(port, rounds(requests, enough), options.clients) as clients:
+    with Clients(*ports, rounds(requests, enough), options.clients) as clients:
         try:
             for number, fault in enumerate(plan(options.faults, options.seed), 1):
                 outcomes.append(site.suffer(fault, clients))

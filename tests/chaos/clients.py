@@ -7,10 +7,12 @@ import threading
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import orjson
 
-from tests.chaos.workload import Request
+from harness.background import Follower
+from tests.chaos.workload import BACKGROUND_PATH, Request
 
 _TIMEOUT_S = 180
 _NOTABLE_GAP_S = 0.05
@@ -25,13 +27,18 @@ class Call:
     error: str | None = None
     gaps: list[tuple[float, float]] = field(default_factory=list)
     """From when to when a streamed choice was silent, the wait for its first token included."""
+    follower: Follower | None = None
+    """While it follows a background response."""
 
 
 class Clients(contextlib.AbstractContextManager):
-    """Makes `calls`, `count` at a time. Leaving the block waits until they have run out."""
+    """Makes `calls`, `count` at a time. Leaving the block waits until they have run out.
 
-    def __init__(self, port, calls, count):
-        self._port, self._calls = port, calls
+    A background response starts at `background_port()`, and is resumed at `port`.
+    """
+
+    def __init__(self, port, background_port, calls, count):
+        self._port, self._background_port, self._calls = port, background_port, calls
         self._lock = threading.Lock()
         self._open, self.ended = set(), []
         self._threads = [threading.Thread(target=self._work, daemon=True) for _ in range(count)]
@@ -62,6 +69,8 @@ class Clients(contextlib.AbstractContextManager):
 
     def _ask(self, call):
         body = call.request.body | {"cache_salt": call.salt}
+        if call.request.path == BACKGROUND_PATH:
+            return self._follow(call, body)
         connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=_TIMEOUT_S)
         with contextlib.closing(connection):
             sent_s = time.monotonic()
@@ -72,6 +81,17 @@ class Clients(contextlib.AbstractContextManager):
             streamed = body.get("stream")
             events = _events(reply, call, sent_s) if streamed else [orjson.loads(reply.read())]
             return _answer(events)
+
+    def _follow(self, call, body):
+        follower = call.follower = Follower(body, self._background_port(), self._port)
+        try:
+            last = follower.run().events[-1]
+        finally:
+            call.follower = None
+        if last["type"] == "response.failed":
+            raise RuntimeError(f"it failed: {last['response']['error']}")
+        call.gaps += [(a, b) for a, b in pairwise(follower.arrivals_s) if b - a > _NOTABLE_GAP_S]
+        return follower.essence().decode()
 
 
 def _events(reply, call, sent_s):

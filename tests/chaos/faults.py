@@ -10,10 +10,13 @@ from dataclasses import dataclass
 import psutil
 
 from harness.waiting import wait_until
+from kvrelay.state.responses import LEASE_S
 
 ROLES = ("prefill", "decode")
 _DECK = ["kill"] * 6 + ["drain"] * 3 + ["freeze"] * 5 + ["stall"] * 3 + ["redis"] * 3
 """A freeze lasts until the frontend gives the worker up. A stall may end on either side of that."""
+_FRONTEND_DECK = ["kill", "kill", "drain", "freeze"]
+"""Every fifth fault hits the frontend that holds the background responses."""
 _LONGEST_S = {"freeze": 0.5, "stall": 2.0, "redis": 4.0}
 
 
@@ -31,7 +34,7 @@ class Outcome:
     at_s: float
     in_flight: int
     retries: int
-    """Rooms that were retried or moved."""
+    """Rooms that were retried or moved, and responses that were taken over."""
 
 
 def plan(count, seed):
@@ -42,18 +45,21 @@ def plan(count, seed):
         kinds += rng.sample(_DECK, len(_DECK))
     # Deaths alternate between the pools, so that one restarts while the other is hit.
     dying = itertools.cycle(reversed(ROLES))
-    return [
+    faults = [
         Fault(kind, next(dying), elder=False, lasts_s=0)
         if kind in ("kill", "drain")
         else Fault(kind, rng.choice(ROLES), rng.random() < 0.5, rng.uniform(0, _LONGEST_S[kind]))
         for kind in kinds[:count]
     ]
+    for at, kind in zip(range(4, count, 5), itertools.cycle(_FRONTEND_DECK)):
+        faults.insert(at, Fault(kind, "frontend", elder=False, lasts_s=2 * LEASE_S))
+    return faults[:count]
 
 
 class Site:
-    """A frontend and two workers of each kind.
+    """Two frontends, and two workers of each kind.
 
-    One of each pair, the elder, is stopped but never ended. A restart would hide what it leaks.
+    One of each pair, the elder, is never ended. A restart would hide what it leaks.
     """
 
     def __init__(self, cluster, redis, kv_blocks, block_bytes):
@@ -62,6 +68,7 @@ class Site:
         self._elders = {role: self._start(role) for role in ROLES}
         self._victims = {role: self._start(role) for role in ROLES}
         self.front = cluster.frontend()
+        self.second_front = self._start_frontend()
         self.wait_until_whole()
 
     def wait_until_whole(self):
@@ -89,6 +96,8 @@ class Site:
         Else a request could meet three faults in a row, and rightly run out of attempts. A dead
         worker's successor starts up during the faults that follow.
         """
+        if fault.role == "frontend":
+            return self._suffer_at_frontend(fault, clients)
         worker = self._victims[fault.role]
         if fault.elder or (fault.kind not in ("kill", "drain") and not self._is_ready(worker)):
             worker = self._elders[fault.role]
@@ -98,9 +107,34 @@ class Site:
             wait_until(lambda: self._is_busy(worker), f"{fault.role} to have work")
         before, in_flight, at_s = self.retries(), len(clients.in_flight()), time.monotonic()
         getattr(self, f"_{fault.kind}")(fault, worker)
-        touched = clients.in_flight()
-        wait_until(lambda: not touched & clients.in_flight(), "the requests to end", timeout_s=200)
+        _outlast(clients)
         return Outcome(fault, at_s, in_flight, self.retries() - before)
+
+    def _suffer_at_frontend(self, fault, clients):
+        victim = self.second_front.service
+
+        def has_just_begun():
+            followers = (call.follower for call in clients.in_flight())
+            return any(f and f.port == victim.port and 0 < len(f.events) < 60 for f in followers)
+
+        wait_until(has_just_begun, "a background response to begin", timeout_s=200)
+        before, in_flight, at_s = self._takeovers(), len(clients.in_flight()), time.monotonic()
+        if fault.kind == "freeze":
+            self._stall(fault, victim)
+        else:
+            victim.send(signal.SIGKILL if fault.kind == "kill" else signal.SIGTERM)
+            wait_until(lambda: victim.process.poll() is not None, "the frontend to exit")
+        _outlast(clients)
+        if fault.kind != "freeze":
+            self.second_front = self._start_frontend()
+        return Outcome(fault, at_s, in_flight, self._takeovers() - before)
+
+    def _start_frontend(self):
+        """With no time to drain, it hands its responses back."""
+        return self._cluster.frontend(drain_timeout_s=0)
+
+    def _takeovers(self):
+        return int(self.front.metric("kvrelay_takeovers_total"))
 
     def _kill(self, fault, worker):
         worker.kill()
@@ -153,3 +187,8 @@ class Site:
 
     def _wait_until_missed(self, worker):
         wait_until(lambda: not self._listed(worker), "the frontend to miss a worker")
+
+
+def _outlast(clients):
+    touched = clients.in_flight()
+    wait_until(lambda: not touched & clients.in_flight(), "the requests to end", timeout_s=200)

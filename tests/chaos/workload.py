@@ -7,6 +7,7 @@ _WORDS = "the user asks a question and one worker writes an answer Hello world! 
 # Some come up in most models' answers. Others only begin to, so that text is held back.
 _STOPS = ["the", " an", "er", "\n\n", "e\1\2", " \0\0\0", "。"]
 _IDS = range(3, 300)
+BACKGROUND_PATH = "/v1/responses"
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,12 @@ def _request(number, rng, shared):
     if rng.random() < 0.6:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
     top = rng.choice([None, None, 0, 2])
+
+    if number % 6 == 5:  # Long enough to be running when its frontend is hit.
+        body |= {"input": _text(rng), "n": 1, "top_logprobs": top, "ignore_eos": True}
+        body |= {"max_tokens": rng.randint(200, 400), "guided_regex": None, "stream_options": None}
+        body["stop"] = _STOPS[4:6]
+        return Request(number, BACKGROUND_PATH, body)
 
     if rng.random() < 0.2:
         body["messages"] = [{"role": "user", "content": _text(rng)}]

@@ -7,6 +7,7 @@ import time
 import traceback
 from collections import Counter
 
+from tests.simulation.takeover import simulate_takeovers
 from tests.simulation.world import simulate
 
 PROGRESS_EVERY = 1000
@@ -17,13 +18,14 @@ def main():
     parser.add_argument("--seeds", type=int, default=1000, help="how many seeds to run")
     parser.add_argument("--start", type=int, default=0, help="the first seed")
     parser.add_argument("--verbose", action="store_true", help="show the frontends' logs")
+    parser.add_argument("--takeovers", action="store_true", help="with background responses")
     options = parser.parse_args()
     logging.basicConfig(level=logging.INFO if options.verbose else logging.CRITICAL)
 
     tally, failed = Counter(), []
     for done, seed in enumerate(range(options.start, options.start + options.seeds), 1):
         try:
-            tally += simulate(seed)
+            tally += (simulate_takeovers if options.takeovers else simulate)(seed)
         except Exception as error:
             if not failed:
                 traceback.print_exc()
@@ -36,7 +38,8 @@ def main():
         print(f"{count:>14,}  {name}")
     print(f"{options.seeds:,} seeds, {len(failed)} failed, {time.process_time():.1f} s of CPU")
     if failed:
-        print(f"replay: {parser.prog} --seeds 1 --start {failed[0]} --verbose")
+        command = parser.prog + " --takeovers" * options.takeovers
+        print(f"replay: {command} --seeds 1 --start {failed[0]} --verbose")
     return 1 if failed else 0
 
 

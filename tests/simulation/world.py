@@ -23,6 +23,8 @@ def simulate(seed):
 
 
 class World:
+    frontend_type = Frontend
+
     def __init__(self, seed):
         self.rng = random.Random(seed)
         self.scenario = Scenario(self.rng)
@@ -82,7 +84,8 @@ class World:
 
     def _start(self, role, capabilities, host=None):
         own_id = f"{role}-{len(self.everyone)}"
-        kind, host = Frontend if role == "frontend" else Worker, host or f"host-of-{own_id}"
+        kind = self.frontend_type if role == "frontend" else Worker
+        host = host or f"host-of-{own_id}"
         process = self.everyone[own_id] = kind(self, role, host, own_id, capabilities)
         self.network.routes[process.peer.address or own_id] = process
 

@@ -6,7 +6,7 @@ honour is refused.
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -14,6 +14,7 @@ from msgspec import Meta, Struct
 from kvrelay.frontend import limits
 from kvrelay.frontend.errors import invalid, unsupported
 
+_T = TypeVar("_T")
 Json = dict[str, Any]
 Refused = Mapping[str, tuple[object, ...]]
 """A field that is not supported -> the values of it that ask for nothing, and so are accepted."""
@@ -53,6 +54,13 @@ class Body(Struct, kw_only=True):
             return msgspec.convert(given, cls)
         except msgspec.ValidationError as error:
             raise invalid(*_locate(str(error))) from None
+
+
+def parse_query(query: Mapping[str, str], kind: type[_T]) -> _T:
+    try:
+        return msgspec.convert(dict(query), kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise invalid(*_locate(str(error))) from None
 
 
 def _locate(report: str) -> tuple[str, str]:

@@ -1,6 +1,8 @@
 """The most that one request may ask for. docs/api.md states each figure."""
 
 MAX_BODY_BYTES = 16 * 2**20
+MAX_FETCHED_BYTES = 64 * 2**20
+"""The stored responses that one request refers to."""
 MAX_NESTING = 64
 MAX_BRACKETS = 2**18
 """Parsing holds the GIL, and millions of tiny arrays would hold it for seconds."""

@@ -9,6 +9,7 @@ import uvloop
 
 from kvrelay.frontend.dispatch.cluster import Cluster
 from kvrelay.frontend.http.app import create_app
+from kvrelay.frontend.stored.background import Background
 from kvrelay.frontend.telemetry.metrics import count_responses
 from kvrelay.frontend.text.model import ServedModel
 from kvrelay.runtime import tracing
@@ -38,6 +39,8 @@ async def _serve(own_id: str, settings: FrontendSettings, listener: socket.socke
     cluster = Cluster(own_id, settings, model.tokenizer_digest, store)
     app = create_app(settings, model, cluster, store)
     server = HttpServer(count_responses(app, cluster.stats), listener)
+    responses: Background = app.state.background
+    shared = store is not None and settings.response_store_mb > 0
     stop = stop_signal()
     gc.freeze()
     # Each open stream holds a few young objects. Below this, many streams mean many collections.
@@ -46,9 +49,13 @@ async def _serve(own_id: str, settings: FrontendSettings, listener: socket.socke
         background = tasks.create_task(cluster.run())
         serving = tasks.create_task(server.run())
         log.info("serving %s on port %d", model.name, server.port)
+        responses.take_over(enabled=shared)
         await stop.wait()
+        responses.take_over(enabled=False)
         server.finish()
         await asyncio.wait([serving], timeout=settings.drain_timeout_s)
+        if shared:
+            await responses.hand_back()
         cluster.abort_all("the frontend is shutting down")
         await asyncio.wait([serving], timeout=1)
         serving.cancel()

@@ -103,6 +103,10 @@ class FrontendSettings(ServiceSettings):
     """The deadline of each request."""
     session_ttl_s: int = Field(3600, ge=1)
     """How long a session outlives its last use."""
+    response_ttl_s: int = Field(86400, ge=1)
+    """How long a stored response is kept once it has ended."""
+    response_store_mb: int = Field(128, ge=0)
+    """The most that all stored responses take. The oldest make room. 0 stores none."""
 
     @property
     def model_names(self) -> tuple[str, ...]:

@@ -118,6 +118,10 @@ class Cluster:
         longest = [min(info.context_len, info.num_blocks * info.block_size) for info in infos]
         return max(1, max(longest) - prompt_len) if longest else None
 
+    def fingerprint(self, request_id: str) -> str | None:
+        """That of a running request's workers."""
+        return self._dispatcher.requests[request_id].fingerprint
+
     async def describe(self, request_id: str) -> RequestRecord | None:
         return await self._records.read(request_id)
 

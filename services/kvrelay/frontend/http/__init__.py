@@ -6,5 +6,6 @@ generate  submits a Generation, writes its reply, and watches for a disconnect
 replies   the headers that every reply has; `request_ids` logs refusals and callers' ids
 openapi   describes the routes
 
-The routes that no dialect owns are in `sessions`, `tokenizing`, `pools` and `page`.
+The routes other than a dialect's one POST are in `responses`, `sessions`, `tokenizing`, `pools` and
+`page`.
 """

@@ -14,7 +14,7 @@ from kvrelay.frontend.dialects.base import Dialect
 from kvrelay.frontend.dialects.chat import ConversationBody
 from kvrelay.frontend.dispatch.cluster import Cluster
 from kvrelay.frontend.errors import ApiError
-from kvrelay.frontend.http import openapi, page, pools, sessions, tokenizing
+from kvrelay.frontend.http import openapi, page, pools, responses, sessions, tokenizing
 from kvrelay.frontend.http.access import Keys
 from kvrelay.frontend.http.body import BodyReader
 from kvrelay.frontend.http.generate import GenerationResponse
@@ -124,6 +124,7 @@ def create_app(
         return bytes_response(cluster.metrics(), CONTENT_TYPE_LATEST)
 
     sessions.add_routes(app, settings, model, cluster, store, bodies)
+    app.state.background = responses.add_routes(app, settings, model, cluster, store, bodies)
     pools.add_routes(app, cluster, store, bodies)
     page.add_routes(app, model, cluster)
     return app

@@ -146,9 +146,12 @@ class GenerationResponse(Response):
                 except ApiError as error:
                     answer.error = error
                     updates = [update for update in updates if not update.is_last]
-            body = unsent + await _encode(self._encode_backlog, updates, entries, usage)
+            body = unsent + await self._events(updates, entries, usage)
         body += await self._last_events(answer)
         await send({"type": "http.response.body", "body": body})
+
+    async def _events(self, updates: Sequence[Update], entries: int, usage: Usage) -> bytes:
+        return await _encode(self._encode_backlog, updates, entries, usage)
 
     def _encode_backlog(self, updates: Sequence[Update], usage: Usage) -> bytes:
         return b"".join([self._encoder.update(update, usage) for update in updates])

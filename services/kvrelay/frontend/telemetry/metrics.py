@@ -32,6 +32,7 @@ class FrontendStats:
     """By route and status."""
     rooms: Counter[str] = field(default_factory=Counter)
     """The open ones, by state."""
+    takeovers: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
     first_tokens: int = 0
@@ -78,6 +79,7 @@ class FrontendMetrics(Collector):
         )
         retries = self.dispatcher.retry_counts
         yield counters("kvrelay_retries", "Rooms retried.", "cause", retries, ("lost", "moved"))
+        yield CounterMetricFamily("kvrelay_takeovers", "Responses taken over.", stats.takeovers)
         paths = (*get_args(Path), "rerouted")
         yield counters("kvrelay_paths", "Rooms placed.", "path", self.dispatcher.path_counts, paths)
         responses = CounterMetricFamily(
