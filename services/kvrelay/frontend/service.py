@@ -58,5 +58,8 @@ async def _serve(own_id: str, settings: FrontendSettings, listener: socket.socke
             await responses.hand_back()
         cluster.abort_all("the frontend is shutting down")
         await asyncio.wait([serving], timeout=1)
+        # What is left follows background responses. A broken stream sends its client elsewhere.
+        server.hang_up()
+        await asyncio.wait([serving], timeout=1)
         serving.cancel()
         background.cancel()

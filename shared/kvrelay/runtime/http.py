@@ -217,6 +217,11 @@ class HttpServer:
     async def run(self) -> None:
         await self._server.serve([self._listener])
 
+    def hang_up(self) -> None:
+        """Break every open connection, so that no client takes its response for complete."""
+        for connection in list(self._server.server_state.connections):
+            connection.transport.abort()
+
     def finish(self) -> None:
         """Accept no more connections. `run` returns when the open responses have ended."""
         self._server.should_exit = True
