@@ -2,8 +2,13 @@
 
 import contextlib
 import os
+import select
 import socket
+import socketserver
 import subprocess
+import threading
+
+from redis import Redis
 
 from harness.ports import free_port
 from harness.waiting import wait_until
@@ -39,6 +44,37 @@ class LocalRedis:
 
     def __exit__(self, *error):
         self.stop()
+
+
+class Relay(socketserver.ThreadingTCPServer):
+    """A managed Redis's address. New connections go to `target`, and open ones stay put."""
+
+    daemon_threads = True
+    request_queue_size = 128
+
+    def __init__(self, target):
+        super().__init__(("127.0.0.1", 0), None)
+        self.target, self.url = target, f"redis://127.0.0.1:{self.server_address[1]}/0"
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+
+    def finish_request(self, client, _):
+        address = self.target.host, self.target.port
+        with contextlib.suppress(OSError), socket.create_connection(address) as server:
+            other = {client: server, server: client}
+            for each in other:
+                each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := (source := select.select(other, [], [])[0][0]).recv(65536):
+                other[source].sendall(data)
+
+    def __exit__(self, *error):
+        self.shutdown()
+        self.server_close()
+
+
+def fill(url, full=True):
+    """Leave a Redis with no memory to spare, as another program's data would, or undo that."""
+    with Redis.from_url(url) as client:
+        client.config_set("maxmemory", 400_000 if full else 0)
 
 
 def docker_answers():

@@ -39,9 +39,9 @@ spec:
             - $(REDISCLI_AUTH)
             - --maxmemory
             - {{ quote $own.maxMemory }}
-            # A full Redis must still take the workers' leases.
+            # kvrelay drops its own records to make room. Redis would drop idle sessions.
             - --maxmemory-policy
-            - volatile-lru
+            - noeviction
           env:
             {{- include "kvrelay.secretEnv" (list . "REDISCLI_AUTH" "redis-password") | nindent 12 }}
           ports:

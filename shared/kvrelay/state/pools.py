@@ -14,6 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from kvrelay.protocol.messages import RoleName
+from kvrelay.state.space import EVEN_IF_FULL
 from kvrelay.state.store import PREFIX, Store, StoreError
 
 CONTROLLER_LEASE_S = 10
@@ -70,7 +71,7 @@ class ScalingStore(Protocol):
 class RedisScalingStore:
     _REPORT, _ORDERS = f"{PREFIX}pools:report", f"{PREFIX}pools:orders"
     # Sets the report, or with no time to live deletes it, unless it is another controller's.
-    _IF_OURS = """
+    _IF_OURS = f"""{EVEN_IF_FULL}
         local held = redis.call('get', KEYS[1])
         if held and cjson.decode(held).controller_id ~= ARGV[1] then return 0 end
         if ARGV[2] then redis.call('set', KEYS[1], ARGV[2], 'ex', ARGV[3])
@@ -98,22 +99,18 @@ class RedisScalingStore:
         return msgspec.json.decode(data, type=ControllerReport) if data else None
 
     async def submit(self, order: ResizeOrder) -> None:
-        with self._store.errors():
-            pipe = self._store.redis.pipeline()
-            pipe.rpush(self._ORDERS, msgspec.json.encode(order))
-            pipe.expire(self._ORDERS, ORDER_TTL_S)
-            await pipe.execute()
+        await self._store.even_if_full(
+            ("RPUSH", self._ORDERS, msgspec.json.encode(order).decode()),
+            ("EXPIRE", self._ORDERS, ORDER_TTL_S),
+        )
 
     async def withdraw(self, order: ResizeOrder) -> None:
         with self._store.errors():
             await self._store.redis.lrem(self._ORDERS, 0, msgspec.json.encode(order).decode())
 
     async def take_orders(self) -> list[ResizeOrder]:
-        with self._store.errors():
-            pipe = self._store.redis.pipeline()
-            pipe.lrange(self._ORDERS, 0, -1)
-            pipe.delete(self._ORDERS)
-            orders, _ = await pipe.execute()
+        take = ("LRANGE", self._ORDERS, 0, -1), ("DEL", self._ORDERS)
+        orders, _ = await self._store.even_if_full(*take)
         return [msgspec.json.decode(data, type=ResizeOrder) for data in orders]
 
     async def worker_addresses(self) -> list[str]:

@@ -19,7 +19,8 @@ from typing import Literal, Protocol, cast
 import msgspec
 from msgspec import Struct
 
-from kvrelay.state.store import LEASE_S, Store
+from kvrelay.state.space import EVEN_IF_FULL, GROWTH_SHARE, MAKE_ROOM, NEW_VALUES_SHARE
+from kvrelay.state.store import LEASE_S, Store, StoreFull
 
 FORMAT_VERSION = 1
 """A release that does not know a field drops it. So a field that matters needs a new version."""
@@ -103,6 +104,11 @@ class SessionTable(Protocol):
         """Give up a place. When the last ticket leaves, the session's TTL starts."""
 
 
+_CREATE = f"""{EVEN_IF_FULL}{MAKE_ROOM}
+local stored, ttl_s = unpack(ARGV)
+if not make_room(#stored, {NEW_VALUES_SHARE}) then return redis.error_reply('OOM no room') end
+redis.call('SET', KEYS[1], stored, 'EX', ttl_s)
+"""
 _STAND = """
 local session, queue, leases = unpack(KEYS)
 local ticket, joining, most, lease_ms, keep_s = unpack(ARGV)
@@ -125,11 +131,15 @@ redis.call('HSET', leases, ticket, now_ms + lease_ms)
 for _, key in ipairs(KEYS) do redis.call('EXPIRE', key, keep_s) end
 return ahead
 """
-_WRITE = """
+_WRITE = f"""{EVEN_IF_FULL}{MAKE_ROOM}
 local session, queue = unpack(KEYS)
 local ticket, stored = unpack(ARGV)
 if redis.call('EXISTS', session) == 0 then return 'gone' end
 if redis.call('LINDEX', queue, 0) ~= ticket then return 'lapsed' end
+local growth = #stored - redis.call('STRLEN', session)
+if growth > 0 and not make_room(growth, {GROWTH_SHARE}) then
+    return redis.error_reply('OOM no room')
+end
 redis.call('SET', session, stored, 'KEEPTTL')
 """
 _LEAVE = """
@@ -146,13 +156,14 @@ class RedisSessions:
     def __init__(self, store: Store, ttl_s: int) -> None:
         self._store = store
         self._ttl_s = ttl_s
+        self._create = store.redis.register_script(_CREATE)
         self._stand = store.redis.register_script(_STAND)
         self._write = store.redis.register_script(_WRITE)
         self._leave = store.redis.register_script(_LEAVE)
 
     async def create(self, session_id: str, session: Session) -> bool:
         with self._store.errors():
-            await self._store.redis.set(_keys(session_id)[0], encode(session), ex=self._ttl_s)
+            await self._create(_keys(session_id), (self._encode(session), self._ttl_s))
         return True
 
     async def read(self, session_id: str) -> Session | None:
@@ -162,11 +173,7 @@ class RedisSessions:
 
     async def delete(self, session_id: str) -> bool:
         session, *others = _keys(session_id)
-        with self._store.errors():
-            pipe = self._store.redis.pipeline()
-            pipe.delete(session)
-            pipe.delete(*others)
-            existed, _ = await pipe.execute()
+        existed, _ = await self._store.even_if_full(("DEL", session), ("DEL", *others))
         return bool(existed)
 
     async def stand(self, session_id: str, ticket: str, *, joining: bool) -> int | Refusal:
@@ -177,13 +184,19 @@ class RedisSessions:
             return cast(int | Refusal, await self._stand(_keys(session_id), arguments))
 
     async def write(self, session_id: str, ticket: str, session: Session) -> Refusal | None:
-        arguments = ticket, encode(session)
+        arguments = ticket, self._encode(session)
         with self._store.errors():
             return cast(Refusal | None, await self._write(_keys(session_id), arguments))
 
     async def leave(self, session_id: str, ticket: str) -> None:
         with self._store.errors():
             await self._leave(_keys(session_id), (ticket, self._ttl_s))
+
+    def _encode(self, session: Session) -> bytes:
+        stored = encode(session)
+        if len(stored) > self._store.largest_value_bytes:
+            raise StoreFull
+        return stored
 
 
 def _keys(session_id: str) -> list[str]:

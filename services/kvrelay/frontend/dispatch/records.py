@@ -15,7 +15,7 @@ from kvrelay.frontend.dispatch.request import Request
 from kvrelay.frontend.errors import ApiError
 from kvrelay.runtime.clock import HEARTBEAT_S
 from kvrelay.state.records import FINAL_STATES, RequestRecord
-from kvrelay.state.store import LEASE_S, RECORD_TTL_S, Store, StoreError
+from kvrelay.state.store import LEASE_S, RECORD_TTL_S, Store, StoreError, StoreFull
 
 log = logging.getLogger(__name__)
 
@@ -123,22 +123,33 @@ class RecordKeeper:
 
     async def _sync(self, store: Store) -> None:
         self._changed.clear()
-        saving, self._unsaved = self._unsaved, set()
-        records = [record for key in saving if (record := self._own_record(key))]
+        had_lease, aborts = await store.renew_frontend(self._own_id)
+        if not had_lease:  # Redis may have restarted empty.
+            self._unsaved.update(self._requests)
+        for request_id in aborts:
+            self._abort(request_id)
+        due = time.monotonic() - self._discovered_s >= _DISCOVERY_S
+        if due or self._unsaved:
+            await self._save(store)
+        if due or self._shortage():
+            self.worker_addresses = await store.worker_addresses()
+            self._discovered_s = time.monotonic() if due else self._discovered_s
+
+    async def _save(self, store: Store) -> None:
+        saving, self._unsaved, was_full = self._unsaved, set(), store.full
+        records = (record for key in saving if (record := self._own_record(key)))
         try:
-            had_lease, aborts = await store.sync_frontend(self._own_id, records)
+            await store.save_records(self._own_id, records)
         except BaseException:
             self._unsaved.update(
                 key for key in saving if key in self._requests or key in self._ended
             )
             raise
-        if not had_lease:  # Redis may have restarted empty.
+        if store.full and not was_full:
+            log.warning("%s. It takes no new sessions or request records", StoreFull())
+        elif was_full and not store.full:
+            log.info("Redis has room again")
             self._unsaved.update(self._requests)
-        for request_id in aborts:
-            self._abort(request_id)
-        if self._shortage() or time.monotonic() - self._discovered_s >= _DISCOVERY_S:
-            self.worker_addresses = await store.worker_addresses()
-            self._discovered_s = time.monotonic()
 
     def _own_record(self, request_id: str) -> RequestRecord | None:
         request = self._requests.get(request_id)

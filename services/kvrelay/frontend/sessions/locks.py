@@ -21,7 +21,7 @@ from kvrelay.state.sessions import (
     SessionTable,
     UnreadableSession,
 )
-from kvrelay.state.store import LEASE_S, StoreError
+from kvrelay.state.store import LEASE_S, StoreError, StoreFull
 
 MAX_HELD_BYTES = 256 * 2**20
 """The pieces, of all sessions together, that one frontend holds."""
@@ -68,7 +68,9 @@ class SessionLock:
         while time.monotonic() < deadline_s:
             try:
                 refusal = await self._table.write(self._session_id, self._ticket, session)
-            except StoreError:
+            except StoreError as error:
+                if isinstance(error, StoreFull) and not in_doubt:
+                    raise _full(error) from error
                 in_doubt = True
                 await asyncio.sleep(_RENEW_S)
                 continue
@@ -189,12 +191,18 @@ async def read_session(table: SessionTable, session_id: str) -> Session:
 def storage_errors() -> Iterator[None]:
     try:
         yield
+    except StoreFull as error:
+        raise _full(error) from error
     except StoreError as error:
         message = "Redis, which holds the sessions, is unreachable or refuses the command."
         raise ApiError(503, message, code="redis_unavailable") from error
     except UnreadableSession as error:
         message = f"The session cannot be opened: {error}."
         raise ApiError(409, message, code="session_incompatible") from error
+
+
+def _full(error: StoreFull) -> ApiError:
+    return ApiError(503, f"Nothing was stored, because {error}.", code="redis_unavailable")
 
 
 def refused(refusal: Refusal) -> ApiError:
