@@ -56,6 +56,9 @@ frontend:
   podAnnotations: {}
   podLabels: {}
   extraEnv: []
+  # More of the command line, which wins over `settings`: [--max-pending, 4096].
+  extraArgs: []
+  extraInitContainers: []
 
 prefill:
   # null starts one worker, and leaves the size to kubectl and the operator from then on.
@@ -80,6 +83,8 @@ prefill:
   podAnnotations: {}
   podLabels: {}
   extraEnv: []
+  extraArgs: []
+  extraInitContainers: []
 
 # As for prefill.
 decode:
@@ -98,6 +103,8 @@ decode:
   podAnnotations: {}
   podLabels: {}
   extraEnv: []
+  extraArgs: []
+  extraInitContainers: []
 
 # The size of /dev/shm in each worker, which its ranks and UCX use. It counts as the pod's memory.
 sharedMemory: 8Gi
@@ -135,6 +142,8 @@ operator:
   podAnnotations: {}
   podLabels: {}
   extraEnv: []
+  extraArgs: []
+  extraInitContainers: []
 
 # An empty secret is generated at install (but for hubToken), and kept by every upgrade.
 secrets:
@@ -155,7 +164,7 @@ redis:
   # redis://[[user]:password@]host:port/db, or rediss:// for TLS.
   externalUrl: ""
   image: redis:7.2
-  # Past this, the sessions and records that have been unused for longest are dropped.
+  # Near this, request records and stored responses are dropped, and then sessions are refused.
   maxMemory: 512mb
   persistence:
     enabled: true
@@ -183,9 +192,29 @@ modelCache:
 # For frontends and workers.
 extraVolumes: []
 extraVolumeMounts: []
+# They run before a component's own, and may mount `cache`, `tmp` and extraVolumes.
+extraInitContainers: []
 # For frontends, workers and the operator. A variable here replaces the chart's of that name, and
 # is replaced by one in a component's own extraEnv.
 extraEnv: []
+
+# For frontends and workers, as when a cloud identity reads the model. The operator has its own.
+serviceAccount:
+  create: false
+  # Default: the release's name with `create`, and else the namespace's default account.
+  name: ""
+  annotations: {}
+
+ingress:
+  enabled: false
+  className: ""
+  # Raise the controller's limits on a body's size and on a reply's time here.
+  annotations: {}
+  # For example: [{host: llm.example.com, paths: [{path: /, pathType: Prefix}]}].
+  # The default path is /v1, which leaves out the page and /metrics.
+  hosts: []
+  # For example: [{secretName: llm-tls, hosts: [llm.example.com]}]
+  tls: []
 
 podDisruptionBudget:
   enabled: true

@@ -9,6 +9,7 @@ frontend:
   service: {type: LoadBalancer, port: 80, annotations: {a: b}}
   settings: {max_pending: 2000000}
   podLabels: {team: inference}
+  extraArgs: [--pool-wait-s, 2000000, --generation-config]
 prefill:
   replicas: 0
   tensorParallelSize: 2
@@ -19,6 +20,7 @@ prefill:
     limits: {memory: 64Gi}
   priorityClassName: high
   runtimeClassName: nvidia
+  extraInitContainers: [{name: check, image: example.com/check}]
   podAnnotations: {k8s.v1.cni.cncf.io/networks: rdma}
 decode:
   replicas: 3
@@ -43,6 +45,14 @@ modelCache: {type: claim, storageClass: shared}
 extraVolumes: [{name: models, persistentVolumeClaim: {claimName: models}}]
 extraVolumeMounts: [{name: models, mountPath: /models, readOnly: true}]
 extraEnv: [{name: HF_HUB_OFFLINE, value: "1"}]
+extraInitContainers:
+  - {name: fetch, image: example.com/fetch, volumeMounts: [{name: cache, mountPath: /cache}]}
+serviceAccount: {create: true, annotations: {example.com/role: reader}}
+ingress:
+  enabled: true
+  className: public
+  hosts: [{host: llm.example.com}, {paths: [{path: /, pathType: Exact}]}]
+  tls: [{secretName: llm-tls, hosts: [llm.example.com]}]
 podDisruptionBudget: {maxUnavailable: 25%}
 networkPolicy:
   clients: [{podSelector: {matchLabels: {role: gateway}}}]

@@ -293,3 +293,34 @@ def test_a_mistake_in_the_values_is_refused_by_name(assignment, cause):
     result = attempt("helm", "template", CHART, "--set", assignment)
     assert result.returncode == 1
     assert cause in result.stderr
+
+
+def test_extra_arguments_init_containers_and_an_account_reach_the_pods_that_they_are_for():
+    objects = rendered("everything")
+    pods = {name: objects.pods[name]["spec"] for name in options.SETTINGS}
+    first = {name: [c["name"] for c in pod.get("initContainers", [])] for name, pod in pods.items()}
+    account = objects.of("ServiceAccount")["serving"]["metadata"]
+
+    words = ["frontend", "--pool-wait-s", "2000000", "--generation-config"]
+    assert (objects.main("frontend")["args"], objects.main("decode")["args"]) == (words, ["decode"])
+    assert first == {
+        "frontend": ["fetch"],
+        "prefill": ["fetch", "check"],
+        "decode": ["fetch"],
+        "operator": [],
+    }
+    assert account["annotations"] == {"example.com/role": "reader"}
+    users = {name for name, pod in pods.items() if pod["serviceAccountName"] == account["name"]}
+    assert users == {"frontend", *POOLS}
+    assert "serviceAccountName" not in rendered("default").pods["decode"]["spec"]
+
+
+def test_the_ingress_leads_to_the_frontends_and_by_default_only_to_the_api():
+    objects = rendered("everything")
+    named, any_host = objects.of("Ingress")["frontend"]["spec"]["rules"]
+    (path,) = named["http"]["paths"]
+    assert (named["host"], path["path"], "host" in any_host) == ("llm.example.com", "/v1", False)
+    service = objects.of("Service")["frontend"]
+    port = {"name": service["spec"]["ports"][0]["name"]}
+    assert path["backend"]["service"] == {"name": service["metadata"]["name"], "port": port}
+    assert not rendered("default").of("Ingress")

@@ -46,6 +46,12 @@ matchExpressions:
     values: {{ last . | toJson }}
 {{- end }}
 
+{{/* Empty for the namespace's default account. */}}
+{{- define "kvrelay.serviceAccountName" -}}
+{{- $own := .Values.serviceAccount | default dict -}}
+{{ $own.name | default (ternary "" (include "kvrelay.name" .) (not $own.create)) }}
+{{- end }}
+
 {{- define "kvrelay.workerImage" -}}
 {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Values.device) | quote }}
 {{- end }}

@@ -91,22 +91,51 @@ capabilities: {drop: [ALL]}
             {{- include "kvrelay.selector" . | nindent 12 }}
 {{- end }}
 
+{{- define "kvrelay.initContainers" -}}
+{{- $root := first . }}
+{{- $shared := ternary list $root.Values.extraInitContainers (eq (last .) "operator") }}
+{{- $extra := concat ($shared | default list) ((get $root.Values (last .)).extraInitContainers | default list) }}
+{{- if or $root.Values.redis.bundled $extra }}
+initContainers:
+  {{- range $extra }}
+  - {{ toJson . }}
+  {{- end }}
+  {{- if $root.Values.redis.bundled }}
+  {{- include "kvrelay.waitForRedis" $root | nindent 2 }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
 {{/* A service exits if Redis is not there, and would wait out a crash loop's back-off at install. */}}
 {{- define "kvrelay.waitForRedis" -}}
-{{- if .Values.redis.bundled }}
-initContainers:
-  - name: wait-for-redis
-    image: {{ include "kvrelay.cpuImage" . }}
-    imagePullPolicy: {{ .Values.image.pullPolicy }}
-    command: [python, -c, {{ .Files.Get "scripts/wait_for_redis.py" | toJson }}]
-    env:
-      {{- include "kvrelay.redisEnv" . | nindent 6 }}
-    resources:
-      requests: {cpu: 50m, memory: 64Mi}
-      limits: {cpu: "1", memory: 256Mi}
-    securityContext:
-      {{- include "kvrelay.confined" . | nindent 6 }}
+- name: wait-for-redis
+  image: {{ include "kvrelay.cpuImage" . }}
+  imagePullPolicy: {{ .Values.image.pullPolicy }}
+  command: [python, -c, {{ .Files.Get "scripts/wait_for_redis.py" | toJson }}]
+  env:
+    {{- include "kvrelay.redisEnv" . | nindent 4 }}
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
+    limits: {cpu: "1", memory: 256Mi}
+  securityContext:
+    {{- include "kvrelay.confined" . | nindent 4 }}
 {{- end }}
+
+{{/* A container's arguments. YAML reads `8192` as a number, and Kubernetes takes only strings. */}}
+{{- define "kvrelay.args" -}}
+{{- $words := list (last .) }}
+{{- range (get (first .).Values (last .)).extraArgs }}
+{{- $words = append $words (ternary . (toJson .) (kindIs "string" .)) }}
+{{- end }}
+{{- toJson $words }}
+{{- end }}
+
+{{/* For frontends and workers, which never call the API server. Takes the root context. */}}
+{{- define "kvrelay.serviceAccount" -}}
+{{- with include "kvrelay.serviceAccountName" . -}}
+serviceAccountName: {{ quote . }}
+{{ end -}}
+automountServiceAccountToken: false
 {{- end }}
 
 {{/* Takes the seconds that start-up may take, and the path that says whether the pod is ready. */}}

@@ -11,15 +11,15 @@
       {{- include "kvrelay.podMetadata" $this | nindent 6 }}
     spec:
       {{- include "kvrelay.podBasics" (list . 10001) | nindent 6 }}
-      automountServiceAccountToken: false
+      {{- include "kvrelay.serviceAccount" $ | nindent 6 }}
       terminationGracePeriodSeconds: {{ add $unrouteSeconds .Values.drainSeconds 15 }}
       {{- include "kvrelay.placement" (set (deepCopy $own) "affinity" $affinity) | trim | nindent 6 }}
-      {{- include "kvrelay.waitForRedis" . | trim | nindent 6 }}
+      {{- include "kvrelay.initContainers" $this | trim | nindent 6 }}
       containers:
         - name: frontend
           image: {{ include "kvrelay.cpuImage" . }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
-          args: [frontend]
+          args: {{ include "kvrelay.args" $this }}
           env:
             {{- include "kvrelay.env" (list . (dict "served_model_name" .Values.model.servedName) "frontend") | nindent 12 }}
           ports:

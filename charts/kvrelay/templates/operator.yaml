@@ -21,12 +21,12 @@
       {{- include "kvrelay.podBasics" (list . 10001) | nindent 6 }}
       serviceAccountName: {{ $name }}-operator
       {{- include "kvrelay.placement" $own | trim | nindent 6 }}
-      {{- include "kvrelay.waitForRedis" . | trim | nindent 6 }}
+      {{- include "kvrelay.initContainers" $this | trim | nindent 6 }}
       containers:
         - name: operator
           image: {{ include "kvrelay.cpuImage" . }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
-          args: [operator]
+          args: {{ include "kvrelay.args" $this }}
           env:
             {{- include "kvrelay.env" (list . $settings "operator") | nindent 12 }}
           ports:

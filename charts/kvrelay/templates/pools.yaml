@@ -42,7 +42,7 @@
       {{- include "kvrelay.podMetadata" $this | nindent 6 }}
     spec:
       {{- include "kvrelay.podBasics" (list $ 10001) | nindent 6 }}
-      automountServiceAccountToken: false
+      {{- include "kvrelay.serviceAccount" $ | nindent 6 }}
       # The drain, and time to hand back what is left.
       terminationGracePeriodSeconds: {{ add $values.drainSeconds 15 }}
       {{- if $values.nvlink.enabled }}
@@ -50,12 +50,12 @@
       hostIPC: true
       {{- end }}
       {{- include "kvrelay.placement" $own | trim | nindent 6 }}
-      {{- include "kvrelay.waitForRedis" $ | trim | nindent 6 }}
+      {{- include "kvrelay.initContainers" $this | trim | nindent 6 }}
       containers:
         - name: {{ $pool }}
           image: {{ include "kvrelay.workerImage" $ }}
           imagePullPolicy: {{ $values.image.pullPolicy }}
-          args: [{{ $pool }}]
+          args: {{ include "kvrelay.args" $this }}
           env:
             {{- include "kvrelay.env" (list $ $settings $pool) | nindent 12 }}
           ports:
