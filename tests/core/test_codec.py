@@ -27,6 +27,7 @@ SAMPLES = [
     m.Ping(1.0),
     m.Submit(1, (1, 2, 3, 4, 5), (), (0,), _SAMPLING, PREFILL, DECODE),
     m.Abort(1, 0),
+    m.Drain(),
     m.Output((m.Started(1), _PROMPT_RESULT, m.Delta(1, 0, 1, Token(2), "stop"))),
     m.Output((m.Failure(1, "lost", "why"),)),
     status(PREFILL, rooms=(1,)),

@@ -175,17 +175,33 @@ def test_a_draining_prefill_worker_finishes_what_no_other_can_take():
     assert pairs(frontend) == [(PREFILL, DECODE), (None, DECODE)]
 
 
-@pytest.mark.parametrize(("budget", "roles"), [(2, "pdd"), (8, "dpd")], ids=["long", "short"])
-def test_a_fatal_prompt_takes_no_more_workers_of_both_pools_than_it_has_attempts(budget, roles):
+@pytest.mark.parametrize(("budget", "roles"), [(2, "ppp"), (8, "dpp")], ids=["long", "short"])
+def test_a_prompt_that_kills_the_only_prefill_worker_waits_for_the_next(budget, roles):
     frontend, killed = Frontend(PREFILL, DECODE, *OTHERS, budget=budget), []
     client = frontend.submit(n=4)
     while not client.ends:
         latest = frontend.submits[max(frontend.submits)]
         killed.append(latest.prefill or latest.decode)
+        frontend.report(killed[-1], Started(latest.room))
         del frontend.states[killed[-1]]
         frontend.wait(3)
+        if latest.prefill:
+            frontend.states[Peer(f"prefill-{len(killed)}", "tcp://next")] = "ready"
+            frontend.wait(0.2)
     assert "".join(peer.id[0] for peer in killed) == roles
     assert [error.code for error in client.ends] == ["attempts_exhausted"]
+
+
+def test_only_the_prompts_that_a_lost_prefill_worker_had_begun_are_kept_from_decode():
+    frontend = Frontend(PREFILL, DECODE)
+    begun, queued = frontend.submit(), frontend.submit()
+    frontend.report(PREFILL, Started(1))
+    del frontend.states[PREFILL]
+    frontend.wait(POOL_WAIT_S + 3)
+    assert [(each.request, each.prefill) for each in frontend.retries()] == [("1-p0", None)]
+    assert queued.ends == []
+    assert [error.code for error in begun.ends] == ["no_workers"]
+    assert "no prefill worker has replaced the one that was lost" in begun.ends[0].message
 
 
 def test_prefill_computes_retries_before_new_rooms():

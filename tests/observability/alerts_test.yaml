@@ -13,7 +13,11 @@ tests:
       - {series: 'kvrelay_requests_total{state="aborted"}', values: 0+1000x30}
       - {series: 'kvrelay_requests_total{state="failed"}', values: 0+1x30}
       - {series: 'kvrelay_errors_total{code="overloaded"}', values: 0x28 50 50}
-      # A rollout moves rooms, and one worker dies.
+      - {series: 'kvrelay_redis_full{instance="f"}', values: 0x28 1 1}
+      # A rollout mixes weights and moves rooms, and one worker dies.
+      - {series: 'kvrelay_model_workers{instance="f", model="a", fingerprint="1"}', values: 2x30}
+      - {series: 'kvrelay_model_workers{instance="f", model="/copy", fingerprint="1"}', values: 2x30}
+      - {series: 'kvrelay_model_workers{instance="f", model="b", fingerprint="2"}', values: _x20 2x10}
       - {series: 'kvrelay_retries_total{cause="moved"}', values: 0+10x30}
       - {series: 'kvrelay_retries_total{cause="lost"}', values: 0x26 40x3}
       - {series: 'kvrelay_worker_state{instance="d", state="stuck"}', values: 0x30}
@@ -44,6 +48,8 @@ tests:
       - {eval_time: 30m, alertname: KvrelayRetrying}
       - {eval_time: 30m, alertname: KvrelayWorkerStuck}
       - {eval_time: 30m, alertname: KvrelayRedisUnreachable}
+      - {eval_time: 30m, alertname: KvrelayRedisFull}
+      - {eval_time: 30m, alertname: KvrelayMixedModels}
       - {eval_time: 30m, alertname: KvrelayPrefillBottleneck}
       - {eval_time: 30m, alertname: KvrelayDecodeBottleneck}
       - {eval_time: 30m, alertname: KvrelaySlowFirstToken}
@@ -301,3 +307,25 @@ tests:
             exp_annotations:
               summary: The decode at d drops control messages.
               runbook: docs/runbook.md#kvrelaymessagesdropped
+
+  - name: Redis is full, and workers of another model have joined
+    interval: 1m
+    input_series:
+      - {series: 'kvrelay_redis_full{instance="f"}', values: 1x30}
+      - {series: 'kvrelay_model_workers{instance="f", model="a", fingerprint="1"}', values: 2x30}
+      - {series: 'kvrelay_model_workers{instance="f", model="a", fingerprint="2"}', values: 2x30}
+    alert_rule_test:
+      - eval_time: 30m
+        alertname: KvrelayRedisFull
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: Redis is full, and takes no new sessions.
+              runbook: docs/runbook.md#kvrelayredisfull
+      - eval_time: 30m
+        alertname: KvrelayMixedModels
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: f}
+            exp_annotations:
+              summary: Frontend f serves 2 sets of weights under one name.
+              runbook: docs/runbook.md#kvrelaymixedmodels

@@ -6,12 +6,13 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
+from harness.cluster import frozen
 from harness.requests import ANY, ENDLESS, prompt
 from harness.streams import Stream
 from harness.waiting import wait_until
 from tests.observability import scenes
 from tests.observability.browser import chromium
-from tests.observability.scenes import ADMIN_KEY, API_KEY, MODEL
+from tests.observability.scenes import ADMIN_KEY, API_KEY, DECODE_SEATS, MODEL
 
 PATIENCE_MS = 90_000
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>&amp;"
@@ -129,6 +130,18 @@ def test_the_box_shows_a_refusal_and_stop_aborts_the_request(page, live):
     wait_until(lambda: live.metric(aborted) == before + 1, "the abort")
 
 
+def test_the_pool_that_a_burst_waited_for_is_named_and_so_is_a_worker_that_is_lost(page, live):
+    enter_key(page, ADMIN_KEY)
+    with Stream(live, **ENDLESS, prompt=[prompt(20) for _ in range(DECODE_SEATS + 2)]):
+        named = re.compile("had to wait for decode|Decode is the bottleneck")
+        expect(page.locator("#verdict")).to_contain_text(named)
+        with frozen([live.decode.pid]):
+            expect(page.locator("#verdict")).to_contain_text("A worker was lost.")
+            expect(page.locator("#decode")).to_contain_text(f"{live.decode.id} silent for")
+            expect(page.locator("#decode .summary")).to_contain_text("0 of 1 ready")
+        expect(page.locator("#decode .summary")).to_contain_text("1 of 1 ready")
+
+
 def test_load_latency_and_each_subrequests_way_are_shown(page, live):
     enter_key(page, ADMIN_KEY)
     batch = live.complete(**ANY, prompt=[prompt(50), prompt(60)], max_tokens=5)["id"]
@@ -162,3 +175,74 @@ def test_a_frontend_that_stops_answering_is_said_to_and_the_page_recovers(page):
     expect(page.locator("#verdict")).to_contain_text("does not answer")
     page.unroute("**/page/data")
     expect(page.locator("#verdict")).not_to_contain_text("does not answer")
+
+
+def test_with_only_an_api_key_a_server_that_stops_is_said_to_in_plain_words(page):
+    page.set_viewport_size({"width": 1400, "height": 300})
+    enter_key(page, API_KEY)
+    expect(page.locator("#unlock")).to_contain_text("give an admin key")
+    page.route("**/*", lambda route: route.abort())
+    expect(page.locator("#verdict")).to_contain_text("does not answer")
+    send(page, "Hello")
+    expect(page.locator("#problem")).to_have_text("The server cannot be reached.")
+    expect(page.locator("#problem")).to_be_in_viewport(ratio=1)
+    page.unroute("**/*")
+    expect(page.locator("#verdict")).to_be_hidden()
+
+
+def test_double_clicks_count_once_and_ones_own_request_is_followed_and_stays_listed(page, live):
+    enter_key(page, ADMIN_KEY)
+    change_prompts(page, **ENDLESS)
+    sent = []
+    page.on("request", lambda request: request.method == "POST" and sent.append(request))
+    page.fill("#prompt", "Hello")
+    page.dblclick("#send")
+    box = page.locator("#answer")
+    followed = "e => e.scrollTop > 50 && e.scrollHeight - e.scrollTop - e.clientHeight < 2"
+    wait_until(lambda: box.evaluate(followed), "the box to follow an answer that outgrows it")
+    expect(page.locator("#stop")).to_be_focused()
+
+    row = page.locator(f"#{page.text_content('#request')}-p0")
+    expect(row).to_contain_text("yours")
+    row.click()
+    others = live.complete(**ANY, prompt=[prompt(3)] * 110, max_tokens=1)["id"]
+    expect(page.locator(f"#{others}-p109")).to_contain_text("done")
+    expect(row).to_contain_text("decoding")
+    page.dblclick("#stop")
+    expect(row).to_contain_text("aborted")
+    expect(page.locator(".details")).to_contain_text("the client disconnected")
+    assert (len(sent), page.text_content("#timing")) == (1, "Stopped.")
+
+
+def test_an_expanded_row_goes_when_its_frontend_has_restarted(page, live):
+    def restarted(route):
+        route.fulfill(json=route.fetch().json() | {"frontend": "new", "subrequests": []})
+
+    enter_key(page, ADMIN_KEY)
+    with Stream(live, **ENDLESS, prompt=prompt(20)) as stream:
+        page.click(f"#{stream.id}-p0")
+        page.route("**/page/data", restarted)
+        expect(page.locator("#timeline tbody")).to_have_text(
+            "This frontend has had no request yet."
+        )
+    page.unroute_all(behavior="ignoreErrors")
+
+
+def test_a_phone_shows_every_bar_and_the_keyboard_reaches_rows_and_the_prompt(page, live):
+    page.set_viewport_size({"width": 390, "height": 800})
+    enter_key(page, ADMIN_KEY)
+    batch = live.complete(**ANY, prompt=[prompt(3)] * 30, max_tokens=1)["id"]
+    expect(page.locator(f"#{batch}-p29")).to_contain_text("done")
+    edges = "all => all.map(each => each.getBoundingClientRect().right)"
+    assert max(page.locator(".bar, .meter, td, .card").evaluate_all(edges)) <= 390
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+
+    rows = page.locator("#timeline tr[id]")
+    page.focus("#pause")
+    for key in ("Tab", "ArrowDown", "Enter"):
+        page.keyboard.press(key)
+    expect(rows.nth(1)).to_have_attribute("aria-expanded", "true")
+    expect(rows.nth(1)).to_be_focused()
+    for _ in range(2):
+        page.keyboard.press("Tab")
+    expect(page.locator("#prompt")).to_be_focused()

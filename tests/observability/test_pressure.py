@@ -86,3 +86,27 @@ def test_a_new_worker_is_judged_by_its_own_time():
     heartbeats.play(WINDOW_S, prefill1=(0.1, 0), decode=(1, 0))
     heartbeats.play(2, prefill2=(0.9, 0), decode=(1, 0))
     assert heartbeats.pressure.pool("prefill").busy == pytest.approx(0.9)
+
+
+@pytest.mark.parametrize(
+    ("burst", "pool"),
+    [
+        ({"running": 2, "prefill": (1, 5), "decode": (1, 6)}, "prefill"),
+        ({"running": 64, "prefill": (0.2, 0), "decode": (1, 5)}, "decode"),
+        ({"running": 2, "decode": (1, 5)}, "decode"),
+    ],
+)
+def test_the_pool_that_a_short_burst_waited_for_is_named(burst, pool):
+    heartbeats = Heartbeats()
+    idle = {name: (0, 0) for name in burst if name != "running"}
+    heartbeats.play(WINDOW_S, rooms_per_s=0, running=0, **idle)
+    assert heartbeats.pressure.waited_for() == []
+    assert heartbeats.play(0.6, rooms_per_s=10, **burst) == []
+    assert heartbeats.pressure.waited_for() == [pool]
+
+
+def test_the_queue_that_a_lost_worker_leaves_is_not_blamed_on_the_transfer():
+    heartbeats, waiting = Heartbeats(), {"prefill": (0.2, 5), "decode1": (0.3, 9)}
+    heartbeats.play(WINDOW_S, prefill=(1, 9), decode1=(1, 5), decode2=(1, 4))
+    assert all("transfer" not in heartbeats.play(1, **waiting) for _ in range(9))
+    assert heartbeats.play(2, **waiting) == ["transfer"]

@@ -66,6 +66,23 @@ groups:
         annotations:
           summary: Frontend {{ $labels.instance }} cannot reach Redis.
           runbook: docs/runbook.md#kvrelayredisunreachable
+      - alert: KvrelayRedisFull
+        expr: max by (namespace) (kvrelay_redis_full) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Redis is full, and takes no new sessions.
+          runbook: docs/runbook.md#kvrelayredisfull
+      - alert: KvrelayMixedModels
+        # A rollout mixes them for a while.
+        expr: |
+          count by (namespace, job, instance) (
+            count by (namespace, job, instance, fingerprint) (kvrelay_model_workers)) > 1
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: Frontend {{ $labels.instance }} serves {{ $value }} sets of weights under one name.
+          runbook: docs/runbook.md#kvrelaymixedmodels
 
   - name: kvrelay-capacity
     rules:

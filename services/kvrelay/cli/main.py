@@ -160,6 +160,23 @@ def scale(
     remote.scale(remote.Frontend(url, admin_key), sizes, timeout_s if wait else None)
 
 
+@app.command()
+def drain(
+    worker_id: Annotated[str, typer.Argument(help="As `kvrelay status` lists it.")],
+    url: _Url = _LOCAL_URL,
+    wait: Annotated[bool, typer.Option("--wait", help="Return only when it has left.")] = False,
+    timeout_s: Annotated[float, typer.Option(min=0, help="How long --wait waits.")] = 600,
+    admin_key: _AdminKey = None,
+) -> None:
+    """Have one worker finish its requests, or hand them on, and exit.
+
+    `kvrelay up` and Kubernetes then start another. To have fewer, use `kvrelay scale`.
+    """
+    from kvrelay.cli import remote
+
+    remote.drain(remote.Frontend(url, admin_key), worker_id.strip(), timeout_s if wait else None)
+
+
 def bench(settings: BenchSettings) -> None:
     """Measure any OpenAI-compatible server, or compare several: latency, throughput and goodput.
 

@@ -1,9 +1,11 @@
-"""`kvrelay status` and `kvrelay scale`, which talk to a running frontend."""
+"""`kvrelay status`, `scale` and `drain`, which talk to a running frontend."""
 
 import contextlib
 import json
 import time
+from collections import defaultdict
 from typing import Any
+from urllib.parse import quote
 
 import httpx
 from rich import box
@@ -41,7 +43,13 @@ class Frontend:
     def resize(self, sizes: dict[str, int]) -> dict[str, Any]:
         return self._call("PUT", "pools", sizes)
 
-    def _call(self, method: str, route: str, body: object = None) -> dict[str, Any]:
+    def drain(self, worker_id: str) -> None:
+        self._call("POST", f"workers/{quote(worker_id, safe='')}/drain", expected="state")
+
+    def _call(
+        self, method: str, route: str, body: object = None, expected: str = ""
+    ) -> dict[str, Any]:
+        """A frontend's reply has the field `expected`, or else one named like the route."""
         try:
             reply = self._http.request(method, route, json=body)
         except httpx.HTTPError as error:
@@ -53,7 +61,7 @@ class Frontend:
             )
         with contextlib.suppress(ValueError, KeyError, TypeError):
             fields = reply.json()
-            if reply.is_success and route in fields:
+            if reply.is_success and (expected or route) in fields:
                 return dict(fields)
             raise StartupError(fields["error"]["message"])
         raise StartupError(f"{self._where} is not a kvrelay frontend (HTTP {reply.status_code})")
@@ -89,6 +97,19 @@ def scale(frontend: Frontend, sizes: dict[str, int], wait_s: float | None) -> No
         time.sleep(_REFRESH_S / 4)
         view = frontend.status()
     print("The pools have reached their sizes.")
+
+
+def drain(frontend: Frontend, worker_id: str, wait_s: float | None) -> None:
+    frontend.drain(worker_id)
+    print(f"{worker_id} is draining.", flush=True)
+    if wait_s is None:
+        return
+    deadline_s = time.monotonic() + wait_s
+    while any(worker["id"] == worker_id for worker in frontend.status()["workers"]):
+        if time.monotonic() > deadline_s:
+            raise StartupError(f"after {wait_s:g} s, {worker_id} is still draining")
+        time.sleep(_REFRESH_S / 4)
+    print(f"{worker_id} has left.")
 
 
 def show_status(frontend: Frontend, *, watch: bool, as_json: bool) -> None:
@@ -134,7 +155,28 @@ def _render(status: dict[str, Any]) -> RenderableType:
             notes.append(Text(f"{role}: {pool['reason']}"))
     controller = status["controller"]
     sized_by = f"{controller} ({status['mode']})" if controller else "none"
-    return Group(pools, "", workers, "", Text(f"controller: {sized_by}"), *notes)
+    models = _models(status["workers"])
+    return Group(pools, "", workers, "", *models, Text(f"controller: {sized_by}"), *notes)
+
+
+def _models(workers: list[dict[str, Any]]) -> list[Text]:
+    """Workers and frontends of the first release name no model."""
+    names: dict[str, str] = {}
+    members: defaultdict[str, list[str]] = defaultdict(list)
+    for worker in workers:
+        members[worker["fingerprint"]].append(worker["id"])
+        if worker.get("model"):
+            revision = f" at {worker['revision'][:12]}" if worker["revision"] else ""
+            names[worker["fingerprint"]] = worker["model"] + revision
+    if len(members) < 2:
+        return [Text(f"model: {name}") for name in names.values()]
+    return [
+        Text(f"Workers have {len(members)} sets of weights, so answers differ:", "yellow"),
+        *(
+            Text(f"  {names.get(each, 'unnamed')} ({each}): {', '.join(sorted(ids))}")
+            for each, ids in members.items()
+        ),
+    ]
 
 
 def _table(first: str, *others: str) -> Table:

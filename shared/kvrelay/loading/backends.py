@@ -18,6 +18,11 @@ def is_native(settings: EngineSettings) -> bool:
 
 
 def find_device(settings: EngineSettings, rank: int = 0) -> torch.device:
+    if settings.deterministic and settings.backend == "torch":
+        raise StartupError(
+            "--deterministic rules out --backend torch, whose bits depend on the batch: "
+            "use --backend auto"
+        )
     if settings.quantization != "none" and not is_native(settings):
         raise StartupError(
             f"--quantization {settings.quantization} needs the native kernels: "
@@ -64,8 +69,6 @@ def make_backend(
     if settings.backend != "torch":
         return _triton_backend(device, dtype, settings.deterministic)
     if device.type == "cuda":
-        if settings.deterministic:
-            raise StartupError("--deterministic on a GPU needs --backend triton")
         return TorchBackend(device, dtype, kv_dtype=dtype)
     threads = max(1, threads // settings.tensor_parallel_size)
     return TorchBackend(device, torch.float32, torch.float16, threads)

@@ -72,6 +72,11 @@ def locate(model: str, revision: str | None, *, weights: bool) -> Path:
     return folder
 
 
+def commit_of(folder: Path) -> str | None:
+    """The commit whose files a folder holds, if it is in the hub's cache."""
+    return folder.name if folder.parent.name == "snapshots" else None
+
+
 def weight_files(folder: Path) -> list[Path]:
     """The safetensors files that hold the text model. Any others in the folder are not read."""
     if (folder / _UNSHARDED).is_file() or not (folder / _INDEX).is_file():

@@ -12,13 +12,15 @@ LOCAL_PREFILL = "local_prefill"
 """A decode worker computes a prompt itself, and forks it into its choices."""
 GRAMMAR = "grammar"
 """The worker follows `Sampling.grammar`. With some tokenizers it cannot."""
+DRAIN = "drain"
+"""The worker obeys `Drain`."""
 
 _DEFAULTS = Sampling(max_tokens=0)
 
 
 def offered_by(role: RoleName) -> frozenset[str]:
     """All that a worker of this release can do, if its model allows."""
-    return frozenset([*CAPABILITY_FIELDS, *([LOCAL_PREFILL] if role == "decode" else [])])
+    return frozenset([*CAPABILITY_FIELDS, DRAIN, *([LOCAL_PREFILL] if role == "decode" else [])])
 
 
 def needed_for(sampling: Sampling) -> frozenset[str]:

@@ -93,6 +93,10 @@ class Abort(_Tagged, frozen=True):
     """None aborts the whole room."""
 
 
+class Drain(_Tagged, frozen=True):
+    """An operator wants this worker to drain and exit, as after SIGTERM."""
+
+
 # From a worker to a frontend.
 
 
@@ -160,6 +164,10 @@ class WorkerInfo(Struct, frozen=True):
     """The machine that it runs on, if it was told."""
     capabilities: frozenset[str] | None = None
     """None from a worker that is too old to list them. Read it with `capabilities.of_worker`."""
+    model: str | None = None
+    """Its --model. None from a worker that is too old to say."""
+    revision: str | None = None
+    """The commit that it loaded, if the model came from the hub."""
 
 
 class Blocks(Struct, frozen=True):
@@ -288,7 +296,7 @@ class Settle(_Tagged, frozen=True):
 
 
 Handoff = Offer | Grant | Seal | Close | Settle
-Message = Ping | Submit | Abort | Output | Status | Greeting | Severed | Handoff
+Message = Ping | Submit | Abort | Drain | Output | Status | Greeting | Severed | Handoff
 
 
 # Messages as bytes: typed MessagePack, checked as it is read.

@@ -129,7 +129,7 @@ class EngineSettings(ServiceSettings):
     backend: Literal["auto", "native", "triton", "torch"] = "auto"
     """The kernels. auto is native on the CPU, and triton on CUDA."""
     deterministic: bool = False
-    """On a GPU, give the same bits in any batch, at some cost in speed. The CPU always does."""
+    """On a GPU, give the same bits in any batch, at some cost in speed. Native kernels do."""
     enforce_eager: bool = False
     """Use no CUDA graphs."""
     load_format: Literal["safetensors", "dummy"] = "safetensors"

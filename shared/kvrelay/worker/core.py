@@ -16,6 +16,7 @@ from kvrelay.protocol.handoff import REPEAT_S
 from kvrelay.protocol.messages import (
     Abort,
     Blocks,
+    Drain,
     Failure,
     Greeting,
     Load,
@@ -111,6 +112,8 @@ class WorkerCore:
                 self._on_submit(sender, message, now_s)
             case Abort():
                 self._on_abort(message)
+            case Drain():
+                self.drain()
             case Greeting():
                 return self._peers.on_greeting(sender, message, now_s)
             case Severed():

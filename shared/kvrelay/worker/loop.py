@@ -11,6 +11,7 @@ import os
 import queue
 from collections.abc import Callable
 
+from kvrelay.loading.checkpoint import commit_of
 from kvrelay.protocol import capabilities
 from kvrelay.protocol.actions import Closed, Refused, Send
 from kvrelay.protocol.messages import (
@@ -55,7 +56,7 @@ class WorkerLoop:
         self._launched: queue.SimpleQueue[Callable[[], list[ChunkResult]]] = queue.SimpleQueue()
         self.channel = Channel(own_id, settings.cluster_secret, self._on_message)
         self.channel.listen(settings.host, settings.control_port, advertise_host)
-        sends = role_name == "prefill"
+        sends = self._reports_first = role_name == "prefill"
         self.ranks = Leader(own_id, settings, self._post, sends=sends)
         self.runner = runner = self.ranks.runner
         self._fanout = Fanout(self.ranks.agents, runner.cache.layout.model_heads, sends=sends)
@@ -77,6 +78,8 @@ class WorkerLoop:
             num_blocks=runner.cache.num_blocks,
             node=settings.node,
             capabilities=offered,
+            model=settings.model,
+            revision=commit_of(runner.model.folder),
         )
         config = WorkerConfig(
             Limits(
@@ -108,8 +111,10 @@ class WorkerLoop:
 
     def flush(self) -> None:
         """Start the steps that can start, and carry out the core's actions."""
+        held = []
         while step := self.core.next_step(self.clock.now_s()):
-            self._steps.put(step)
+            # If a prompt kills a prefill worker, its frontend has to have heard that it was begun.
+            (held.append if self._reports_first else self._steps.put)(step)
         for action in self.core.take_actions():
             self.observer.see(action)
             if isinstance(action, Send):
@@ -117,6 +122,8 @@ class WorkerLoop:
             elif not isinstance(action, Closed):
                 for rank, part in self._fanout.split(action):
                     self.ranks.do(rank, part)
+        for step in held:
+            self._steps.put(step)
 
     def _on_message(self, sender: Peer, message: Message) -> bool:
         if isinstance(message, Greeting) and self._fanout.is_broken(sender.id):

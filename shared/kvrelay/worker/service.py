@@ -137,6 +137,8 @@ async def _wait_for_end(
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(stop.wait(), 1)
             return 0
+        if core.state == "draining":  # A frontend has passed on `kvrelay drain`.
+            return 0
         now_s = worker.clock.now_s()
         not_stuck_s = not_stuck_s if core.state == "stuck" else now_s
         if now_s - not_stuck_s > settings.step_timeout_s:

@@ -24,12 +24,14 @@ def share_cores(queue: _cpu.Queue, cores: int, folder: Path = FOLDER) -> None:
         group = f"{sorted(os.sched_getaffinity(0))} {Path('/proc/self/cgroup').read_text()}"
         name = f"kvrelay-cores-{os.geteuid()}-{hashlib.sha256(group.encode()).hexdigest()[:16]}"
         with open_private(folder / name) as file:
-            file.truncate(SLOTS * _SLOT_BYTES)
+            # A page that is only promised would be a SIGBUS if the folder is full.
+            os.posix_fallocate(file.fileno(), 0, SLOTS * _SLOT_BYTES)
             slot = _take_slot(file)
             # The mapping keeps the file open, and so the slot ours, for as long as the queue lives.
             slots = np.frombuffer(mmap.mmap(file.fileno(), 0), np.int64)
     except OSError as error:
-        log.warning("workers on this host cannot share its cores (%s): set --threads", error)
+        message = "workers on this host cannot share its cores through %s (%s): set --threads"
+        log.warning(message, folder, error)
     else:
         queue.share_cores(slots, slot, cores)
 

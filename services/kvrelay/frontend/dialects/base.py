@@ -20,6 +20,8 @@ class Encoder(ABC):
 
     request_id: str
     stream: bool
+    fingerprint: Callable[[], str | None] = staticmethod(lambda: None)
+    """Gives that of the request's workers. Until there is a token, a retry may change it."""
 
     @abstractmethod
     def whole(self, updates: Sequence[Update], usage: Usage) -> bytes: ...

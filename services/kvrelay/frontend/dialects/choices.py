@@ -52,8 +52,8 @@ class ChoicesEncoder(Encoder):
             "created": int(time.time()),
             "model": model.name,
         }
-        # Chunks differ only in their choice, so the rest is encoded once.
-        self._chunk_start = b"data: " + orjson.dumps(self._head)[:-1] + b',"choices":['
+        self._chunk_start = b""
+        """Chunks differ only in their choice, so from the first token on the rest is kept."""
         self._chunk_end = b'],"usage":null}\n\n' if self._final_usage else b"]}\n\n"
 
     @abstractmethod
@@ -75,7 +75,7 @@ class ChoicesEncoder(Encoder):
                 ids = [token.id for token in joined.tokens]  # An echo's come first.
                 choice["token_ids"] = ids[len(ids) - joined.generated :]
             choices.append(orjson.Fragment(orjson.dumps(choice)))
-        reply = self._head | {"choices": choices, "usage": _total_usage(usage)}
+        reply = self._envelope() | {"choices": choices, "usage": _total_usage(usage)}
         return orjson.dumps(reply if self.prompt_in_choice else reply | about_prompt)
 
     def end(self, error: ApiError | None, usage: Usage) -> bytes:
@@ -83,7 +83,7 @@ class ChoicesEncoder(Encoder):
         if error is not None:
             last = error_body(error)
         elif self._final_usage:
-            last = self._head | {"choices": [], "usage": _total_usage(usage)}
+            last = self._envelope() | {"choices": [], "usage": _total_usage(usage)}
         return (b"data: %b\n\n" % orjson.dumps(last) if last else b"") + b"data: [DONE]\n\n"
 
     def _chunk(self, choice: Json, update: Update, usage: Usage) -> bytes:
@@ -100,7 +100,14 @@ class ChoicesEncoder(Encoder):
                     choice |= self._about_prompt(update)
                 elif len(self._begun) == 1:
                     end = b"],%b%b" % (orjson.dumps(self._about_prompt(update))[1:-1], end[1:])
-        return self._chunk_start + orjson.dumps(choice) + end
+        start = self._chunk_start
+        if not start:
+            start = b"data: " + orjson.dumps(self._envelope())[:-1] + b',"choices":['
+            self._chunk_start = start if update.generated else b""
+        return start + orjson.dumps(choice) + end
+
+    def _envelope(self) -> Json:
+        return self._head | {"system_fingerprint": self.fingerprint()}
 
     def _about_prompt(self, update: Update) -> Json:
         """vLLM's fields about the prompt of this update's choice."""

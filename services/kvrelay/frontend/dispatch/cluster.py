@@ -17,12 +17,15 @@ from kvrelay.frontend.dispatch.dispatcher import DispatchConfig, Dispatcher
 from kvrelay.frontend.dispatch.prompt import Listener, Prompt
 from kvrelay.frontend.dispatch.records import RecordKeeper
 from kvrelay.frontend.dispatch.request import Request
+from kvrelay.frontend.dispatch.roster import Worker
 from kvrelay.frontend.errors import ApiError
+from kvrelay.frontend.telemetry.absences import Absences
 from kvrelay.frontend.telemetry.metrics import FrontendMetrics
 from kvrelay.frontend.telemetry.observer import Observer
 from kvrelay.frontend.telemetry.pressure import WINDOW_S, Pressure
 from kvrelay.frontend.telemetry.trends import Trends
-from kvrelay.protocol.messages import ROLES, Message, Peer
+from kvrelay.protocol import capabilities
+from kvrelay.protocol.messages import ROLES, Drain, Message, Peer, RoleName
 from kvrelay.runtime.clock import HEARTBEAT_S, AwakeClock
 from kvrelay.runtime.metrics import new_registry
 from kvrelay.runtime.settings import FrontendSettings
@@ -58,12 +61,13 @@ class Cluster:
         self._unplaced: dict[Request, asyncio.Event] = {}
         """The requests whose `submit` waits for a first room to be placed."""
         self._observer, self._pressure, self._trends = Observer(), Pressure(), Trends()
+        self._absences = Absences()
         self.stats = self._observer.stats
         self._registry = new_registry(own_id)
         self._registry.register(self._channel.dropped_metric())
-        redis_up = (lambda: self._records.reachable) if store else None
+        redis = (lambda: (self._records.reachable, store.full)) if store else None
         self._registry.register(
-            FrontendMetrics(self.stats, self._dispatcher, self._pressure, redis_up)
+            FrontendMetrics(self.stats, self._dispatcher, self._pressure, redis)
         )
 
     async def run(self) -> None:
@@ -136,6 +140,8 @@ class Cluster:
                 "pid": worker.info.pid,
                 "state": worker.state,
                 "node": worker.info.node,
+                "model": worker.info.model,
+                "revision": worker.info.revision,
                 "fingerprint": worker.info.fingerprint,
                 "capabilities": sorted(worker.capabilities),
                 **msgspec.to_builtins(worker.status.load),
@@ -143,13 +149,26 @@ class Cluster:
             for worker in self._dispatcher.roster.workers.values()
         ]
 
-    def overview(self) -> dict[str, Any]:
+    def worker(self, worker_id: str) -> Worker | None:
+        return self._dispatcher.roster.workers.get(worker_id)
+
+    def drain(self, worker: Worker) -> None:
+        if capabilities.DRAIN not in worker.capabilities:
+            message = f"Worker {worker.id} is too old to be drained from here: send it SIGTERM."
+            raise ApiError(409, message, code="missing_capability")
+        self._channel.send(worker.info.peer, Drain())
+
+    async def overview(self) -> dict[str, Any]:
         """All that the page shows."""
+        desired = await self._desired_sizes()
         now_s, pressure = time.monotonic(), self._pressure
         return {
             "frontend": self._channel.peer.id,
             "not_ready": self.not_ready(),
             "bottlenecks": pressure.bottlenecks(),
+            "waited_for": pressure.waited_for(),
+            "expects_prefill": self._dispatcher.roster.expects_prefill(),
+            **self._absences.view(desired, now_s),
             "window_s": WINDOW_S,
             "pools": {role: pressure.pool(role) for role in ROLES},
             "workers": [each | {"pace": pressure.pace(each["id"])} for each in self.workers()],
@@ -169,6 +188,14 @@ class Cluster:
         for request_id in list(self._dispatcher.requests):
             self._dispatcher.abort(request_id, reason)
         self._flush()
+
+    async def _desired_sizes(self) -> dict[RoleName, int | None]:
+        """Empty if there is no controller, or if Redis would keep the page waiting."""
+        report = None
+        if self._scaling_store and self._records.reachable:
+            with contextlib.suppress(StoreError):
+                report = await self._scaling_store.read()
+        return {role: pool.desired for role, pool in report.pools.items()} if report else {}
 
     async def _learn_if_prefill_is_off(self, scaling_store: ScalingStore) -> None:
         """Follow whether prefill was scaled to zero. Without a report, the last answer stands."""
@@ -195,6 +222,7 @@ class Cluster:
         now_s = time.monotonic()
         workers = self._dispatcher.roster.workers.values()
         self._pressure.sample((worker for worker in workers if worker.compatible), now_s)
+        self._absences.sample(workers, now_s)
         self._trends.sample(self.stats, now_s)
 
     def _flush(self) -> None:

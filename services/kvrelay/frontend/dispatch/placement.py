@@ -14,7 +14,13 @@ from collections.abc import Iterator
 from kvrelay.frontend.dispatch.admission import pool_is_full
 from kvrelay.frontend.dispatch.request import Room
 from kvrelay.frontend.dispatch.roster import Roster, Worker
-from kvrelay.frontend.dispatch.routing import assign, choose, missing_capabilities, roles_for
+from kvrelay.frontend.dispatch.routing import (
+    assign,
+    choose,
+    goes_alone,
+    missing_capabilities,
+    roles_for,
+)
 from kvrelay.frontend.errors import ApiError
 from kvrelay.protocol.messages import ROLES
 
@@ -91,8 +97,10 @@ class Placement:
 
     def _why_unplaced(self, room: Room) -> ApiError:
         roster, needs = self._roster, room.needs()
-        alone = roster.does_without_prefill(needs.fingerprint)
+        alone = goes_alone(roster, needs)
         cause = roster.shortage() or "no worker has its weights and enough KV blocks"
+        if needs.prefill_only and not roster.fingerprints("prefill"):
+            cause = "no prefill worker has replaced the one that was lost while it computed it"
         for role in roles_for(roster, needs):
             if roster.is_full(role):
                 return pool_is_full(role)

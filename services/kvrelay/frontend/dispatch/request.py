@@ -40,6 +40,8 @@ class Request:
     """That of its workers. It binds later rooms, so that no answer mixes two sets of weights."""
     retried_on: frozenset[str] = frozenset()
     """The workers that last took one of its rooms after a loss."""
+    prefill_only: bool = False
+    """A prefill worker was lost while it computed one of the prompts, which may be the cause."""
     answered: bool = False
     """Whether the listener has heard of any prompt."""
     trace: str = ""
@@ -196,6 +198,7 @@ class Room:
             prefix=self.prefix,
             scoring=prompt.sampling.score_prompt and not self.subrequest.prompt_done,
             may_shortcut=self.may_shortcut,
+            prefill_only=request.prefill_only and not self.subrequest.prompt_done,
         )
 
     def to_submit(self) -> Submit:

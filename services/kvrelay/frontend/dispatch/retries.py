@@ -8,6 +8,8 @@ Contract:
 - The replacements of a room go on from the tokens that were accepted, so no client sees a retry.
 - Last attempts run one request at a time, on probation. Otherwise a request that kills workers
   would use up the last attempts of the requests that ran beside it.
+- A request whose prompt was being computed when it lost its prefill worker stays with that pool.
+  If the prompt is the cause, it would break every stream of a decode worker.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -126,6 +128,8 @@ class Retries:
     def replacements(self, retry: Retry, now_s: float) -> list[Room]:
         """New rooms for the choices that have not ended. None of them takes a shortcut."""
         room, subrequest, lost = retry.room, retry.room.subrequest, retry.cause == "lost"
+        if lost and room.prefill and room.stage == "prefilling":
+            room.request.prefill_only = True
         # Once choices have tokens of their own, they no longer share a sequence.
         groups = [{c} for c in sorted(room.choices)] if subrequest.prompt_done else [room.choices]
         return [

@@ -52,6 +52,8 @@ class Requirements:
     scoring: bool = False
     """The prompt's logprobs are wanted, so every token is computed, cached or not."""
     may_shortcut: bool = True
+    prefill_only: bool = False
+    """Its prompt waits for a prefill worker, even while that pool is empty."""
 
     @property
     def roles(self) -> tuple[RoleName, ...]:
@@ -108,7 +110,12 @@ class Route:
 
 def roles_for(roster: Roster, needs: Requirements) -> tuple[RoleName, ...]:
     """The pools that must have a place for a room."""
-    return ("decode",) if roster.does_without_prefill(needs.fingerprint) else needs.roles
+    return ("decode",) if goes_alone(roster, needs) else needs.roles
+
+
+def goes_alone(roster: Roster, needs: Requirements) -> bool:
+    """Whether decode computes a room's prompt for want of a prefill pool."""
+    return roster.does_without_prefill(needs.fingerprint) and not needs.prefill_only
 
 
 def missing_capabilities(
@@ -125,7 +132,7 @@ def missing_capabilities(
 
 def choose(roster: Roster, needs: Requirements) -> Route | None:
     """The best workers that can take a room now."""
-    if roster.does_without_prefill(needs.fingerprint):
+    if goes_alone(roster, needs):
         able = list(filter(_computes_prompts, _candidates(roster, "decode", needs)))
         decodes = _sort_decodes(able, needs, computing=True)
         return Route(decode=decodes[0]) if decodes else None

@@ -14,7 +14,7 @@ from kvrelay.frontend.dialects.base import Dialect
 from kvrelay.frontend.dialects.chat import ConversationBody
 from kvrelay.frontend.dispatch.cluster import Cluster
 from kvrelay.frontend.errors import ApiError
-from kvrelay.frontend.http import openapi, page, pools, responses, sessions, tokenizing
+from kvrelay.frontend.http import openapi, page, pools, responses, sessions, tokenizing, workers
 from kvrelay.frontend.http.access import Keys
 from kvrelay.frontend.http.body import BodyReader
 from kvrelay.frontend.http.generate import GenerationResponse
@@ -95,10 +95,6 @@ def create_app(
     async def abort_request(request_id: str) -> Response:
         return _record_response(await cluster.abort(request_id))
 
-    @app.get("/workers")
-    async def list_workers() -> Response:
-        return json_response({"workers": cluster.workers()})
-
     @app.get("/version")
     async def show_version() -> Response:
         return json_response({"version": openapi.VERSION})
@@ -125,6 +121,7 @@ def create_app(
 
     sessions.add_routes(app, settings, model, cluster, store, bodies)
     app.state.background = responses.add_routes(app, settings, model, cluster, store, bodies)
+    workers.add_routes(app, cluster)
     pools.add_routes(app, cluster, store, bodies)
     page.add_routes(app, model, cluster)
     return app

@@ -6,6 +6,7 @@ All three happen inside the response's own ASGI call, so nothing is submitted an
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from functools import partial
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -37,6 +38,7 @@ class GenerationResponse(Response):
         self._generation = generation.fitted(cluster.max_tokens_that_fit)
         self._encoder = encoder
         self._request_id = encoder.request_id
+        encoder.fingerprint = partial(cluster.fingerprint, self._request_id)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await while_connected(receive, self.serve(scope, send))

@@ -43,7 +43,7 @@ def add_routes(app: FastAPI, model: ServedModel, cluster: Cluster) -> None:
     # A route of its own, and ahead of the files, because unlike them it needs the admin key.
     @app.get("/page/data", include_in_schema=False)
     async def show_data() -> Response:
-        return _guarded(json_response({"model": model.name, **cluster.overview()}))
+        return _guarded(json_response({"model": model.name, **await cluster.overview()}))
 
     @app.get("/page/{name}", include_in_schema=False)
     async def show_file(name: str) -> Response:

@@ -55,8 +55,8 @@ class FrontendMetrics(Collector):
     stats: FrontendStats
     dispatcher: Dispatcher
     pressure: Pressure
-    redis_up: Callable[[], bool] | None
-    """None where there is no Redis."""
+    redis: Callable[[], tuple[bool, bool]] | None
+    """Whether it answers, and whether it is full. None where there is no Redis."""
 
     def collect(self) -> Iterator[Metric]:
         yield from self._counts(self.stats)
@@ -122,8 +122,14 @@ class FrontendMetrics(Collector):
         slowest = self.pressure.bottlenecks()
         parts = [([part], part in slowest) for part in get_args(Bottleneck)]
         yield gauges("kvrelay_bottleneck", "1 for a part that holds requests up.", ["part"], parts)
-        if self.redis_up:
-            yield GaugeMetricFamily("kvrelay_redis_up", "1 if Redis answers.", self.redis_up())
+        infos = [worker.info for worker in roster.workers.values() if worker.compatible]
+        models = Counter((i.model or "", i.revision or "", i.fingerprint) for i in infos)
+        labels = ["model", "revision", "fingerprint"]
+        yield gauges("kvrelay_model_workers", "Workers by their weights.", labels, models.items())
+        if self.redis:
+            up, full = self.redis()
+            yield GaugeMetricFamily("kvrelay_redis_up", "1 if Redis answers.", up)
+            yield GaugeMetricFamily("kvrelay_redis_full", "1 if it takes no new session.", full)
 
 
 def count_responses(app: ASGIApp, stats: FrontendStats) -> ASGIApp:

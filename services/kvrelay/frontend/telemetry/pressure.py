@@ -21,6 +21,9 @@ BUSY_SHARE = 0.8
 LONG_WAIT_S = 0.1
 LONG_QUEUE = 0.5
 """A queue counts if its mean length is at least this, and the mean wait at least `LONG_WAIT_S`."""
+BRIEF_QUEUE = 0.05
+"""With that wait, a mean length of this is enough to say which pool a burst waited for."""
+_SILENT_SAMPLES = 3
 
 Bottleneck = Literal["prefill", "decode", "transfer"]
 
@@ -92,23 +95,18 @@ class Pressure:
         )
 
     def pool(self, role: RoleName) -> PoolLoad:
-        present = self._samples[-1].loads if self._samples else {}
-        paces = [self.pace(worker_id) for worker_id, (its, _) in present.items() if its == role]
-        if not paces:
+        if not (paces := self._paces(role)):
             return PoolLoad(0.0, 0.0, 0.0, backlogged=False, saturated=False)
-        queue = fmean(sample.queues[role] for sample in self._samples)
-        # By Little's law the mean wait is the mean queue over the rate of arrivals.
-        arrivals_per_s = sum(pace.rooms_per_s for pace in paces)
-        backlogged = queue >= max(LONG_QUEUE, LONG_WAIT_S * arrivals_per_s)
+        backlogged = self._has_queue(role, LONG_QUEUE)
         waiting = sum(pace.waiting for pace in paces)
         # With no prefill pool, prompts queue for decode's steps as they would for prefill's.
-        computes_prompts = role == "prefill" or len(paces) == len(present)
+        computes_prompts = role == "prefill" or len(paces) == len(self._samples[-1].loads)
         full = [pace for pace in paces if computes_prompts or pace.crowded]
         waiting_on_steps = sum(pace.waiting * pace.busy for pace in full)
         return PoolLoad(
             busy=fmean(pace.busy for pace in paces),
             tokens_per_s=sum(pace.tokens_per_s for pace in paces),
-            queue=queue,
+            queue=self._mean_queue(role),
             backlogged=backlogged,
             saturated=backlogged and waiting_on_steps > BUSY_SHARE * waiting,
         )
@@ -121,7 +119,42 @@ class Pressure:
         # they could not start.
         span_s = self._samples[-1].at_s - self._samples[0].at_s if self._samples else 0.0
         lasting = span_s >= WINDOW_S / 2 and all(any(s.queues.values()) for s in self._samples)
-        return full or (["transfer"] if backlogged and lasting else [])
+        return full or (["transfer"] if backlogged and lasting and self._is_steady() else [])
+
+    def waited_for(self) -> list[RoleName]:
+        """The pools that kept rooms waiting in the window, if only for a burst."""
+        loads = [load for sample in self._samples for load in sample.loads.values()]
+        alone = all(role == "decode" for role, _ in loads)
+        # Rooms queue at both pools when decode is full, and at decode during any handoff.
+        crowded = any(role == "decode" and _taken(load) > 0.5 for role, load in loads)
+        if (alone or crowded) and self._has_queue("decode", BRIEF_QUEUE):
+            return ["decode"]
+        return ["prefill"] if self._has_queue("prefill", BRIEF_QUEUE) else []
+
+    def _has_queue(self, role: RoleName, least: float) -> bool:
+        if not (paces := self._paces(role)):
+            return False
+        # By Little's law the mean wait is the mean queue over the rate of arrivals.
+        arrivals_per_s = sum(pace.rooms_per_s for pace in paces)
+        return self._mean_queue(role) >= max(least, LONG_WAIT_S * arrivals_per_s)
+
+    def _mean_queue(self, role: RoleName) -> float:
+        return fmean(sample.queues[role] for sample in self._samples)
+
+    def _paces(self, role: RoleName) -> list[Pace]:
+        present = self._samples[-1].loads if self._samples else {}
+        return [self.pace(worker_id) for worker_id, (its, _) in present.items() if its == role]
+
+    def _is_steady(self) -> bool:
+        """Whether the same workers answered throughout. Rooms also wait for one that is lost."""
+        latest, earlier = (
+            self._samples[-1],
+            self._samples[-min(len(self._samples), _SILENT_SAMPLES + 1)],
+        )
+        if any(sample.loads.keys() != latest.loads.keys() for sample in self._samples):
+            return False
+        # Each heartbeat brings a new Load.
+        return not any(load is earlier.loads[key][1] for key, (_, load) in latest.loads.items())
 
 
 def _taken(load: Load) -> float:

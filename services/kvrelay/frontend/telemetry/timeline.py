@@ -1,12 +1,13 @@
 """The recent sub-requests and the states that each went through, for the page. Pure."""
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any
 
 from kvrelay.frontend.dispatch.request import RoomEvent, Subrequest
 
 RECENT = 100
+"""How many ended ones are kept. Open ones are all shown, up to as many of one request."""
 TROUBLED = 50
 """How many retried or failed ones are also kept, since under load the recent ones soon pass."""
 MAX_HISTORY = 64
@@ -34,8 +35,7 @@ class Timeline:
         self._troubled: deque[_Row] = deque(maxlen=TROUBLED)
 
     def begin(self, subrequest: Subrequest, now_s: float) -> None:
-        row = self._open[subrequest] = _Row(now_s, subrequest)
-        self._recent.append(row)
+        self._open[subrequest] = _Row(now_s, subrequest)
 
     def note(self, event: RoomEvent, now_s: float) -> bool:
         """True if this ends the sub-request. With several rooms, it shows its `latest`."""
@@ -51,7 +51,7 @@ class Timeline:
             self._troubled.append(row)
         if subrequest.outcome:
             row.summary, row.subrequest, row.duration_s = _summary(subrequest), None, at_s
-            del self._open[subrequest]
+            self._recent.append(self._open.pop(subrequest))
             return True
         assert subrequest.latest
         if not row.states or row.states[-1][0] != subrequest.latest.stage:
@@ -59,8 +59,13 @@ class Timeline:
         return False
 
     def rows(self, now_s: float) -> list[dict[str, Any]]:
-        """Newest first."""
+        """Open ones first, and among either kind the newest first."""
         rows = dict.fromkeys([*reversed(self._recent), *reversed(self._troubled)])
+        listed: Counter[str] = Counter()
+        for subrequest, row in self._open.items():
+            listed[subrequest.request.id] += 1
+            if listed[subrequest.request.id] <= RECENT:
+                rows[row] = None
         return [
             {
                 **(_summary(row.subrequest) if row.subrequest else row.summary),
@@ -69,7 +74,7 @@ class Timeline:
                 "states": list(row.states),
                 "retries": list(row.retries),
             }
-            for row in sorted(rows, key=lambda row: -row.started_s)
+            for row in sorted(rows, key=lambda row: (row.subrequest is None, -row.started_s))
         ]
 
 
