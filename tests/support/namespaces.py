@@ -44,6 +44,18 @@ class Host:
         _ip("-n", self._switch, "link", "set", self._port, "master", "bridge0")
 
     @contextlib.contextmanager
+    def slow(self, bits_per_s, *, loopback=False):
+        """Meanwhile the link to this host, or its own loopback, carries no more than this."""
+        namespace, device = (self.namespace, "lo") if loopback else (self._switch, self._port)
+        tc, where = ["tc", "-n", namespace, "qdisc"], ["dev", device, "root"]
+        shape = ["tbf", "rate", f"{bits_per_s}bit", "burst", "80kb", "latency", "200ms"]
+        subprocess.run([*tc, "add", *where, *shape], check=True)
+        try:
+            yield
+        finally:
+            subprocess.run([*tc, "delete", *where], check=True)
+
+    @contextlib.contextmanager
     def impatient(self):
         """Meanwhile this host's TCP gives up on a silent peer in seconds, not in 15 minutes."""
         retries = Path("/proc/sys/net/ipv4/tcp_retries2")  # Each namespace has its own.

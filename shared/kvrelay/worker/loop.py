@@ -111,7 +111,7 @@ class WorkerLoop:
 
     def flush(self) -> None:
         """Start the steps that can start, and carry out the core's actions."""
-        held = []
+        held: list[Step] = []
         while step := self.core.next_step(self.clock.now_s()):
             # If a prompt kills a prefill worker, its frontend has to have heard that it was begun.
             (held.append if self._reports_first else self._steps.put)(step)
