@@ -133,7 +133,8 @@ def serve(
     limits = Limits(
         settings.max_num_seqs, budget, budget, runner.model.decoder.spec.long_rope_after
     )
-    scheduler = Scheduler(BlockPool(runner.cache.num_blocks), settings.block_size, limits)
+    footprint = runner.cache.layout.footprint(budget)
+    scheduler = Scheduler(BlockPool(runner.cache.num_blocks), footprint, limits)
     served, waiting, flights = Served(), deque(requests), deque()
     last_s: dict[int, float] = {}
     while waiting or scheduler.waiting or scheduler.running or flights:

@@ -1,5 +1,6 @@
 """What must hold of a worker or a dispatcher. Only this file looks at their private tables."""
 
+from kvrelay.kv.footprint import NO_BLOCK
 from kvrelay.prefill.role import PrefillRole
 from kvrelay.protocol.capabilities import GRAMMAR, LOCAL_PREFILL
 from tests.simulation.violation import Violation
@@ -17,9 +18,9 @@ def check_blocks(core, steps, writes):
     if counts.count(0) != pool.free:
         raise Violation(f"blocks are not conserved: {pool.free} are free, and {counts} held")
     for step in steps:
-        for blocks in [chunk.blocks for chunk in step.chunks] + list(step.copies):
+        for blocks in [*map(_blocks_of, step.chunks), *step.copies]:
             for block in blocks:
-                if not counts[block]:
+                if block != NO_BLOCK and not counts[block]:
                     raise Violation(f"block {block} is free while a step uses it")
     for write in writes:
         for block in write.sources:
@@ -27,16 +28,20 @@ def check_blocks(core, steps, writes):
                 raise Violation(f"block {block} is free while a write reads it")
 
 
+def _blocks_of(chunk):
+    return [*chunk.blocks, *chunk.state, *(block for save in chunk.saves for block in save.blocks)]
+
+
 def _holdings(core):
     scheduler, role = core.scheduler, core._role
-    held = [*(flight.pinned for flight in scheduler._flights), *scheduler._copies]
+    held = [*(flight.pinned for flight in scheduler._flights), *scheduler._blocks.copies]
     if isinstance(role, PrefillRole):
         for room in role._rooms.values():
-            held.append(room.sequence.blocks)
+            held.append(room.sequence.held())
             held += [write.sources for write in room.in_flight.values()]
     else:
-        held += [sequence.blocks for sequence in scheduler.running]
-        held += [room.sequence.blocks for room in role._intake._granted.values()]
+        held += [sequence.held() for sequence in scheduler.running]
+        held += [room.sequence.held() for room in role._intake._granted.values()]
     return held
 
 
@@ -53,6 +58,16 @@ def check_pause(core, step):
         raise Violation(f"streams waited for {prompt_tokens} prompt tokens")
 
 
+def check_windows(core):
+    """A sliding group holds nothing that lies more than two blocks behind its window."""
+    footprint = core.scheduler.footprint
+    for sequence in core.scheduler.running if footprint.groups > 1 else ():
+        position = sequence.computed - 2 * footprint.block_size
+        for group, first in enumerate(footprint.first_read(position)):
+            if set(sequence.blocks[group :: footprint.groups][:first]) - {NO_BLOCK}:
+                raise Violation(f"a block behind the window is held, at {sequence.computed} tokens")
+
+
 def check_capable(info, submit):
     """A worker that lists its capabilities is sent no room that needs another."""
     needs = {GRAMMAR: submit.sampling.grammar, LOCAL_PREFILL: submit.prefill is None}
@@ -64,7 +79,7 @@ def check_capable(info, submit):
 def check_granted(core, room_id, block):
     """A write may land only in a block that its room, and nothing else, still holds."""
     room = core._role._intake._granted.get(room_id)
-    if not room or block not in room.sequence.blocks:
+    if not room or block not in room.sequence.held():
         raise Violation(f"a write landed in block {block}, which its room does not hold")
     if core.scheduler.pool.references[block] != 1:
         raise Violation(f"a write landed in block {block}, which is shared")
@@ -78,8 +93,9 @@ def quarantined_rooms(core):
 def worker_leftovers(core, live_ids):
     """The names of whatever an idle worker should not have. Tombstones may stay."""
     scheduler, role, pool = core.scheduler, core._role, core.scheduler.pool
-    owners = [core, scheduler, role] + ([] if isinstance(role, PrefillRole) else [role._intake])
-    found = _filled_tables(owners, but=("_frontends_heard_s",))
+    owners = [core, scheduler, scheduler._blocks, role]
+    owners += [] if isinstance(role, PrefillRole) else [role._intake]
+    found = _filled_tables(owners, but=("_frontends_heard_s", "_sliding"))
     known = [*core._peers._contacts, *(frontend.id for frontend in core._frontends_heard_s)]
     known += [frontend.id for frontend in core._prefix_feed._unread]
     found += [f"a link to {peer_id}" for peer_id in known if peer_id not in live_ids]

@@ -2,16 +2,21 @@
 
 import math
 
+from msgspec.structs import replace
+
 from kvrelay.decode.intake import Intake
 from kvrelay.frontend.dispatch import routing
 from kvrelay.frontend.dispatch.dispatcher import Dispatcher
 from kvrelay.frontend.dispatch.request import Room
+from kvrelay.kv.footprint import Footprint
 from kvrelay.kv.pool import root_key
 from kvrelay.prefill.role import PrefillRole
 from kvrelay.protocol.handoff import TRANSITIONS, Event, State
 from kvrelay.protocol.messages import Abort
-from kvrelay.scheduling import sequence
+from kvrelay.scheduling import blocks, sequence
+from kvrelay.scheduling.blocks import BlockManager
 from kvrelay.scheduling.scheduler import Scheduler
+from kvrelay.scheduling.step import Save
 
 
 def _wrap(patch, owner, name):
@@ -83,8 +88,8 @@ def a_fork_does_not_copy_the_prompts_tail(patch):
     @_wrap(patch, Scheduler, "fork")
     def _(original, scheduler, parent, first_tokens):
         children = original(scheduler, parent, first_tokens)
-        while scheduler._copies:
-            scheduler.pool.release(scheduler._copies.pop())
+        while scheduler._blocks.copies:
+            scheduler.pool.release(scheduler._blocks.copies.pop())
         return children
 
 
@@ -138,6 +143,76 @@ def short_and_long_ropes_share_blocks(patch):
     patch.setattr(sequence.Sequence, "_root_key", lambda self: root_key(self.submit.cache_salt))
 
 
+def a_window_is_one_token_short(patch):
+    @_wrap(patch, Footprint, "first_read")
+    def _(original, footprint, position):
+        return original(footprint, position + 1)
+
+
+def a_window_never_slides(patch):
+    @_wrap(patch, BlockManager, "_slide")
+    def _(original, manager, sliding):
+        return [] if sliding.prompt_done else original(manager, sliding)
+
+
+def a_window_is_freed_under_a_step(patch):
+    patch.setattr(Scheduler, "_publish", lambda self, s: self.pool.release(self._blocks.publish(s)))
+
+
+def a_block_that_will_serve_again_is_cached(patch):
+    @_wrap(patch, BlockManager, "_slide")
+    def _(original, manager, sliding):
+        for entry, block in enumerate(sliding.blocks[: sliding.published * manager._groups]):
+            row, group = divmod(entry, manager._groups)
+            if block != blocks.NO_BLOCK:
+                manager._pool.publish(block, blocks.part_key(sliding.keys[row], group))
+        return original(manager, sliding)
+
+
+def groups_share_their_keys(patch):
+    patch.setattr(blocks, "part_key", lambda key, part: key)
+
+
+def a_state_is_updated_in_place(patch):
+    @_wrap(patch, Scheduler, "_with_state")
+    def _(original, scheduler, stepping, chunk, pinned):
+        chunk = original(scheduler, stepping, chunk, pinned)
+        stepping.states[:2] = stepping.states[1::-1]
+        return replace(chunk, saves=(*chunk.saves[:-1], Save(chunk.saves[-1].length, chunk.state)))
+
+
+def the_state_before_the_last_chunk_is_sent(patch):
+    @_wrap(patch, PrefillRole, "_on_grant")
+    def _(original, role, room, grant):
+        if room.prompt_result:
+            room.sequence.states.reverse()
+        return original(role, room, grant)
+
+
+def a_fork_does_not_copy_the_state(patch):
+    @_wrap(patch, BlockManager, "fork")
+    def _(original, manager, parent, children):
+        original(manager, parent, children)
+        for pair in [pair for pair in manager.copies if pair[0] in parent.state]:
+            manager.copies.remove(pair)
+            manager._pool.release(pair)
+
+
+def a_hit_needs_no_saved_state(patch):
+    @_wrap(patch, BlockManager, "_find")
+    def _(original, manager, seeking, receives):
+        hit = original(manager, seeking, receives=receives)
+        return hit if manager._sliding else hit._replace(rows=hit.seen_rows)
+
+
+def a_state_is_cached_as_of_the_chunks_end(patch):
+    @_wrap(patch, BlockManager, "publish_saves")
+    def _(original, manager, saving, chunk):
+        end = saving.computed // manager._size * manager._size
+        original(manager, saving, replace(chunk, saves=[Save(end, s.blocks) for s in chunk.saves]))
+
+
+_WRONG_ANSWER = "wrong KV|a token that was not due"
 BUGS = {
     quarantine_ends_on_a_timer: "a write landed in block",
     a_missed_heartbeat_counts_as_gone: "a write landed in block",
@@ -157,5 +232,15 @@ BUGS = {
     any_decode_worker_is_given_a_prompt: "needs local_prefill",
     a_sequence_keeps_its_short_rope: "a token that was not due",
     short_and_long_ropes_share_blocks: "wrong KV",
+    a_window_is_one_token_short: "has no block",
+    a_window_never_slides: "behind the window is held",
+    a_window_is_freed_under_a_step: "free while a step uses it",
+    a_block_that_will_serve_again_is_cached: _WRONG_ANSWER,
+    groups_share_their_keys: _WRONG_ANSWER,
+    a_state_is_updated_in_place: _WRONG_ANSWER,
+    the_state_before_the_last_chunk_is_sent: _WRONG_ANSWER,
+    a_fork_does_not_copy_the_state: _WRONG_ANSWER,
+    a_hit_needs_no_saved_state: _WRONG_ANSWER,
+    a_state_is_cached_as_of_the_chunks_end: _WRONG_ANSWER,
 }
 """Each bug, and what the simulator should say of it."""

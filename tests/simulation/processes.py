@@ -7,6 +7,7 @@ from kvrelay.decode.role import DecodeRole
 from kvrelay.frontend.dispatch import dispatcher
 from kvrelay.frontend.dispatch.prompt import Home
 from kvrelay.frontend.errors import ApiError
+from kvrelay.kv.footprint import NO_BLOCK
 from kvrelay.prefill.role import PrefillRole
 from kvrelay.protocol.actions import Send
 from kvrelay.protocol.messages import Peer, Severed, Submit, WorkerInfo
@@ -21,6 +22,8 @@ TICK_S = 0.5
 """Slower than the real heartbeat, since heartbeats are most of what a run costs."""
 HEARTBEAT_TIMEOUT_S = 1.5
 STEP_TIMEOUT_S = 1.0
+RERUN_CHANCE = 0.05
+"""The runner runs a step's chunks again after an error, however far they had come."""
 
 
 class Process:
@@ -72,7 +75,7 @@ class Worker(Process):
     def __init__(self, world, role, host, own_id, capabilities):
         super().__init__(world, role, host, Peer(own_id, f"tcp://{host}"), capabilities)
         scenario = world.scenario
-        size, blocks = scenario.block_size, scenario.num_blocks[role]
+        footprint, blocks = scenario.footprint, scenario.num_blocks[role]
         info = WorkerInfo(
             self.peer,
             role,
@@ -81,11 +84,14 @@ class Worker(Process):
             "words",
             VOCAB_SIZE,
             64,
-            size,
+            footprint.block_size,
             1,
             blocks,
             "",
             capabilities,
+            windows=footprint.windows,
+            state_blocks=footprint.state_blocks,
+            step_tokens=footprint.step_tokens,
         )
         config = core.WorkerConfig(
             scenario.limits, scenario.max_waiting, HEARTBEAT_TIMEOUT_S, STEP_TIMEOUT_S
@@ -93,7 +99,7 @@ class Worker(Process):
         self.core = core.WorkerCore(
             info, b"", config, PrefillRole if role == "prefill" else DecodeRole
         )
-        self.model = Model(blocks, size)
+        self.model = Model(blocks, footprint)
         self.mover = Mover(world, self)
         self.stalled_until_s = 0.0
         self.draining = self._replaced = False
@@ -130,8 +136,8 @@ class Worker(Process):
             else:
                 self.world.tally[f"steps planned ahead on {self.role}"] += 1
             invariants.check_pause(self.core, step)
-            if self.role == "decode" and any(len(chunk.draws) > 1 for chunk in step.chunks):
-                self.world.tally["prompts with several choices computed on decode"] += 1
+            invariants.check_windows(self.core)
+            self._count(step)
         for action in self.core.take_actions():
             if isinstance(action, Send):
                 self.world.network.send(self, action.to, action.message)
@@ -148,6 +154,17 @@ class Worker(Process):
             "preemptions": self.core.scheduler.preemptions,
             "rooms seen in quarantine": len(self._ever_quarantined),
         }
+
+    def _count(self, step):
+        tally, footprint = self.world.tally, self.world.scenario.footprint
+        if self.role == "decode" and any(len(chunk.draws) > 1 for chunk in step.chunks):
+            tally["prompts with several choices computed on decode"] += 1
+        for sequence, index in self.core.scheduler._flights[-1].index_of.items():
+            chunk = step.chunks[index]
+            if 0 < chunk.start == sequence.cached_tokens:
+                tally["hits on a saved state"] += bool(chunk.state)
+                tally["hits past a window"] += any(footprint.first_read(chunk.start))
+            tally["chunks of a prompt that outruns its blocks"] += chunk.blocks[-1] == NO_BLOCK
 
     def _tick(self):
         self.later(TICK_S, self._tick)
@@ -172,7 +189,10 @@ class Worker(Process):
 
     def _finish(self, results):
         step = self._steps.popleft()
-        self.core.finish_step(self.model.run(step) if results is None else results, self.now_s)
+        results = self.model.run(step) if results is None else results
+        if self.world.rng.random() < RERUN_CHANCE:
+            results = self.model.rerun(step)
+        self.core.finish_step(results, self.now_s)
         if self._steps:
             self._start(self._steps[0])
 

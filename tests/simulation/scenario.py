@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kvrelay.frontend.dispatch.prompt import Prompt
-from kvrelay.kv.pool import blocks_needed
+from kvrelay.kv.footprint import Footprint
 from kvrelay.protocol.capabilities import GRAMMAR, LOCAL_PREFILL
 from kvrelay.protocol.sampling import Sampling
 from kvrelay.scheduling.scheduler import Limits
@@ -76,12 +76,17 @@ class Scenario:
             ]
             for role in ("prefill", "decode")
         }
-        self.block_size = rng.choice((1, 2, 2, 3, 4))
+        size, step_tokens = rng.choice((1, 2, 2, 3, 4)), rng.choice((2, 4, 8, 32))
+        windows = [rng.randint(1, 6) for _ in range(rng.choice((0, 0, 0, 1, 2)))]
+        state_blocks = rng.choice((0, 0, 0, 1, 2))
+        if windows and rng.random() < 0.6:  # Only with small steps does a prompt outrun its blocks.
+            size, step_tokens = 1, 2
+        self.footprint = Footprint(size, (None, *windows), state_blocks, step_tokens)
         self.num_blocks = {
-            "prefill": rng.randint(8, 28) // self.block_size + 1,
-            "decode": rng.randint(12, 36) // self.block_size + 1,
+            role: self.footprint.most_held(rng.randint(*tokens) // size * size + 1, forks)
+            for role, tokens, forks in (("prefill", (8, 28), 0), ("decode", (12, 36), 1))
         }
-        step_tokens = rng.choice((2, 4, 8, 32))
+        self.num_blocks["decode"] += rng.choice((0, 4)) * state_blocks
         long_rope_after = rng.randint(2, 16) if rng.random() < 0.15 else None
         seqs, prompt_tokens = rng.choice((1, 2, 4, 8)), rng.randint(2, step_tokens)
         self.limits = Limits(seqs, step_tokens, prompt_tokens, long_rope_after)
@@ -127,7 +132,7 @@ class Scenario:
                 grammar=rng.choice(("", "", "any")),  # It steers only the routing.
             )
             if all(
-                blocks_needed(role, len(tokens), sampling.max_tokens, n, self.block_size) <= blocks
+                self.footprint.blocks_needed(role, len(tokens), sampling.max_tokens, n) <= blocks
                 for role, blocks in self.num_blocks.items()
             ):
                 return Prompt(tokens, sampling, n, "salt" * salt)

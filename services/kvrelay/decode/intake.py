@@ -9,7 +9,6 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from kvrelay.kv.pool import blocks_for, blocks_to_fork
 from kvrelay.protocol.actions import ExpectWrite, Landed
 from kvrelay.protocol.handoff import OVERTAKING_SHARE, PEER_SHARE, TRANSITIONS, Event, State
 from kvrelay.protocol.messages import (
@@ -43,6 +42,8 @@ class _Room:
     queue_key: int = 0
     """Its place among all offers. The lowest is granted first."""
     grant: Grant | None = None
+    blocks: int = 0
+    """How many it holds."""
     writes: int | None = None
     """How many prefill started. None until its seal or settlement says so."""
     landed: set[int] = field(default_factory=set)
@@ -116,9 +117,9 @@ class Intake:
         # For each prefill worker: the blocks granted to it, and those of its largest room.
         reserved: Counter[str] = Counter()
         largest: Counter[str] = Counter()
-        seats, total = len(scheduler.running), scheduler.pool.total
+        seats, total, footprint = len(scheduler.running), scheduler.pool.total, scheduler.footprint
         for held in self._granted.values():
-            peer_id, count = held.prefill.id, len(held.sequence.blocks)
+            peer_id, count = held.prefill.id, held.blocks
             reserved[peer_id] += count
             largest[peer_id] = max(largest[peer_id], count)
             seats += len(held.sequence.choices) if held.state in _RECEIVING else 0
@@ -126,7 +127,8 @@ class Intake:
         while room := self._next_offer(passed_over):
             sequence, peer_id = room.sequence, room.prefill.id
             length, choices = len(sequence.tokens), len(sequence.choices)
-            count = blocks_to_fork(length, choices, scheduler.block_size)
+            count = footprint.count_kept(length, range(footprint.rows(length, choices)))
+            count += 2 * choices * footprint.state_blocks
             share = max(PEER_SHARE * total, largest[peer_id] + OVERTAKING_SHARE * total)
             over_share = reserved[peer_id] + count > share
             # No grant before the link is up: only the end of a link can prove that a peer is gone.
@@ -135,10 +137,11 @@ class Intake:
                 continue
             if seats and seats + choices > scheduler.max_seqs:
                 return
-            if not scheduler.reserve(sequence, count, length, spare=seats):
+            if not scheduler.reserve(sequence, choices, seats, receives=True):
                 return
-            skip, end = sequence.published, blocks_for(length, scheduler.block_size)
-            room.grant = Grant(room.id, skip, tuple(sequence.blocks[skip:end]))
+            rows = range(sequence.published, footprint.rows(length))
+            targets = tuple(sequence.blocks[entry] for entry in footprint.kept(length, rows))
+            room.grant, room.blocks = Grant(room.id, rows.start, targets + sequence.state), count
             reserved[peer_id] += count
             largest[peer_id] = max(largest[peer_id], count)
             seats += choices
@@ -162,7 +165,7 @@ class Intake:
     def quarantined(self) -> Iterator[int]:
         for room in self._granted.values():
             if room.state in _IN_QUARANTINE:
-                yield from room.sequence.blocks
+                yield from room.sequence.held()
 
     def _next_offer(self, passed_over: set[str]) -> _Room | None:
         queues = (queue for peer_id, queue in self._waiting.items() if peer_id not in passed_over)

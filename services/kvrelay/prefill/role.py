@@ -4,11 +4,11 @@ A room is queued, offered to decode when it gets its blocks, written from decode
 with its first tokens, and settled when it ends. protocol/handoff.py has the table.
 """
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from kvrelay.kv.pool import blocks_for
 from kvrelay.protocol.actions import Landed, Write, Written
 from kvrelay.protocol.handoff import PEER_SHARE, TRANSITIONS, Event, State
 from kvrelay.protocol.messages import (
@@ -38,10 +38,10 @@ class _Room:
     decode: Peer | None
     state: State = State.QUEUED
     prompt_result: PromptResult | None = None
-    next_block: int = 0
-    """The index in the sequence of the first block that has yet to be written."""
+    entries: list[int] = field(default_factory=list)
+    """Where in the sequence's table the blocks are that have yet to be written, ascending."""
     targets: tuple[int, ...] = ()
-    """Decode's blocks for `next_block` and those after it."""
+    """Decode's blocks for those, and then for the recurrent state."""
     writes: int = 0
     """How many have been started."""
     in_flight: dict[int, Write] = field(default_factory=dict)
@@ -86,10 +86,8 @@ class PrefillRole:
             self._announce(room)
         elif isinstance(message, Close):
             self.end(room.id)
-        elif message.skip + len(message.blocks) != len(room.sequence.blocks):
-            return room.state is State.SEALED  # Then it is a repeat, and the blocks are released.
-        elif self._fire(room, Event.GRANT):
-            room.next_block, room.targets = message.skip, message.blocks
+        elif room.state is State.OFFERED:
+            return self._on_grant(room, message)
         return True
 
     def on_transfer(self, event: Written | Landed) -> None:
@@ -159,6 +157,15 @@ class PrefillRole:
                 for write in room.in_flight.values():
                     yield from write.sources
 
+    def _on_grant(self, room: _Room, grant: Grant) -> bool:
+        """False if it is not of the prompt's size."""
+        footprint, length = self._engine.scheduler.footprint, len(room.sequence.tokens)
+        entries = footprint.kept(length, range(grant.skip, footprint.rows(length)))
+        if len(entries) + footprint.state_blocks != len(grant.blocks):
+            return False
+        room.entries, room.targets = entries, grant.blocks
+        return self._fire(room, Event.GRANT)
+
     def _fire(self, room: _Room, event: Event) -> bool:
         """Take a room through the handoff's table. False if the event changes nothing."""
         following = TRANSITIONS.get((room.state, event))
@@ -187,20 +194,29 @@ class PrefillRole:
         """Send the blocks that are final, as far as the peer's share of the pool allows."""
         assert room.decode
         scheduler, sequence = self._engine.scheduler, room.sequence
+        footprint, peer_id = scheduler.footprint, room.decode.id
         if room.prompt_result:
-            final = blocks_for(sequence.computed, scheduler.block_size)
+            final = len(room.entries)
         else:
-            final = sequence.computed // scheduler.block_size
+            rows = sequence.computed // footprint.block_size
+            final = bisect_left(room.entries, rows * footprint.groups)
         share = max(1, int(PEER_SHARE * scheduler.pool.total))
-        count = min(final - room.next_block, share - self._blocks_in_flight[room.decode.id])
-        if count <= 0:
-            return
-        sources = tuple(sequence.blocks[room.next_block : room.next_block + count])
-        write = Write(room.decode.id, room.id, room.writes, sources, room.targets[:count])
-        scheduler.pool.retain(sources)
+        if (count := min(final, share - self._blocks_in_flight[peer_id])) > 0:
+            sources = tuple(sequence.blocks[entry] for entry in room.entries[:count])
+            del room.entries[:count]
+            self._start(room, Write(peer_id, room.id, room.writes, sources, room.targets[:count]))
+        # The state is final only with the prompt's last token, and goes in one piece.
+        state_is_due = room.prompt_result and room.targets and not room.entries
+        if state_is_due and self._blocks_in_flight[peer_id] < share:
+            state = Write(peer_id, room.id, room.writes, sequence.state, room.targets, state=True)
+            self._start(room, state)
+
+    def _start(self, room: _Room, write: Write) -> None:
+        count = len(write.sources)
+        self._engine.scheduler.pool.retain(write.sources)
         self._blocks_in_flight[write.peer_id] += count
         room.in_flight[write.index] = write
-        room.next_block, room.targets = room.next_block + count, room.targets[count:]
+        room.targets = room.targets[count:]
         room.writes += 1
         self._engine.outbox.do(write)
 

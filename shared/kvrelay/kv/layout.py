@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from kvrelay.kv.footprint import Footprint
+
 
 @dataclass(frozen=True, slots=True)
 class KvLayout:
@@ -41,6 +43,9 @@ class KvLayout:
     def model_block_bytes(self) -> int:
         """Over all ranks, counting once a head that several hold."""
         return self.model_heads * self.head_bytes
+
+    def footprint(self, step_tokens: int) -> Footprint:
+        return Footprint(self.block_size, step_tokens=step_tokens)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

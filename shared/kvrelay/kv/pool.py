@@ -1,11 +1,9 @@
-"""KV blocks: who holds them, which free ones cache a prefix, and how many a room needs."""
+"""KV blocks: who holds them, and which free ones cache a prefix."""
 
 import hashlib
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-
-from kvrelay.protocol.messages import RoleName, WorkerInfo
 
 
 def block_key(parent: bytes, tokens: Sequence[int]) -> bytes:
@@ -19,6 +17,11 @@ def block_key(parent: bytes, tokens: Sequence[int]) -> bytes:
 def root_key(cache_salt: str) -> bytes:
     """The parent of a first block. Prompts with different salts share no block."""
     return hashlib.blake2b(cache_salt.encode(), digest_size=32).digest()
+
+
+def part_key(key: bytes, part: int) -> bytes:
+    """Tells apart the blocks that belong to the same tokens: each group's, and those of a state."""
+    return key + part.to_bytes(4) if part else key
 
 
 class BlockPool:
@@ -83,31 +86,11 @@ class BlockPool:
             self._block_of[key] = block
             self._key_of[block] = key
 
-
-# How many blocks a room needs. Frontends and workers must agree on this.
-
-
-def blocks_for(tokens: int, block_size: int) -> int:
-    return -(-tokens // block_size)
-
-
-def blocks_to_fork(tokens: int, choices: int, block_size: int) -> int:
-    """A prompt's full blocks, which its choices share, and one of its own for each choice."""
-    return tokens // block_size + choices
-
-
-def blocks_needed(
-    role: RoleName, known_tokens: int, max_new_tokens: int, choices: int, block_size: int
-) -> int:
-    """The smallest pool that can finish a room. With preemption, its choices can run one by one."""
-    if role == "prefill" or max_new_tokens <= 1:
-        return blocks_for(known_tokens, block_size)
-    longest = blocks_for(
-        known_tokens + max_new_tokens - 1, block_size
-    )  # The last token is never computed.
-    return max(longest, blocks_to_fork(known_tokens, choices, block_size))
-
-
-def fits(worker: WorkerInfo, known_tokens: int, max_new_tokens: int, choices: int) -> bool:
-    needed = blocks_needed(worker.role, known_tokens, max_new_tokens, choices, worker.block_size)
-    return needed <= worker.num_blocks and known_tokens + max_new_tokens <= worker.context_len
+    def forget(self, keys: Iterable[bytes]) -> None:
+        """Drop those of these keys whose blocks are free. The blocks are then the next reused."""
+        for key in keys:
+            block = self._block_of.get(key)
+            if block is not None and self.references[block] == 0:
+                del self._block_of[key], self._key_of[block]
+                self._free.move_to_end(block, last=False)
+                self.cached -= 1

@@ -33,6 +33,8 @@ class Write:
     index: int
     sources: tuple[int, ...]
     targets: tuple[int, ...]
+    state: bool = False
+    """Whether they hold a recurrent state, which ranks divide by other heads than KV."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -168,6 +168,10 @@ class WorkerInfo(Struct, frozen=True):
     """Its --model. None from a worker that is too old to say."""
     revision: str | None = None
     """The commit that it loaded, if the model came from the hub."""
+    # These say how many blocks a sequence takes: see kv/footprint.py.
+    windows: Annotated[tuple[Count | None, ...], Meta(min_length=1)] = (None,)
+    state_blocks: Count = 0
+    step_tokens: Count = 0
 
 
 class Blocks(Struct, frozen=True):
@@ -269,9 +273,9 @@ class Grant(_Tagged, frozen=True):
 
     room: RoomId
     skip: Count
-    """Decode already has this many of the leading blocks."""
+    """Decode needs nothing of this many leading rows of the prompt's table."""
     blocks: tuple[Count, ...]
-    """Where the rest go."""
+    """Where the rest go, in the table's order, and then the recurrent state if there is one."""
 
 
 class Seal(_Tagged, frozen=True):

@@ -6,8 +6,8 @@ taken when it came, plus a multiple of its own length. So a short one overtakes 
 ones keep their order, and since the count only grows, none is overtaken for ever.
 
 A sequence that needs a block when none is free preempts the youngest, which is later recomputed.
-So the oldest always advances, and a full pool cannot deadlock. A sequence gets blocks for all its
-known tokens on admission, so one that only prefills is never preempted.
+So the oldest always advances, and a full pool cannot deadlock. A sequence gets all the blocks that
+its known tokens need on admission, so one that only prefills is never preempted.
 
 Two steps can be in flight, so that the device never waits for the host. The second is planned
 before the first one's tokens are known. If one of those ends its sequence, the second step's row
@@ -21,10 +21,14 @@ from dataclasses import dataclass
 from itertools import accumulate, chain, islice
 from operator import attrgetter
 
-from kvrelay.kv.pool import BlockPool, blocks_for, blocks_to_fork
+from msgspec.structs import replace
+
+from kvrelay.kv.footprint import Footprint
+from kvrelay.kv.pool import BlockPool
 from kvrelay.protocol.messages import Work
+from kvrelay.scheduling.blocks import BlockManager
 from kvrelay.scheduling.sequence import Sequence
-from kvrelay.scheduling.step import Chunk, ChunkResult, Step
+from kvrelay.scheduling.step import Chunk, ChunkResult, Save, Step
 
 PATIENCE = 2
 """A prompt can be overtaken until the worker has taken this many times its uncached tokens."""
@@ -56,11 +60,13 @@ class _StepInFlight:
 
 class Scheduler:
     def __init__(
-        self, pool: BlockPool, block_size: int, limits: Limits, *, prompts_ahead: bool = False
+        self, pool: BlockPool, footprint: Footprint, limits: Limits, *, prompts_ahead: bool = False
     ) -> None:
         """With `prompts_ahead`, a step of prompts alone may also be planned behind another."""
         self.pool = pool
-        self.block_size = block_size
+        self.footprint = footprint
+        self.block_size = footprint.block_size
+        self._blocks = BlockManager(pool, footprint)
         self._limits = limits
         self.max_seqs = min(limits.max_seqs, limits.max_step_tokens)
         self.max_prompt_tokens = min(limits.max_prompt_tokens, limits.max_step_tokens)
@@ -76,8 +82,6 @@ class Scheduler:
         self.work = Work()
         self._refused: Sequence | None = None
         """The last that could not be admitted, for want of blocks or seats."""
-        self._copies: list[tuple[int, int]] = []
-        """(source, destination) blocks that forks need copied in the next step."""
         self._flights: deque[_StepInFlight] = deque()
 
     @property
@@ -101,7 +105,8 @@ class Scheduler:
 
     def cached_tokens(self, sequence: Sequence) -> int:
         """What a sequence would reuse if it were admitted now."""
-        return len(self._hits(sequence, sequence.reusable_tokens)) * self.block_size
+        self._choose_rope(sequence)
+        return self._blocks.cached_tokens(sequence)
 
     def add(self, sequence: Sequence) -> None:
         sequence.cached_tokens = self.cached_tokens(sequence)
@@ -119,50 +124,30 @@ class Scheduler:
             del self.running[sequence]
         elif not sequence.blocks and sequence in self.waiting:
             self.waiting.remove(sequence)
-        if users := [flight for flight in self._flights if sequence in flight.index_of]:
-            users[-1].pinned.extend(sequence.blocks)
-        else:
-            self.pool.release(sequence.blocks)
-        sequence.blocks = []
+        self._let_go(sequence, sequence.held())
+        sequence.blocks, sequence.states = [], []
 
-    def reserve(self, sequence: Sequence, count: int, reusable_tokens: int, spare: int) -> bool:
-        """Give a sequence `count` blocks, cached ones first, if that leaves `spare` free."""
-        hits = self._hits(sequence, reusable_tokens)
-        shared = sum(self.pool.references[block] > 0 for block in hits)
-        if count - shared + spare > self.pool.free:
-            return False
-        self.pool.retain(hits)
-        sequence.blocks = hits + self.pool.allocate(count - len(hits))
-        sequence.published = len(hits)
-        sequence.computed = sequence.planned = sequence.cached_tokens = len(hits) * self.block_size
-        sequence.reused_tokens = min(sequence.reused_tokens, sequence.cached_tokens)
-        return True
+    def reserve(self, sequence: Sequence, forks: int, streams: int, *, receives: bool) -> bool:
+        """Give a sequence its blocks, if enough stay free for each of `streams` to grow."""
+        self._choose_rope(sequence)
+        spare = streams * self.footprint.groups
+        return self._blocks.reserve(sequence, forks, spare, receives=receives)
 
     def fork(self, parent: Sequence, first_tokens: dict[int, int]) -> list[Sequence]:
-        """Run each choice on from a prompt whose KV is complete, and remove the parent.
-
-        The parent holds `blocks_to_fork` blocks, of which the first unshared one has the
-        prompt's tail.
-        """
+        """Run each choice on from a prompt whose KV is complete, and remove the parent."""
         parent.computed = len(parent.tokens)
         self._publish(parent)
-        full = parent.computed // self.block_size
-        shared, own = parent.blocks[:full], parent.blocks[full:]
         children = []
-        for (choice, token), block in zip(first_tokens.items(), own, strict=False):
+        for choice, token in first_tokens.items():
             child = Sequence(parent.submit, (choice,))
             child.append(token)
-            child.blocks = [*shared, block]
             child.keys = parent.keys[:]
             child.computed = child.planned = parent.computed
-            child.published, child.prompt_done = full, True
+            child.prompt_done = True
             child.long_rope, child.valid_length = parent.long_rope, parent.valid_length
-            self.pool.retain(child.blocks)
-            if block != own[0] and parent.computed % self.block_size:
-                self._copies.append((own[0], block))
-                self.pool.retain(self._copies[-1])
             self.running[child] = None
             children.append(child)
+        self._blocks.fork(parent, children)
         self.remove(parent)
         return children
 
@@ -187,12 +172,15 @@ class Scheduler:
             elif sequence.can_plan_ahead:
                 plan[sequence] = sequence.plan_ahead(in_flight[sequence])
         admitted = self._plan_prompts(plan, prompts, admitting=not preempted)
-        if not plan and not self._copies:
+        copies, self._blocks.copies = self._blocks.copies, []
+        if not plan and not copies:
             return None, admitted
-        step = Step(tuple(plan.values()), tuple(self._copies))
+        pinned = [*chain.from_iterable(copies)]
+        if self.footprint.state_blocks:
+            plan = {each: self._with_state(each, chunk, pinned) for each, chunk in plan.items()}
+        step = Step(tuple(plan.values()), tuple(copies))
         index_of = dict(zip(plan, range(len(plan)), strict=True))
-        self._flights.append(_StepInFlight(step, index_of, [*chain.from_iterable(self._copies)]))
-        self._copies = []
+        self._flights.append(_StepInFlight(step, index_of, pinned))
         return step, admitted
 
     def complete(self, results: list[ChunkResult]) -> list[tuple[Sequence, ChunkResult]]:
@@ -214,6 +202,8 @@ class Scheduler:
                     sequence.scores[chunk.start :] = result.scores
                 if end // self.block_size > sequence.published:
                     self._publish(sequence)
+                if chunk.saves:
+                    self._blocks.publish_saves(sequence, chunk)
             wanted.append((sequence, result))
         self.pool.release(flight.pinned)
         self.work.steps += 1
@@ -225,11 +215,29 @@ class Scheduler:
     def _active(self) -> Iterator[Sequence]:
         return islice(self.running, self.max_seqs)
 
-    def _hits(self, sequence: Sequence, reusable_tokens: int) -> list[int]:
+    def _choose_rope(self, sequence: Sequence) -> None:
         if self._limits.long_rope_after:
             sequence.choose_rope(self._limits.long_rope_after)
-        reusable = reusable_tokens // self.block_size
-        return self.pool.match(sequence.block_keys(reusable, self.block_size)[:reusable])
+
+    def _publish(self, sequence: Sequence) -> None:
+        if behind := self._blocks.publish(sequence):
+            self._let_go(sequence, behind)
+
+    def _let_go(self, sequence: Sequence, blocks: list[int]) -> None:
+        """Release some of a sequence's blocks, as soon as no step in flight uses them."""
+        if users := [flight for flight in self._flights if sequence in flight.index_of]:
+            users[-1].pinned.extend(blocks)
+        else:
+            self.pool.release(blocks)
+
+    def _with_state(self, sequence: Sequence, chunk: Chunk, pinned: list[int]) -> Chunk:
+        """Have a chunk read one of its sequence's two states and write the other."""
+        end = chunk.start + len(chunk.tokens)
+        for_cache = self._blocks.plan_saves(sequence, chunk.start, end)
+        pinned += [block for save in for_cache for block in save.blocks]
+        source, target = sequence.states[:2]
+        sequence.states[:2] = target, source
+        return replace(chunk, state=source, saves=(*for_cache, Save(end, target)))
 
     def _plan_prompts(
         self, plan: dict[Sequence, Chunk], begun: list[Sequence], *, admitting: bool
@@ -260,15 +268,15 @@ class Scheduler:
         return admitted
 
     def _grow(self) -> bool:
-        """Find a block for each sequence that has filled its last. Say if any was preempted."""
-        before = self.preemptions
+        """Add a row for each sequence that has filled its last. Say if any was preempted."""
+        before, groups = self.preemptions, self.footprint.groups
         for sequence in list(self._active()):
             while (
-                len(sequence.tokens) > len(sequence.blocks) * self.block_size
+                len(sequence.tokens) > len(sequence.blocks) // groups * self.block_size
                 and sequence in self.running
             ):
-                if self.pool.free:
-                    sequence.blocks += self.pool.allocate(1)
+                if self.pool.free >= groups:
+                    self._blocks.grow(sequence)
                 else:
                     self._preempt(next(reversed(self.running)))
         return self.preemptions > before and bool(self.running)
@@ -287,17 +295,17 @@ class Scheduler:
         """
         if not any(sequence.can_plan_ahead for sequence in self._active()):
             return False
-        size = self.block_size
+        size, groups = self.block_size, self.footprint.groups
         short = [
             sequence
             for sequence in self._active()
-            if (spare := len(sequence.blocks) * size - len(sequence.tokens)) <= 0
+            if (spare := len(sequence.blocks) // groups * size - len(sequence.tokens)) <= 0
             and (spare < 0 or sequence.can_plan_ahead)
         ]
-        if len(short) > self.pool.free:
+        if len(short) * groups > self.pool.free:
             return False
         for sequence in short:
-            sequence.blocks += self.pool.allocate(1)
+            self._blocks.grow(sequence)
         return True
 
     def _fills_a_step_ahead(self) -> bool:
@@ -309,7 +317,8 @@ class Scheduler:
 
     def _gains_by_waiting(self, sequence: Sequence) -> bool:
         """Whether the step in flight completes the first block that the cache lacks for it."""
-        size, index = self.block_size, len(self._hits(sequence, sequence.reusable_tokens))
+        size = self.block_size
+        index = self.cached_tokens(sequence) // size
         return index < sequence.reusable_tokens // size and any(
             other.computed // size <= index < min(other.planned, len(other.tokens)) // size
             and other.block_keys(index + 1, size)[index] == sequence.keys[index]
@@ -325,23 +334,12 @@ class Scheduler:
             return None
         if self._prompts_ahead and self._flights and self._gains_by_waiting(sequence):
             return None
-        if sequence.forks:
-            count = blocks_to_fork(length, seats, self.block_size)
-        else:
-            count = blocks_for(length, self.block_size)
         # Each stream may need a new block at any step, so that many stay free.
         growing = sum(other.prompt_done for other in self.running)
-        if not self.reserve(sequence, count, sequence.reusable_tokens, growing):
+        if not self.reserve(sequence, seats * sequence.forks, growing, receives=False):
             self._refused = sequence
             return None
         self.running[self.waiting.popleft()] = None
         self.work.prompt_tokens += length
         self.work.cached_tokens += sequence.computed
         return sequence
-
-    def _publish(self, sequence: Sequence) -> None:
-        full = sequence.computed // self.block_size
-        keys = sequence.block_keys(full, self.block_size)
-        for index in range(sequence.published, full):
-            self.pool.publish(sequence.blocks[index], keys[index])
-        sequence.published = full

@@ -2,6 +2,7 @@
 
 import math
 
+from kvrelay.kv.footprint import NO_BLOCK
 from kvrelay.kv.pool import block_key, root_key
 from kvrelay.protocol.messages import Delta, PromptResult, Submit
 from kvrelay.protocol.sampling import Token, finish_reason
@@ -27,12 +28,20 @@ class Sequence:
         self._history = submit.generated if submit.sampling.reads_history else None
         """The generated tokens, if sampling reads them, as a tuple that steps can share."""
         self.blocks: list[int] = []
+        """Its table, row after row: see kv/footprint.py."""
+        self.states: list[tuple[int, ...]] = []
+        """The blocks of its recurrent state at `planned`, and those that the next step writes. A
+        prompt that will fork has such a pair for each choice."""
+        self.save_at: set[int] = set()
+        """The lengths at which its recurrent state is worth caching."""
+        self.saved_rows = 0
+        """Where it last cached its state as a stream."""
         self.computed = 0
         """Tokens whose KV is in the blocks. It covers prefill, chunks, caching and decode."""
         self.planned = 0
         """What `computed` will be once the steps in flight are complete."""
         self.published = 0
-        """How many of its leading blocks the prefix cache has been told about."""
+        """How many of its leading rows the prefix cache has been told about."""
         self.cached_tokens = 0
         """What the cache had on its arrival, or at its last admission."""
         self.reused_tokens = len(self.tokens)
@@ -75,6 +84,16 @@ class Sequence:
     @property
     def scoring(self) -> bool:
         return self.submit.sampling.score_prompt and not self.prompt_done
+
+    @property
+    def state(self) -> tuple[int, ...]:
+        """The blocks of its recurrent state, if the model has one."""
+        return self.states[0] if self.states else ()
+
+    def held(self) -> list[int]:
+        """Every block to which it has a reference."""
+        table = [block for block in self.blocks if block != NO_BLOCK]
+        return table + [block for state in self.states for block in state]
 
     def choose_rope(self, long_after: int) -> None:
         """For a LongRoPE model, while the sequence has no blocks."""

@@ -23,13 +23,20 @@ class Draw(Struct, frozen=True, gc=False):
         return self.left_out + len(self.generated)
 
 
+class Save(Struct, frozen=True, gc=False):
+    """Write into `blocks` the recurrent state after the sequence's first `length` tokens."""
+
+    length: int
+    blocks: tuple[int, ...]
+
+
 class Chunk(Struct, frozen=True, gc=False):
     """Consecutive tokens of one sequence. The cache already holds its first `start` tokens."""
 
     tokens: tuple[int, ...]
     start: int
     blocks: tuple[int, ...]
-    """The sequence's block table. It may reach past the chunk."""
+    """The sequence's block table, as kv/footprint.py draws it. It may reach past the chunk."""
     sampling: Sampling
     draws: tuple[Draw, ...] = ()
     """Empty in the middle of a prompt; one for each choice at its end."""
@@ -52,6 +59,10 @@ class Chunk(Struct, frozen=True, gc=False):
     """
     long_rope: bool = False
     """Whether the sequence has outgrown a LongRoPE model's original context."""
+    state: tuple[int, ...] = ()
+    """The blocks of the recurrent state at `start`, which stay as they are. Unread at 0."""
+    saves: tuple[Save, ...] = ()
+    """By ascending length. The scheduler's last is the state that the next chunk starts from."""
 
 
 class Step(Struct, frozen=True, gc=False):

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import astuple, replace
 
-from kvrelay.kv.pool import BlockPool, fits
+from kvrelay.kv.footprint import Footprint, fits
+from kvrelay.kv.pool import BlockPool
 from kvrelay.protocol.actions import Action, Gone, Linked, MoverEvent, Outbox, Refused
 from kvrelay.protocol.handoff import REPEAT_S
 from kvrelay.protocol.messages import (
@@ -67,7 +68,7 @@ class WorkerCore:
         # Prefill has no streams, so planning prompts early or restarting it pauses no answer.
         streamless = info.role == "prefill"
         self.scheduler = Scheduler(
-            BlockPool(info.num_blocks), info.block_size, config.limits, prompts_ahead=streamless
+            BlockPool(info.num_blocks), Footprint.of(info), config.limits, prompts_ahead=streamless
         )
         greeting = Greeting(info.fingerprint, agent)
         self._peers = Peers(greeting, config.heartbeat_timeout_s, self._outbox, restarts=streamless)

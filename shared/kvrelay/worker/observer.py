@@ -13,6 +13,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 
+from kvrelay.kv.footprint import Footprint
 from kvrelay.protocol.actions import Action, Closed, Linked, MoverEvent, Send, Write, Written
 from kvrelay.protocol.messages import (
     Grant,
@@ -47,6 +48,7 @@ class _Room:
     stage: str
     stage_span: Span
     since_s: float
+    tokens: int
 
 
 class Observer:
@@ -74,7 +76,9 @@ class Observer:
                         self._reach(report.room, self._stage_names[-1])
             case Send(message=Grant() as grant):
                 if self._reach(grant.room, "receive"):
-                    self.reused_bytes += grant.skip * self._info.block_bytes
+                    tokens = self._rooms[grant.room].tokens
+                    reused = Footprint.of(self._info).count_kept(tokens, range(grant.skip))
+                    self.reused_bytes += reused * self._info.block_bytes
             case Submit() if item.room not in self._rooms:
                 self._open(item)
             case Offer() if item.room in self._rooms:
@@ -104,7 +108,8 @@ class Observer:
         role = self._info.role
         span = tracing.start(role, submit.trace, names | sizes) if submit.trace else NO_SPAN
         stage = "expect" if role == "decode" and submit.prefill else "queue"
-        self._rooms[submit.room] = _Room(names, span, stage, span.child(stage), time.monotonic())
+        tokens, now_s = sum(sizes.values()), time.monotonic()
+        self._rooms[submit.room] = _Room(names, span, stage, span.child(stage), now_s, tokens)
         if submit.room in self._early_offers:
             del self._early_offers[submit.room]
             self._reach(submit.room, "admit")

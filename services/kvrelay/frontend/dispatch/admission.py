@@ -14,7 +14,7 @@ from kvrelay.frontend.dispatch.request import Request
 from kvrelay.frontend.dispatch.roster import Roster, Worker
 from kvrelay.frontend.dispatch.routing import Requirements, missing_capabilities, roles_for
 from kvrelay.frontend.errors import ApiError
-from kvrelay.kv.pool import blocks_needed
+from kvrelay.kv.footprint import Footprint
 from kvrelay.protocol import capabilities
 from kvrelay.protocol.messages import RoleName
 
@@ -82,7 +82,7 @@ def _overloaded(cause: str) -> ApiError:
 def _too_long(needs: Requirements, pool: list[Worker]) -> ApiError:
     largest = max((worker.info for worker in pool), key=lambda info: info.num_blocks)
     prompt_tokens, max_tokens, n = needs.known_tokens, needs.max_new_tokens, needs.choices
-    blocks = blocks_needed(largest.role, prompt_tokens, max_tokens, n, largest.block_size)
+    blocks = Footprint.of(largest).blocks_needed(largest.role, prompt_tokens, max_tokens, n)
     return ApiError(
         400,
         f"The prompt ({prompt_tokens} tokens), max_tokens ({max_tokens}) and n ({n}) need "

@@ -26,6 +26,7 @@ from kvrelay.frontend.telemetry.pressure import WINDOW_S, Pressure
 from kvrelay.frontend.telemetry.trends import Trends
 from kvrelay.protocol import capabilities
 from kvrelay.protocol.messages import ROLES, Drain, Message, Peer, RoleName
+from kvrelay.kv.footprint import longest_sequence
 from kvrelay.runtime.clock import HEARTBEAT_S, AwakeClock
 from kvrelay.runtime.metrics import new_registry
 from kvrelay.runtime.settings import FrontendSettings
@@ -119,7 +120,7 @@ class Cluster:
     def max_tokens_that_fit(self, prompt_len: int) -> int | None:
         """The longest answer that some decode worker has blocks for. None if none is known."""
         infos = [worker.info for worker in self._dispatcher.roster.pool("decode")]
-        longest = [min(info.context_len, info.num_blocks * info.block_size) for info in infos]
+        longest = [longest_sequence(info) for info in infos]
         return max(1, max(longest) - prompt_len) if longest else None
 
     def fingerprint(self, request_id: str) -> str | None:

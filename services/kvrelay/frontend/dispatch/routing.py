@@ -8,7 +8,7 @@ from typing import Literal
 
 from kvrelay.frontend.dispatch.prompt import Home
 from kvrelay.frontend.dispatch.roster import Roster, Worker
-from kvrelay.kv.pool import fits
+from kvrelay.kv.footprint import fits
 from kvrelay.kv.prefix import Prefix
 from kvrelay.protocol.capabilities import LOCAL_PREFILL
 from kvrelay.protocol.messages import ROLES, RoleName, Shortcut
