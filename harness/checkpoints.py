@@ -70,6 +70,8 @@ def write_tiny_checkpoint(
                 parameter.copy_((1.2 if parameter.any() else 0.2) + 0.2 * noise)
             elif name.endswith("sinks"):
                 parameter.copy_(2 + noise)
+            elif name.endswith("A_log"):
+                parameter.copy_(noise - 3)  # So that a state remembers tens of tokens.
             elif name.endswith("bias"):
                 parameter.copy_(0.3 * noise)
             else:

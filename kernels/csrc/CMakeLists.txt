@@ -13,7 +13,8 @@ execute_process(
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_cpu NOMINSIZE NB_SUPPRESS_WARNINGS experts.cpp matrix.cpp module.cpp ops.cpp pool.cpp)
+nanobind_add_module(_cpu NOMINSIZE NB_SUPPRESS_WARNINGS
+                    delta_net.cpp experts.cpp matrix.cpp module.cpp ops.cpp pool.cpp)
 target_compile_options(_cpu PRIVATE -ffp-contract=off -Wall -Wextra)
 # GCC sees a false alarm in std::optional of a nanobind array.
 set_source_files_properties(module.cpp PROPERTIES COMPILE_OPTIONS

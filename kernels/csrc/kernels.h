@@ -124,6 +124,16 @@ struct AttentionTask {
   const float* sinks;  // [heads] or null
 };
 
+// One key head of a Gated DeltaNet layer, with its value heads. Its state is as `StateLayout` says.
+struct DeltaHead {
+  int key_dim, value_dim, values, taps;
+  Index channels, own_channels;  // of the convolution: the layer's, and this head's
+  Index q, k, v, z;              // where its parts start in a row of the layer's projection
+  const float* conv;             // [taps][channels]
+  const float* norm;             // [value_dim]
+  float eps;
+};
+
 // Each thread has one.
 struct alignas(64) Scratch {
   float strip[kSliceDepth * kMaxStrip];  // widened weights, keys or values
@@ -152,6 +162,9 @@ struct Kernels {
   void (*clamped_swiglu)(const float* gate, const float* up, float limit, float* out, Index n);
   void (*add_scaled)(float* x, const float* delta, float factor, Index n);
   void (*add_gated)(float* x, const float* delta, float score, Index n);
+  void (*delta_step)(const DeltaHead& head, const float* qkvz, const float* decays, const float* rates,
+                     float* state, float* convolved, float* out);
+  void (*sigmoid_mul)(float* x, const float* gates, Index n);
   void (*rotate)(const float* x, const float* cos_sin, float* out, int dims);
   void (*store_kv)(const float* k, const float* v, const HeadCache& cache, int position);
   void (*widen)(const Half* halves, float* out, Index n);

@@ -62,6 +62,36 @@ struct OwnedPaging : Paging {
   std::tuple<Array<Half, 6>, Array<const int32_t, 2>, Indices, Indices> arrays;
 };
 
+struct OwnedStates : StatePaging {
+  OwnedStates(Floats pool, Index span_floats, Index layer_floats, int layers, int heads, int values,
+              int key_dim, int value_dim, int taps, Indices line_bounds, Array<const int32_t, 2> all_lines)
+      : StatePaging{pool.data(), Index(pool.shape(1)), span_floats, layer_floats, layers, heads, values,
+                    key_dim, value_dim, taps, line_bounds.data(), Index(line_bounds.size()) - 1,
+                    all_lines.data(), Index(all_lines.shape(1))},
+        arrays(pool, line_bounds, all_lines) {
+    const Index width = Index{values} * value_dim;
+    require(std::min({layers, heads, values, key_dim, value_dim, taps}) > 0 && span_floats > 0 &&
+                heads * span_floats <= block_floats &&
+                layer_floats >= width * key_dim + (taps - 1) * (2 * key_dim + width) &&
+                (line_width - 1) * span_floats >= layers * layer_floats,
+            "the state does not fit its blocks");
+    require(sequences >= 0 && bounds[0] == 0 && std::is_sorted(bounds, bounds + sequences + 1) &&
+                size_t(bounds[sequences]) <= all_lines.shape(0),
+            "a sequence's lines are missing");
+    for (Index index = 0; index < bounds[sequences]; ++index) {
+      const int32_t* blocks = line(index) + 1;
+      require(*line(index) >= rows, "the lines' rows must ascend");
+      rows = *line(index);
+      for (Index i = 0; i < line_width - 1 && *blocks >= 0; ++i) {
+        require(size_t(blocks[i]) < pool.shape(0), "a block is outside the pool");
+      }
+    }
+  }
+
+  Index rows = 0;
+  std::tuple<Floats, Indices, Array<const int32_t, 2>> arrays;
+};
+
 const Kernels& kernels_named(const std::string& name) {
   for (const Kernels* kernels : supported_kernels()) {
     if (name == kernels->name) return *kernels;
@@ -178,6 +208,37 @@ class Queue {
     queue_.push_back([=] { ops_.add_gated(rows_of(x), rows_of(delta), scores.data()); });
   }
 
+  void delta_net(Floats qkvz, Floats rates, Floats conv, Vector a_log, Vector step_bias, Vector norm,
+                 float eps, const OwnedStates& states, int layer, Floats out) {
+    const Index values = Index{states.heads} * states.values, width = values * states.value_dim;
+    const Index channels = Index{2} * states.heads * states.key_dim + width;
+    require(layer >= 0 && layer < states.layers, "no such layer");
+    require_shape(qkvz, states.rows, channels + width);
+    require_shape(rates, states.rows, 2 * values);
+    require_shape(conv, states.taps, channels);
+    require_shape(out, states.rows, width);
+    require(Index(a_log.size()) == values && Index(step_bias.size()) == values &&
+                int(norm.size()) == states.value_dim,
+            "the weights do not match the state");
+    queue_.push_back([=, &states, alive = nb::find(states)] {
+      const DeltaWeights weights{conv.data(), a_log.data(), step_bias.data(), norm.data(), eps};
+      ops_.delta_net(rows_of(qkvz), rows_of(rates), weights, states, layer, rows_of(out));
+    });
+  }
+
+  void split_gates(Floats gated, int head_dim, Floats qkv, Floats gates) {
+    require(head_dim > 0 && gates.shape(1) % head_dim == 0 && gates.shape(1) <= qkv.shape(1),
+            "the gates do not match the heads");
+    require_shape(gated, qkv.shape(0), qkv.shape(1) + gates.shape(1));
+    require_shape(gates, qkv.shape(0), gates.shape(1));
+    queue_.push_back([=] { ops_.split_gates(rows_of(gated), head_dim, rows_of(qkv), rows_of(gates)); });
+  }
+
+  void sigmoid_mul(Floats x, Floats gates) {
+    require_shape(gates, x.shape(0), x.shape(1));
+    queue_.push_back([=] { ops_.sigmoid_mul(rows_of(x), rows_of(gates)); });
+  }
+
   void share_cores(Array<int64_t, 1> slots, int own, int cores) {
     require(own >= 0 && size_t(own) < slots.size() && cores > 0, "no such slot, or no core");
     slots_ = slots;
@@ -265,6 +326,12 @@ NB_MODULE(_cpu, module) {
 
   nb::class_<Mixture>(module, "Mixture").def(nb::init<int, bool, int, int, float>());
 
+  nb::class_<OwnedStates>(module, "States")
+      .def(nb::init<Floats, Index, Index, int, int, int, int, int, int, Indices, Array<const int32_t, 2>>(),
+           exact("cache"), nb::arg("span_floats"), nb::arg("layer_floats"), nb::arg("layers"),
+           nb::arg("heads"), nb::arg("values"), nb::arg("key_dim"), nb::arg("value_dim"), nb::arg("taps"),
+           exact("bounds"), exact("lines"));
+
   nb::class_<Queue>(module, "Queue")
       .def(nb::init<const std::string&>())
       .def("embed", &Queue::embed, exact("table"), exact("ids"), exact("out"))
@@ -283,6 +350,12 @@ NB_MODULE(_cpu, module) {
       .def("mix_experts", Queue::bind(&Queue::mix_experts), exact("x"), exact("scores"), exact("gate_up"),
            exact("down"), exact("mixture"), exact("workspace"), exact("out"))
       .def("add_gated", Queue::bind(&Queue::add_gated), exact("x"), exact("delta"), exact("scores"))
+      .def("delta_net", Queue::bind(&Queue::delta_net), exact("qkvz"), exact("rates"), exact("conv"),
+           exact("a_log"), exact("step_bias"), exact("norm"), nb::arg("eps"), exact("states"),
+           exact("layer"), exact("out"))
+      .def("split_gates", Queue::bind(&Queue::split_gates), exact("gated"), nb::arg("head_dim"),
+           exact("qkv"), exact("gates"))
+      .def("sigmoid_mul", Queue::bind(&Queue::sigmoid_mul), exact("x"), exact("gates"))
       .def("share_cores", &Queue::share_cores, exact("slots"), nb::arg("own"), nb::arg("cores"))
       .def("run", &Queue::run, nb::arg("threads"))
       .def("clear", &Queue::clear);

@@ -34,6 +34,24 @@ struct Paging {
   }
 };
 
+// See `StateLayout` in kv/layout.py, and `StatePlacement` in kernels/ops.py.
+struct StatePaging {
+  float* cache;  // [block][block_floats]
+  Index block_floats, span_floats, layer_floats;
+  int layers, heads, values, key_dim, value_dim, taps;
+  const int32_t* bounds;  // [sequences + 1]
+  Index sequences;
+  const int32_t* lines;
+  Index line_width;
+
+  const int32_t* line(Index index) const { return lines + index * line_width; }
+};
+
+struct DeltaWeights {
+  const float *conv, *a_log, *step_bias, *norm;
+  float eps;
+};
+
 // Qwen3's norms of each query and key head. Null pointers mean none.
 struct HeadNorms {
   const float *q, *k;
@@ -72,6 +90,10 @@ class Ops {
   void mix_experts(Rows x, Rows scores, const Matrix& gate_up, const Matrix& down, const Mixture& mixture,
                    float* workspace, Rows out);
   void add_gated(Rows x, Rows delta, const float* scores);
+  void delta_net(Rows qkvz, Rows rates, const DeltaWeights& weights, const StatePaging& states, int layer,
+                 Rows out);
+  void split_gates(Rows gated, int head_dim, Rows qkv, Rows gates);
+  void sigmoid_mul(Rows x, Rows gates);
 
   const Kernels& kernels;
   Pool pool;

@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from harness.checkpoints import VOCAB_SIZE
 from harness.gpu.sampling import agree
 from kvrelay.protocol.sampling import Sampling, Token
 from kvrelay.runner.runner import Runner
 from kvrelay.runtime.settings import EngineSettings
-from kvrelay.scheduling.step import Chunk, Draw, Step
+from kvrelay.scheduling.step import Chunk, Draw, Save, Step
 
 SAMPLING = Sampling(max_tokens=99, seed=5, logprobs=3)
 
@@ -43,23 +44,39 @@ def is_long(runner: Runner, tokens: tuple[int, ...]) -> bool:
     return limit is not None and len(tokens) > limit
 
 
+class Held:
+    """A table, and two states that steps write in turn, out of these blocks."""
+
+    def __init__(self, runner: Runner, blocks: range) -> None:
+        footprint = runner.cache.layout.footprint(0)
+        size, spare = footprint.state_blocks, blocks[2 * footprint.state_blocks :]
+        self.table = tuple(spare[: len(spare) // footprint.groups * footprint.groups])
+        self._states = tuple(blocks[:size]), tuple(blocks[size : 2 * size])
+
+    def with_state(self, chunk: Chunk) -> Chunk:
+        source, target = self._states
+        self._states = target, source
+        saves = (Save(chunk.start + len(chunk.tokens), target),)
+        return replace(chunk, state=source, saves=saves) if target else chunk
+
+
 def score(
     runner: Runner, tokens: tuple[int, ...], chunk_size: int, crowd: tuple[Chunk, ...] = ()
 ) -> list[Token]:
     """Score every token but the first, in the upper half of the pool. `crowd` joins every step."""
-    blocks = tuple(range(runner.cache.num_blocks - 1, runner.cache.num_blocks // 2, -1))
+    held = Held(runner, range(runner.cache.num_blocks - 1, runner.cache.num_blocks // 2, -1))
     scores: list[Token] = []
     for at in range(0, len(tokens) - 1, chunk_size):
         end = at + chunk_size
         chunk = Chunk(
             tokens[at:end],
             at,
-            blocks,
+            held.table,
             SAMPLING,
             scored=tokens[at + 1 : end + 1],
             long_rope=is_long(runner, tokens),
         )
-        results = runner.run(Step((*crowd[:1], chunk, *crowd[1:])))
+        results = runner.run(Step((*crowd[:1], held.with_state(chunk), *crowd[1:])))
         assert not any(result.error for result in results)
         scores += results[len(crowd[:1])].scores
     return scores
@@ -68,7 +85,7 @@ def score(
 def generate(
     runner: Runner, prompt: tuple[int, ...], count: int, sampling: Sampling = SAMPLING
 ) -> list[Token]:
-    blocks = tuple(range(runner.cache.num_blocks))
+    held = Held(runner, range(runner.cache.num_blocks))
     drawn: list[Token] = []
     for _ in range(count):
         ids = tuple(token.id for token in drawn)
@@ -76,12 +93,12 @@ def generate(
         chunk = Chunk(
             new,
             len(prompt + ids) - len(new),
-            blocks,
+            held.table,
             sampling,
             (Draw(0, prompt, ids),),
             long_rope=is_long(runner, prompt),
         )
-        (result,) = runner.run(Step((chunk,)))
+        (result,) = runner.run(Step((held.with_state(chunk),)))
         (token,) = result.drawn
         drawn.append(token)
     return drawn

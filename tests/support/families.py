@@ -34,6 +34,14 @@ GEMMA3 = {
     },
 }
 QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 21}
+DELTA_NET = {
+    "num_hidden_layers": 4,
+    "head_dim": 32,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 8,
+}
 VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
     "llama": ("llama", {}),
     "llama3 scaling": ("llama", {"rope_parameters": LLAMA3 | {"rope_theta": 5e4}}),
@@ -71,6 +79,30 @@ VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
             "residual_multiplier": 1.7,
             "logits_scaling": 0.8,
             "attention_bias": True,
+        },
+    ),
+    "qwen3.5": ("qwen3_5_text", DELTA_NET),
+    "qwen3.5 wide values, last layer recurrent": (
+        "qwen3_5_text",
+        DELTA_NET
+        | {
+            "num_hidden_layers": 2,
+            "layer_types": ["full_attention", "linear_attention"],
+            "linear_num_key_heads": 1,
+            "linear_num_value_heads": 1,
+            "linear_value_head_dim": 83,
+            "linear_conv_kernel_dim": 3,
+            "attention_bias": True,
+        },
+    ),
+    "qwen3.5 experts": (
+        "qwen3_5_moe_text",
+        DELTA_NET
+        | {
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 32,
+            "shared_expert_intermediate_size": 48,
         },
     ),
     "smollm3": ("smollm3", {"num_hidden_layers": 4, "tie_word_embeddings": True}),

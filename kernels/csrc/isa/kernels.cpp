@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, with KVRELAY_ISA naming the table that it exports.
 #include "attention.h"
+#include "delta_net.h"
 #include "experts.h"
 #include "fixed.h"
 #include "floating.h"
@@ -69,7 +70,7 @@ double drain(const uint8_t* memory, Index size, bool prefetching) {
 
 const Kernels KVRELAY_ISA = {
     NAME_OF(KVRELAY_ISA), linear, attend, quantize, add, scale, rms_norm, silu_mul, gelu_mul,
-    route, clamped_swiglu, add_scaled, add_gated,
+    route, clamped_swiglu, add_scaled, add_gated, delta_step, sigmoid_mul,
     rotate, store_kv, widen_run, burn, drain,
 };
 

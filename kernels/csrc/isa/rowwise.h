@@ -16,7 +16,7 @@ void scale(float* x, float factor, Index n) {
   for (Index i = 0; i < n; i += kLanes) store(x + i, load(x + i, n - i) * factor, n - i);
 }
 
-void rms_norm(const float* x, const float* weight, float eps, float* out, Index n) {
+INLINE float sum_of_squares(const float* x, Index n) {
   Sum16 squares = {};
   for (Index i = 0; i < n; i += 16) {
     UNROLL for (int p = 0; p < Sum16::kParts; ++p) {
@@ -24,7 +24,11 @@ void rms_norm(const float* x, const float* weight, float eps, float* out, Index 
       squares.part[p] = fma(v, v, squares.part[p]);
     }
   }
-  const float scale = 1.f / __builtin_sqrtf(squares.total() / n + eps);
+  return squares.total();
+}
+
+void rms_norm(const float* x, const float* weight, float eps, float* out, Index n) {
+  const float scale = 1.f / __builtin_sqrtf(sum_of_squares(x, n) / n + eps);
   for (Index i = 0; i < n; i += kLanes) {
     store(out + i, load(x + i, n - i) * scale * load(weight + i, n - i), n - i);
   }

@@ -7,7 +7,7 @@ Ops write into arrays that the caller owns, and may run as late as the end of th
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -35,7 +35,7 @@ class Placement:
     """Where a batch's rows belong. A sequence's rows are adjacent, and their positions ascend."""
 
     tables: Indices
-    """[sequences, width]: block tables, padded with any valid block."""
+    """[sequences, width]: block tables. Entries that no row needs name any valid block."""
     sequences: Indices
     """[rows]: which table."""
     positions: Indices
@@ -43,6 +43,45 @@ class Placement:
 
     def select(self, rows: Indices) -> "Placement":
         return Placement(self.tables, self.sequences[rows], self.positions[rows])
+
+    def by_group(self, groups: int) -> list["Placement"]:
+        """From tables with an entry for each group of layers in each row, as a chunk has them.
+
+        The results share one array of tables.
+        """
+        if groups == 1:
+            return [self]
+        count = len(self.tables)
+        apart = np.ascontiguousarray(self.tables.reshape(count, -1, groups).transpose(2, 0, 1))
+        tables = apart.reshape(groups * count, -1)
+        firsts = range(0, len(tables), count)
+        return [Placement(tables, self.sequences + first, self.positions) for first in firsts]
+
+
+class StatePlacement(NamedTuple):
+    """Where each sequence of a batch finds its recurrent state, and where it leaves it.
+
+    A line is a row of the batch, and then the blocks for the state as it is before that row. A
+    sequence reads its first line and writes its others, of which the last ends its rows. Blocks
+    that are NO_BLOCK read as zeros, and are not written.
+    """
+
+    bounds: Indices
+    """[sequences + 1]: where each sequence's lines start."""
+    lines: Indices
+    """[lines, 1 + the blocks of a state]."""
+
+
+class DeltaWeights(NamedTuple, Generic[Array]):
+    """Those of a Gated DeltaNet layer that are no matrices."""
+
+    conv: Array
+    """[taps, channels], the oldest tap first."""
+    a_log: Array
+    step_bias: Array
+    """This and `a_log` have a number for each value head."""
+    norm: Array
+    eps: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +141,9 @@ class Backend(Protocol[Array, Matrix, Paging]):
 
     def page(self, cache: KvCache, placement: Placement) -> Paging:
         """Prepare a batch's addressing once for all layers."""
+
+    def page_states(self, cache: KvCache, placement: StatePlacement) -> Any:
+        """As `page`, for `delta_net`."""
 
     def sampler(self, vocab_size: int, max_rows: int, max_seqs: int) -> "Sampler":
         """For steps of about this many tokens and sequences. A larger one is still served."""
@@ -184,6 +226,34 @@ class Backend(Protocol[Array, Matrix, Paging]):
 
     def add_gated(self, x: Array, delta: Array, scores: Array) -> None:
         """x += sigmoid(scores) * delta, with one score for each row."""
+
+    def delta_net(
+        self,
+        qkvz: Array,
+        rates: Array,
+        weights: DeltaWeights[Array],
+        states: Any,
+        layer: int,
+        convolved: Array,
+        out: Array,
+    ) -> None:
+        """Take each sequence's rows through its state, one by one and in fp32.
+
+        A row of `qkvz` is every head's q, then k, v and z. One of `rates` is each value head's b,
+        then its a. After a causal convolution and SiLU of q, k and v, for which `convolved` is
+        working space, and with q and k of length 1, each value head's matrix S becomes
+
+            S = S * exp(-exp(a_log) * softplus(a + step_bias))
+            S = S + outer(k, sigmoid(b) * (v - k @ S))
+
+        and out = norm(q @ S / sqrt(key_dim)) * silu(z).
+        """
+
+    def split_gates(self, gated: Array, head_dim: int, qkv: Array, gates: Array) -> None:
+        """`gated` is like `qkv`, but each query head is followed by its gate."""
+
+    def sigmoid_mul(self, x: Array, gates: Array) -> None:
+        """x *= sigmoid(gates)."""
 
     def keep_rows(self, x: Array, rows: Indices) -> None:
         """Move these rows, which ascend, to the top of `x`."""

@@ -9,9 +9,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kvrelay.kernels import torch_delta_net
 from kvrelay.kernels.chunks import Chunks, Weight
 from kvrelay.kernels.host_sampler import HostSampler
-from kvrelay.kernels.ops import FixedPoint, Floats, Indices, Mixture, Placement, Reduce
+from kvrelay.kernels.ops import (
+    FixedPoint,
+    Floats,
+    Indices,
+    Mixture,
+    Placement,
+    Reduce,
+    StatePlacement,
+)
+from kvrelay.kernels.torch_delta_net import TorchStates
 from kvrelay.kernels.torch_matrix import TorchMatrix
 from kvrelay.kv.layout import KvCache, KvLayout
 
@@ -53,6 +63,9 @@ class TorchBackend:
         self.asynchronous = False
         self.fixed_point: FixedPoint | None = None
         self._dtype = dtype
+        self.delta_net = torch_delta_net.delta_net
+        self.split_gates = torch_delta_net.split_gates
+        self.sigmoid_mul = torch_delta_net.sigmoid_mul
 
     @property
     def description(self) -> str:
@@ -98,6 +111,11 @@ class TorchBackend:
             slots=self._index(positions % block_size),
             groups=groups,
         )
+
+    def page_states(self, cache: KvCache, placement: StatePlacement) -> TorchStates:
+        if placement.lines[:, 1:].max(initial=0) >= cache.num_blocks:
+            raise ValueError("a block is outside the pool")
+        return TorchStates(cache, placement)
 
     def sampler(self, vocab_size: int, max_rows: int, max_seqs: int) -> HostSampler:
         return HostSampler(self, vocab_size, max_rows)

@@ -16,7 +16,7 @@ import torch
 from kvrelay.kernels.ops import FixedPoint
 from kvrelay.kv.layout import KvLayout
 from kvrelay.models.config import ModelConfig
-from kvrelay.models.spec import Attention, Layer, Llama3Scaling, Mlp, ModelSpec, Rope
+from kvrelay.models.spec import Llama3Scaling
 
 _BLOCK_FORMAT = 1
 """Raise this when the bytes of a block come to mean something else."""
@@ -29,7 +29,7 @@ def fingerprint(
     fixed_point: FixedPoint | None,
     layout: KvLayout,
 ) -> str:
-    describe = _version_1 if _is_plain(config.spec) else _version_2
+    describe = _version_1 if config.spec.is_plain else _version_2
     text = describe(config, weights_digest, dtype, fixed_point or "none", layout)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
@@ -44,6 +44,9 @@ def _version_2(
         "weights": {"digest": f"{digest:x}", "dtype": str(dtype), "fixed_point": fixed_point},
         "kv": {"format": _BLOCK_FORMAT, "dtype": str(layout.dtype), "tokens": layout.block_size},
     }
+    if layout.windows != (None,) or layout.state:
+        span_floats = layout.state and layout.state.span_floats
+        description["groups"] = {"windows": layout.windows, "state_span": span_floats}
     return msgspec.json.encode(description, order="sorted").decode()
 
 
@@ -51,7 +54,7 @@ def _version_1(
     config: ModelConfig, digest: int, dtype: torch.dtype, fixed_point: str, layout: KvLayout
 ) -> str:
     spec, first = config.spec, config.spec.layers[0]
-    attention, rope = first.mixer, first.mixer.rope
+    attention, rope = spec.attention[0], spec.attention[0].rope
     assert rope
     scaling = "None"
     if isinstance(llama3 := rope.scaling, Llama3Scaling):
@@ -74,18 +77,3 @@ def _version_1(
     head_shape = f"({layout.layers}, 2, {layout.block_size}, {layout.head_dim})"
     block = f"({_BLOCK_FORMAT}, {head_shape}, {layout.dtype})"
     return f"({digest}, {model}, {dtype}, '{fixed_point}', {block})"
-
-
-def _is_plain(spec: ModelSpec) -> bool:
-    """Whether the spec can be built again from the fields that version 1 writes."""
-    attention, mlp = spec.layers[0].mixer, spec.layers[0].feed_forward
-    if attention.rope is None or not isinstance(attention.rope.scaling, Llama3Scaling | None):
-        return False
-    rope = Rope(attention.rope.theta, attention.head_dim, attention.rope.scaling)
-    sizes = attention.heads, attention.kv_heads, attention.head_dim
-    layers = tuple(
-        Layer(Attention(*sizes, rope, each.window), Mlp(mlp.width)) for each in spec.attention
-    )
-    return spec == ModelSpec(
-        spec.vocab_size, spec.hidden_size, layers, spec.norm_eps, spec.tied_head
-    )

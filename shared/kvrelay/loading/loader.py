@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from kvrelay.kernels.ops import AnyBackend, Reduce
-from kvrelay.kv.layout import KvCache, KvLayout
+from kvrelay.kv.layout import KvCache
 from kvrelay.loading.backends import find_device, make_backend
 from kvrelay.loading.checkpoint import fetch_model, tokenizer_digest
 from kvrelay.loading.fingerprint import fingerprint
@@ -16,7 +16,7 @@ from kvrelay.loading.packing import Packer
 from kvrelay.loading.weights import open_weights
 from kvrelay.models.config import ModelCard
 from kvrelay.models.decoder import Decoder
-from kvrelay.models.spec import ModelSpec
+from kvrelay.models.groups import kv_layout
 from kvrelay.models.table import WHOLE, Shard
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import EngineSettings
@@ -59,7 +59,7 @@ def load_model(settings: EngineSettings, group: RankGroup | None = None) -> Load
     spec, context_len = config.spec, config.card.context_len(settings.max_model_len)
     weights = open_weights(settings, folder, config, device, group.shard)
     backend = make_backend(settings, device, spec, weights.dtype)
-    layout = _kv_layout(spec, backend.kv_dtype, settings.block_size, group.shard)
+    layout = kv_layout(spec, backend.kv_dtype, settings.block_size, group.shard)
     packer = Packer(settings, backend, weights)
     fitting = count_blocks(settings, device, config, weights.shapes, packer.bytes_needed, layout)
     # One block table serves every rank, so their caches must be equally long.
@@ -85,11 +85,4 @@ def load_model(settings: EngineSettings, group: RankGroup | None = None) -> Load
         fingerprint=fingerprint(config, digest, weights.dtype, backend.fixed_point, layout),
         tokenizer_digest=tokenizer_digest(folder),
         description=f"{backend.description}{ranks}, {weights.description}",
-    )
-
-
-def _kv_layout(spec: ModelSpec, dtype: torch.dtype, block_size: int, shard: Shard) -> KvLayout:
-    kv_heads, head_dim = spec.attention[0].kv_heads, spec.attention[0].head_dim
-    return KvLayout(
-        dtype, len(spec.attention), kv_heads, shard.part(kv_heads), head_dim, block_size
     )

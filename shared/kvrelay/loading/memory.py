@@ -1,6 +1,5 @@
 """How many KV blocks fit beside a model, and their memory."""
 
-import math
 from collections.abc import Mapping
 
 import torch
@@ -16,6 +15,8 @@ from kvrelay.runtime.machine import free_host_bytes
 from kvrelay.runtime.settings import EngineSettings
 
 _CONTEXTS_PER_POOL = 4
+_STATES_BESIDE = 12
+"""Recurrent states beside each context, or beside --kv-blocks: four sequences', and four cached."""
 # The default pool leaves room for a second worker, and a tenth of the memory for everything else.
 _WORKERS_PER_HOST = 2
 _USABLE_SHARE = 0.9
@@ -39,11 +40,17 @@ def count_blocks(
     model_bytes = weight_bytes + 4 * (activations + HOST_LOGITS)
     if ranks > 2:  # A sum in rank order holds every rank's term.
         model_bytes += ranks * rows * config.spec.hidden_size * layout.dtype.itemsize
+    # --kv-blocks counts blocks of all layers, so that it holds as many tokens with any model.
+    footprint = layout.footprint(rows)
+    groups, state_blocks = footprint.groups, footprint.state_blocks
+    asked = settings.kv_blocks and settings.kv_blocks * groups + _STATES_BESIDE * state_blocks
+    least = 2 * groups + 3 * state_blocks
     if device.type == "cpu":
         context_len = config.card.context_len(settings.max_model_len)
         return size_pool(
-            settings.kv_blocks,
-            context_blocks=math.ceil(context_len / layout.block_size),
+            asked,
+            least=least,
+            context_blocks=footprint.rows(context_len) * groups + _STATES_BESIDE * state_blocks,
             block_bytes=ranks * layout.block_bytes,
             model_bytes=ranks * model_bytes,
             free_bytes=free_host_bytes(),
@@ -51,7 +58,8 @@ def count_blocks(
     free_bytes, total_bytes = torch.cuda.mem_get_info(device)
     headroom_bytes = gpu_headroom_bytes(settings.max_num_seqs, config.spec.vocab_size, ranks)
     return size_gpu_pool(
-        settings.kv_blocks,
+        asked,
+        least=least,
         block_bytes=layout.block_bytes,
         model_bytes=model_bytes + headroom_bytes,
         share=settings.gpu_memory_utilization,
@@ -71,7 +79,13 @@ def allocate_cache(layout: KvLayout, blocks: int, device: torch.device) -> KvCac
 
 
 def size_pool(
-    asked: int | None, *, context_blocks: int, block_bytes: int, model_bytes: int, free_bytes: int
+    asked: int | None,
+    *,
+    context_blocks: int,
+    block_bytes: int,
+    model_bytes: int,
+    free_bytes: int,
+    least: int = 2,
 ) -> int:
     """The number of KV blocks, or a StartupError if they and the model cannot both fit."""
     blocks = asked
@@ -80,7 +94,7 @@ def size_pool(
         shared = int(free_bytes * _USABLE_SHARE / _WORKERS_PER_HOST - model_bytes) // block_bytes
         # If two models do not fit, the other worker has loaded already or runs somewhere else.
         allowed = max(shared, min(context_blocks, alone // _WORKERS_PER_HOST))
-        blocks = max(2, min(_CONTEXTS_PER_POOL * context_blocks, allowed))
+        blocks = max(least, min(_CONTEXTS_PER_POOL * context_blocks, allowed))
     if model_bytes + blocks * block_bytes > free_bytes:
         fix = "lower --kv-blocks" if asked and model_bytes < free_bytes else "use a smaller model"
         raise StartupError(
@@ -104,14 +118,15 @@ def size_gpu_pool(
     share: float,
     free_bytes: int,
     total_bytes: int,
+    least: int = 2,
 ) -> int:
     """Like `size_pool`. The default fills this worker's share of the GPU, as far as it is free."""
     share_bytes = int(share * total_bytes)
     allowed_bytes = free_bytes if asked else min(share_bytes, free_bytes)
-    blocks = asked or max(2, (allowed_bytes - model_bytes) // block_bytes)
+    blocks = asked or max(least, (allowed_bytes - model_bytes) // block_bytes)
     if model_bytes + blocks * block_bytes <= allowed_bytes:
         return blocks
-    if model_bytes + 2 * block_bytes > free_bytes:
+    if model_bytes + least * block_bytes > free_bytes:
         fix = "raise --tensor-parallel-size, lower --max-num-batched-tokens, or use a smaller model"
     else:
         fix = "lower --kv-blocks" if asked else "raise --gpu-memory-utilization"

@@ -2,24 +2,27 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
-from kvrelay.kernels.ops import AnyBackend, Indices, Placement, Reduce
+from kvrelay.kernels.ops import AnyBackend, Indices, Placement, Reduce, StatePlacement
 from kvrelay.kernels.sampling import fill_in
 from kvrelay.kv.layout import KvCache
+from kvrelay.models.delta_net import DeltaNetLayer
+from kvrelay.models.groups import group_layers
 from kvrelay.models.layers import (
     FEED_FORWARDS,
-    MIXERS,
     Activations,
     AttentionLayer,
     Buffer,
     FeedForward,
 )
 from kvrelay.models.rotary import Rotary
-from kvrelay.models.spec import ModelSpec
+from kvrelay.models.spec import Attention, DeltaNet, ModelSpec
 from kvrelay.models.table import WHOLE, Shape, Shard
 
 _T = TypeVar("_T")
+_MIXERS: dict[type, Any] = {Attention: AttentionLayer, DeltaNet: DeltaNetLayer}
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +36,8 @@ class Rows:
     """[rows]: where each token's angles are in a `Rotary`. Without LongRoPE, its position."""
     wanted: Indices
     """The rows whose logits are needed, ascending."""
+    states: StatePlacement | None = None
+    """For a model with recurrent layers."""
 
 
 class Inputs(NamedTuple):
@@ -41,16 +46,19 @@ class Inputs(NamedTuple):
     tokens: Any
     cos_sin: list[Any]
     """From each of the decoder's `rotaries`."""
-    paging: Any
+    pagings: list[Any]
+    """For each group of attention layers, and then for the recurrent state if there is one."""
     wanted: Any | None = None
     """None is every row."""
     wanted_paging: Any | None = None
+    """For the last layer's group."""
 
 
 class _Layer(NamedTuple):
     mixer_norm: Any
-    mixer: AttentionLayer
-    rotary: int
+    mixer: AttentionLayer | DeltaNetLayer
+    paging: int
+    rotary: int | None
     feed_forward_norm: Any
     feed_forward: FeedForward
     mixer_output_norm: Any | None
@@ -62,7 +70,7 @@ def buffers(spec: ModelSpec, shapes: Mapping[str, Shape]) -> list[Buffer]:
     found = [("residual", spec.hidden_size), ("hidden", spec.hidden_size)]
     for index, layer in enumerate(spec.layers):
         own = _of_layer(shapes, index)
-        found += MIXERS[type(layer.mixer)].buffers(own)
+        found += _MIXERS[type(layer.mixer)].buffers(layer.mixer, own)
         found += FEED_FORWARDS[type(layer.feed_forward)].buffers(layer.feed_forward, own)
     return list(dict.fromkeys(found))
 
@@ -90,20 +98,28 @@ class Decoder:
         self._head = weights.get("head", self._embedding)
         ropes = list(dict.fromkeys(attention.rope for attention in spec.attention))
         self.rotaries = [Rotary(rope, spec.attention[0].head_dim) for rope in ropes]
+        groups = group_layers(spec)
+        self._groups = len(groups.windows)
+        self.last_group = groups.places[-1][0]
+        places, state_layers = iter(groups.places), count()
         self._layers = []
         for index, layer in enumerate(spec.layers):
             own, own_shapes = _of_layer(weights, index), _of_layer(shapes, index)
-            mixer = MIXERS[type(layer.mixer)](
-                layer.mixer, ops, own, own_shapes, kv_layer=index, norm_eps=spec.norm_eps
+            if isinstance(layer.mixer, Attention):
+                (paging, kv_layer), rotary = next(places), ropes.index(layer.mixer.rope)
+            else:
+                paging, kv_layer, rotary = self._groups, next(state_layers), None
+            mixer = _MIXERS[type(layer.mixer)](
+                layer.mixer, ops, own, own_shapes, kv_layer=kv_layer, norm_eps=spec.norm_eps
             )
             feed_forward = FEED_FORWARDS[type(layer.feed_forward)](
                 layer.feed_forward, ops, own, own_shapes, shard
             )
-            rotary = ropes.index(layer.mixer.rope)
             self._layers.append(
                 _Layer(
                     own["mixer_norm"],
                     mixer,
+                    paging,
                     rotary,
                     own["feed_forward_norm"],
                     feed_forward,
@@ -117,21 +133,23 @@ class Decoder:
 
     def forward(self, rows: Rows, cache: KvCache, drawn_before: Indices | None) -> Any:
         """Upload the rows and `compute` them. A GPU's steps come by `runner/graphs.py` instead."""
-        ops, placement = self._ops, rows.placement
+        ops, placements = self._ops, rows.placement.by_group(self._groups)
         inputs = Inputs(
             rows.tokens if drawn_before is None else fill_in(rows.tokens, drawn_before),
             [ops.upload(rotary.cos_sin(rows.rotary_rows)) for rotary in self.rotaries],
-            ops.page(cache, placement),
+            [ops.page(cache, placement) for placement in placements],
         )
+        if rows.states:
+            inputs.pagings.append(ops.page_states(cache, rows.states))
         if len(rows.wanted) < len(rows.tokens):
-            wanted_paging = ops.page(cache, placement.select(rows.wanted))
+            wanted_paging = ops.page(cache, placements[self.last_group].select(rows.wanted))
             inputs = inputs._replace(wanted=rows.wanted, wanted_paging=wanted_paging)
         return self.compute(inputs)
 
     def compute(self, inputs: Inputs) -> Any:
-        """Write the keys and values. Return the wanted rows' last states, valid until next time."""
+        """Write the KV and the states. Return the wanted rows' outputs, valid until next time."""
         ops, eps, last = self._ops, self.spec.norm_eps, self._layers[-1]
-        tokens, cos_sin, paging, wanted, wanted_paging = inputs
+        tokens, cos_sin, pagings, wanted, wanted_paging = inputs
         fits = len(tokens) <= len(self._activations.hidden)
         x = self._activations.top(len(tokens)) if fits else self._allocate(len(tokens))
 
@@ -141,7 +159,9 @@ class Decoder:
             delta = None
             for layer in self._layers:
                 ops.add_rms_norm(x.residual, delta, layer.mixer_norm, eps, x.hidden)
-                layer.mixer.store(x, cos_sin[layer.rotary], paging)
+                angles: Any = None if layer.rotary is None else cos_sin[layer.rotary]
+                paging = pagings[layer.paging]
+                layer.mixer.store(x, angles, paging)
                 if layer is last and wanted is not None:
                     # The cache is complete, so a row that needs no logits has nothing left to do.
                     if not len(wanted):

@@ -33,9 +33,10 @@ class AttentionLayer:
     """Its slots are qkv and output, and optionally q_norm, k_norm and sinks."""
 
     @staticmethod
-    def buffers(shapes: Mapping[str, Shape]) -> tuple[Buffer, ...]:
-        queries = shapes["output"][1]
-        return ("qkv", shapes["qkv"][0]), ("q", queries), ("attended", queries)
+    def buffers(spec: Attention, shapes: Mapping[str, Shape]) -> tuple[Buffer, ...]:
+        projected, queries = shapes["qkv"][0], shapes["output"][1]
+        own = ("qkv", projected - spec.gated * queries), ("q", queries), ("attended", queries)
+        return (*own, ("gated_qkv", projected), ("gates", queries)) if spec.gated else own
 
     def __init__(
         self,
@@ -53,22 +54,30 @@ class AttentionLayer:
         self._kv_layer = kv_layer
         self._window = spec.window
         self._scale = spec.scale or spec.head_dim**-0.5
-        self._qkv, self._q, self._attended = self.buffers(shapes)
+        self._head_dim = spec.head_dim
+        self._qkv, self._q, self._attended, *gating = self.buffers(spec, shapes)
+        self._gated_qkv, self._gates = gating or (None, None)
 
     def store(self, x: Activations, cos_sin: Any, paging: Any) -> None:
         """The first half: write every row's key and value to the cache."""
         ops, qkv, q = self._ops, x.arrays[self._qkv], x.arrays[self._q]
-        ops.linear(x.hidden, self._weights["qkv"], qkv)
+        projected = x.arrays[self._gated_qkv] if self._gated_qkv else qkv
+        ops.linear(x.hidden, self._weights["qkv"], projected)
+        if self._gates:
+            ops.split_gates(projected, self._head_dim, qkv, x.arrays[self._gates])
         ops.rotate_and_store(qkv, cos_sin, *self._norms, paging, self._kv_layer, q)
 
     def keep_rows(self, x: Activations, rows: Any) -> None:
         """Between the halves: only these rows go on."""
-        self._ops.keep_rows(x.arrays[self._q], rows)
+        for buffer in filter(None, (self._q, self._gates)):
+            self._ops.keep_rows(x.arrays[buffer], rows)
 
     def mix(self, x: Activations, paging: Any) -> None:
         ops, q, attended = self._ops, x.arrays[self._q], x.arrays[self._attended]
         sinks = self._weights.get("sinks")
         ops.attend(q, paging, self._kv_layer, self._window, self._scale, attended, sinks)
+        if self._gates:
+            ops.sigmoid_mul(attended, x.arrays[self._gates])
         ops.linear(attended, self._weights["output"], x.hidden)
 
 
@@ -148,5 +157,4 @@ def _mixture(spec: Experts, shard: Shard) -> Mixture:
 
 FeedForward = MlpLayer | ExpertsLayer
 
-MIXERS = {Attention: AttentionLayer}
 FEED_FORWARDS: dict[type, Any] = {Mlp: MlpLayer, Experts: ExpertsLayer}

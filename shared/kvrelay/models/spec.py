@@ -73,6 +73,19 @@ class Attention(_Spec, frozen=True):
     """How many positions a token attends to, itself included. None is all."""
     scale: float | None = None
     """Multiplies the scores. None is 1 / sqrt(head_dim)."""
+    gated: bool = False
+    """Whether each query head comes with a gate, whose sigmoid multiplies the head's result."""
+
+
+class DeltaNet(_Spec, frozen=True):
+    """Gated DeltaNet. In place of KV it keeps a state: a matrix for each value head."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+    """The width of its convolution, in tokens."""
 
 
 class Mlp(_Spec, frozen=True):
@@ -102,7 +115,7 @@ class Layer(_Spec, frozen=True):
     That output is normed first, if the table has a norm for it.
     """
 
-    mixer: Attention
+    mixer: Attention | DeltaNet
     feed_forward: Mlp | Experts
 
 
@@ -121,7 +134,27 @@ class ModelSpec(_Spec, frozen=True):
     @property
     def attention(self) -> tuple[Attention, ...]:
         """The layers that keep keys and values. All have the same kv_heads and head_dim."""
-        return tuple(layer.mixer for layer in self.layers)
+        return tuple(layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention))
+
+    @property
+    def recurrent(self) -> tuple[DeltaNet, ...]:
+        """The layers that keep a state. All are alike."""
+        return tuple(layer.mixer for layer in self.layers if isinstance(layer.mixer, DeltaNet))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the first release could describe it. Then its blocks keep that format."""
+        first, mlp = self.attention[0], self.layers[0].feed_forward
+        if first.rope is None or not isinstance(first.rope.scaling, Llama3Scaling | None):
+            return False
+        rope = Rope(first.rope.theta, first.head_dim, first.rope.scaling)
+        sizes = first.heads, first.kv_heads, first.head_dim
+        layers = tuple(
+            Layer(Attention(*sizes, rope, each.window), Mlp(mlp.width)) for each in self.attention
+        )
+        return self == ModelSpec(
+            self.vocab_size, self.hidden_size, layers, self.norm_eps, self.tied_head
+        )
 
     @property
     def long_rope_after(self) -> int | None:

@@ -6,11 +6,12 @@ This runs for every sequence in every step, so it takes one field of all the chu
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, pairwise
 
 import numpy as np
 
-from kvrelay.kernels.ops import Indices, Placement
+from kvrelay.kernels.ops import Indices, Placement, StatePlacement
+from kvrelay.kv.footprint import NO_BLOCK
 from kvrelay.kv.layout import KvCache
 from kvrelay.models.decoder import Rows
 from kvrelay.models.spec import ModelSpec
@@ -57,10 +58,12 @@ class Batcher:
     def __init__(self, spec: ModelSpec, cache: KvCache, context_len: int, max_seqs: int) -> None:
         self._block_size = cache.layout.block_size
         self._num_blocks = cache.num_blocks
+        self._groups, self._slides = len(cache.layout.windows), any(cache.layout.windows)
+        self._state_blocks = cache.layout.state.blocks if cache.layout.state else 0
         self._vocab_size = spec.vocab_size
         self._long_rope_after = spec.long_rope_after
         self._context_len = context_len
-        self._most_tables = 4 * max_seqs
+        self._most_tables = (8 if cache.layout.state else 4) * max_seqs
         # A table changes once in a block's worth of steps, and is quicker to compare than to pack.
         self._tables: dict[int, tuple[tuple[int, ...], bytes]] = {}
         """By last block."""
@@ -122,13 +125,14 @@ class Batcher:
         ids = indices(tokens)
         _check(ids, self._vocab_size, "a token is outside the vocabulary")
         _check(positions, self._context_len, "a position is outside the context")
-        placement = self._place(chunks, sequences, positions)
+        placement = self._place(chunks, starts, sequences, positions)
+        states = self._place_states(chunks, first_rows) if self._state_blocks else None
         followers = (followed >= 0).nonzero()[0]
         return Batch(
             chunks=chunks,
             errors=errors,
             decoding=decoding,
-            rows=Rows(ids, placement, self._rotary_rows(chunks, placement), wanted),
+            rows=Rows(ids, placement, self._rotary_rows(chunks, placement), wanted, states),
             draws=draws,
             pick_bounds=bounds,
             pick_chunks=pick_chunks,
@@ -145,7 +149,9 @@ class Batcher:
         _check(placement.positions[long == 0], limit, "a position is outside the short context")
         return placement.positions + limit * long
 
-    def _place(self, chunks: Sequence[Chunk], sequences: Indices, positions: Indices) -> Placement:
+    def _place(
+        self, chunks: Sequence[Chunk], starts: Indices, sequences: Indices, positions: Indices
+    ) -> Placement:
         if len(self._tables) > self._most_tables:
             self._tables.clear()
         find = self._tables.get
@@ -156,13 +162,47 @@ class Batcher:
             for chunk in chunks
         ]
         sizes = [*map(len, packed)]
-        if (positions // self._block_size >= indices(sizes)[sequences] // 4).any():
+        if (positions // self._block_size >= indices(sizes)[sequences] // (4 * self._groups)).any():
             raise ValueError("a chunk has too few blocks")
-        size = max(sizes, default=0) or 4
+        size = max(sizes, default=0) or 4 * self._groups
         joined = bytearray().join([table.ljust(size, b"\0") for table in packed])
         tables = np.frombuffer(joined, np.int32).reshape(-1, size // 4)
+        if self._slides:
+            # Kernels read whole tiles, which may start before the window. What they find there has
+            # no weight, but must be finite and the sequence's own.
+            grid = tables.reshape(len(tables), size // 4 // self._groups, self._groups)
+            current = grid[np.arange(len(grid)), starts // self._block_size]
+            np.copyto(grid, current[:, None], where=grid == NO_BLOCK)
         _check(tables, self._num_blocks, "a block is outside the pool")
         return Placement(tables, sequences, positions)
+
+    def _place_states(self, chunks: Sequence[Chunk], first_rows: Indices) -> StatePlacement:
+        rows: list[int] = []
+        states: list[tuple[int, ...]] = []
+        bounds = [0]
+        for chunk, (first, end) in zip(chunks, pairwise(first_rows.tolist()), strict=True):
+            if chunk.tokens:
+                own = [first, *(first + save.length - chunk.start for save in chunk.saves), end]
+                if own != sorted(own) or (chunk.start and not chunk.state):
+                    raise ValueError("a chunk's state is missing, or is saved outside its rows")
+                states += [chunk.state if chunk.start else (), *(s.blocks for s in chunk.saves)]
+                if own[-2] < end:  # Drafts may follow the last save.
+                    states.append(())
+                rows += own[: len(states) - len(rows)]
+            bounds.append(len(rows))
+        given = [index for index, blocks in enumerate(states) if blocks]
+        if any(len(states[index]) != self._state_blocks for index in given):
+            raise ValueError("a state has the wrong number of blocks")
+        packed = b"".join([self._packed_state(states[index]) for index in given])
+        blocks = np.frombuffer(packed, np.int32).reshape(-1, self._state_blocks)
+        _check(blocks, self._num_blocks, "a block is outside the pool")
+        lines = np.full((len(rows), 1 + self._state_blocks), NO_BLOCK, np.int32)
+        lines[:, 0], lines[given, 1:] = rows, blocks
+        return StatePlacement(indices(bounds), lines)
+
+    def _packed_state(self, blocks: tuple[int, ...]) -> bytes:
+        known = self._tables.get(blocks[-1])
+        return known[1] if known and known[0] == blocks else self._pack_table(blocks)
 
     def _pack_table(self, blocks: tuple[int, ...]) -> bytes:
         packed = _pack(blocks)

@@ -7,20 +7,25 @@ graph. Any other is launched op by op.
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.kernels.ops import Indices, Placement
+from kvrelay.kernels.ops import Indices, Placement, StatePlacement
 from kvrelay.kernels.triton import TritonBackend, sampling, stream
+from kvrelay.kernels.triton.delta_net import TritonStates
 from kvrelay.kernels.triton.paging import Plan, TritonPaging, extend
 from kvrelay.kv.layout import KvCache
 from kvrelay.loading.loader import LoadedModel
 from kvrelay.models.decoder import Inputs, Rows
 
 _NONE = np.empty(0, np.int32)
-_NO_ROWS = Rows(_NONE, Placement(np.zeros((1, 1), np.int32), _NONE, _NONE), _NONE, _NONE)
+_PLAN_ARRAYS = len(Plan._fields) - 1
+"""Those of one group. All groups share the last, the tables."""
+_LINES_PER_ROW = 3
+"""A token reads its sequence's state and writes the next, and may save one to the cache."""
 
 
 def buckets(most_rows: int) -> list[int]:
@@ -43,6 +48,14 @@ class Graphs:
         self._decoder = decoder = model.decoder
         self._cache = cache = model.cache
         self._buckets = buckets(graph_rows)
+        self._groups, state = len(cache.layout.windows), cache.layout.state
+        self._no_rows = Rows(
+            _NONE,
+            Placement(np.zeros((1, self._groups), np.int32), _NONE, _NONE),
+            _NONE,
+            _NONE,
+            state and StatePlacement(np.zeros(1, np.int32), _NONE.reshape(0, 1 + state.blocks)),
+        )
         table_rows = np.arange(model.context_len + (decoder.spec.long_rope_after or 0))
         most_blocks = min(cache.num_blocks, -(-model.context_len // cache.layout.block_size))
         with ops.stream.current():
@@ -52,13 +65,14 @@ class Graphs:
             ]
             # Every graph reads its inputs from this one buffer. A step's are copied in behind the
             # step before, on the same stream. Block tables come last, and only the bytes in use.
-            self._table_room = graph_rows * most_blocks
-            size = stream.offsets(self._padded(_NO_ROWS, graph_rows))[-1] + 4 * self._table_room
+            self._table_room = graph_rows * most_blocks * self._groups
+            size = stream.offsets(self._padded(self._no_rows, graph_rows))[-1]
+            size += 4 * self._table_room
             self._buffer = torch.zeros(size, dtype=torch.uint8, device=ops.device)
             # The largest goes first, so that the others' temporaries fit where its own were.
             self._graphs = {rows: self._capture(rows) for rows in reversed(self._buckets)}
             if not graph_rows:  # This compiles attention's merge kernel, which short prompts skip.
-                self._compute(cache, *ops.stream.send(self._padded(_NO_ROWS, 1)))
+                self._compute(cache, *ops.stream.send(self._padded(self._no_rows, 1)))
 
     def forward(self, rows: Rows, cache: KvCache, drawn_before: Tensor | None) -> Tensor:
         """As `Decoder.forward`. Stand-ins are filled in on the device."""
@@ -70,6 +84,7 @@ class Graphs:
                 and index < len(self._buckets)
                 and cache is self._cache
                 and tables.size <= self._table_room
+                and (not rows.states or len(rows.states.lines) <= _LINES_PER_ROW * count)
             ):
                 return self._replay(self._graphs[self._buckets[index]], rows, drawn_before)
             return self._launch_ops(rows, cache, drawn_before)
@@ -83,10 +98,11 @@ class Graphs:
         return states
 
     def _launch_ops(self, rows: Rows, cache: KvCache, drawn_before: Tensor | None) -> Tensor:
-        ops, placement = self._ops, rows.placement
-        arrays = [rows.tokens, rows.rotary_rows, *ops.plan(cache, placement)]
+        ops, placements = self._ops, rows.placement.by_group(self._groups)
+        arrays = [rows.tokens, rows.rotary_rows, *(rows.states or ()), *self._plans(placements)]
         if len(rows.wanted) < len(rows.tokens):
-            arrays += [rows.wanted, *ops.plan(cache, placement.select(rows.wanted))]
+            wanted = placements[self._decoder.last_group].select(rows.wanted)
+            arrays += [rows.wanted, *ops.plan(cache, wanted)]
         tensors = ops.stream.send(arrays)
         if drawn_before is not None:
             sampling.fill_in(tensors[0], drawn_before)
@@ -94,11 +110,18 @@ class Graphs:
 
     def _padded(self, rows: Rows, count: int) -> list[Indices]:
         """A row of padding is token 0. It is stored in no block, and attends to nothing."""
-        plan = self._ops.plan(self._cache, rows.placement, count)
-        return [extend(rows.tokens, count), extend(rows.rotary_rows, count), *plan]
+        arrays = [extend(rows.tokens, count), extend(rows.rotary_rows, count)]
+        if rows.states:
+            bounds, lines = rows.states
+            arrays += [extend(bounds, count + 1, len(lines)), extend(lines, _LINES_PER_ROW * count)]
+        return arrays + self._plans(rows.placement.by_group(self._groups), count)
+
+    def _plans(self, placements: list[Placement], padded_rows: int | None = None) -> list[Indices]:
+        plans = [self._ops.plan(self._cache, each, padded_rows) for each in placements]
+        return [*(array for plan in plans for array in plan[:_PLAN_ARRAYS]), plans[0].tables]
 
     def _capture(self, count: int) -> _Graph:
-        padding = self._padded(_NO_ROWS, count)
+        padding = self._padded(self._no_rows, count)
         self._ops.stream.write(padding, self._buffer)
         tensors = stream.views(self._buffer, padding)
         replay = self._ops.stream.capture(lambda: self._compute(self._cache, *tensors))
@@ -107,10 +130,17 @@ class Graphs:
     def _compute(
         self, cache: KvCache, tokens: Tensor, rotary_rows: Tensor, *rest: Tensor
     ) -> Tensor:
-        """`rest` is a plan. If not every row is wanted, those that are and their plan follow."""
-        plan, selection = rest[: len(Plan._fields)], rest[len(Plan._fields) :]
+        """`rest` is the states' placement, if there are states, and then `_plans`.
+
+        If not every row is wanted, those that are and their plan follow.
+        """
+        arrays = iter(rest)
+        recurrent = [TritonStates(cache, next(arrays), next(arrays))] if cache.layout.state else []
+        plans = [[*islice(arrays, _PLAN_ARRAYS)] for _ in range(self._groups)]
+        tables, *selection = arrays
         cos_sin = [table.index_select(0, rotary_rows) for table in self._cos_sin]
-        inputs = Inputs(tokens, cos_sin, TritonPaging(cache, *plan))
+        pagings = [TritonPaging(cache, *(*plan, tables)) for plan in plans]
+        inputs = Inputs(tokens, cos_sin, [*pagings, *recurrent])
         if selection:
             wanted_paging = TritonPaging(cache, *selection[1:])
             inputs = inputs._replace(wanted=selection[0], wanted_paging=wanted_paging)

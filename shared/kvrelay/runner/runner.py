@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from kvrelay.kernels.ops import Indices
 from kvrelay.kernels.sampling import Picked
@@ -20,7 +21,7 @@ from kvrelay.runner.grammar import Grammars
 from kvrelay.runner.picks import PickPlanner, read_results
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import EngineSettings
-from kvrelay.scheduling.step import Chunk, ChunkResult, Draw, Step
+from kvrelay.scheduling.step import Chunk, ChunkResult, Draw, Save, Step
 
 log = logging.getLogger(__name__)
 
@@ -114,7 +115,8 @@ class Runner:
             if len(batch.chunks) == 1:
                 log.exception("a chunk failed")
                 return self._settled([ChunkResult(error=_explain(error))])
-        # Running a chunk twice is harmless: it writes the same KV to the same place.
+        # Running a chunk twice is harmless: it writes the same KV to the same place, and leaves
+        # the state that it reads as it was.
         return self._settled(
             [
                 ChunkResult(error=batch.errors[index])
@@ -141,9 +143,15 @@ class Runner:
         narrowed = Sampling(
             max_tokens=2, top_k=2, top_p=0.5, repetition_penalty=2, presence_penalty=1
         )
-        prompt = Chunk((0, 0), 0, (0, 1), plain, (Draw(0, (0, 0), ()),))
-        answer = Chunk((0,), 1, (0, 1), narrowed, (Draw(0, (0,), (0,)),), follows=0)
-        spare = KvCache(self.cache.layout, torch.empty_like(self.cache.tensor[:2]))
+        footprint = self.cache.layout.footprint(step_tokens=2)
+        table, size = tuple(range(2 * footprint.groups)), footprint.state_blocks
+        first, second = (tuple(range(len(table) + at, len(table) + at + size)) for at in (0, size))
+        prompt = Chunk((0, 0), 0, table, plain, (Draw(0, (0, 0), ()),), saves=(Save(1, first),))
+        answer = Chunk((0,), 1, table, narrowed, (Draw(0, (0,), (0,)),), follows=0)
+        answer = replace(answer, state=first, saves=(Save(2, second),))
+        spare = KvCache(
+            self.cache.layout, torch.empty_like(self.cache.tensor[: len(table) + 2 * size])
+        )
         for chunk in (prompt, answer):
             try:
                 self._before = self._launch(self._batcher.build([chunk]), spare)

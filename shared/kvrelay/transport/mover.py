@@ -76,6 +76,15 @@ class _Agent(msgspec.Struct, frozen=True, array_like=True):
     scratch: int
     scratch_bytes: int
     machine: str
+    state_heads: tuple[int, int] = (0, 0)
+    """The first and the end of its key heads of a recurrent state."""
+
+    def held(self, state: bool) -> range:
+        return (
+            range(*self.state_heads)
+            if state
+            else range(self.first_head, self.first_head + self.heads)
+        )
 
 
 class _Path(msgspec.Struct, frozen=True, array_like=True):
@@ -128,6 +137,8 @@ class Mover:
         self._refuse_tcp = refuse_tcp
         self._device = memory.device
         self._head_bytes = layout.head_bytes
+        self._state_span_bytes = 4 * layout.state.span_floats if layout.state else 0
+        state_heads = layout.state.heads if layout.state else range(0)
         self._ucx = ucx_log()
         if refuse_tcp and not self._ucx.readable:
             raise StartupError("--refuse-tcp has to read UCX's log: unset UCX_LOG_FILE")
@@ -158,6 +169,7 @@ class Mover:
             scratch.data_ptr(),
             scratch.nbytes,
             Path("/proc/sys/kernel/random/boot_id").read_text(),
+            (state_heads.start, state_heads.stop),
         )
         self.agent = msgspec.msgpack.encode(self._own)
         """What a peer's `Connect` needs."""
@@ -211,9 +223,8 @@ class Mover:
         if peer_id in self._remotes or peer_id in self._gone:
             return
         try:
-            own, agent = self._own, msgspec.msgpack.decode(action.agent, type=_Agent)
-            end = min(own.first_head + own.heads, agent.first_head + agent.heads)
-            heads = range(max(own.first_head, agent.first_head), end)
+            agent = msgspec.msgpack.decode(action.agent, type=_Agent)
+            heads = _overlap(self._own.held(state=False), agent.held(state=False))
             if not heads or self._nixl.loadRemoteMD(agent.metadata) != peer_id.encode():
                 return
         except _CONNECT_ERRORS as error:
@@ -232,13 +243,19 @@ class Mover:
         if remote is None or remote.broke_s is not None:
             self._emit(Written(write.room, write.index, ok=False))
             return
-        sources = self._starts(self._own, remote.heads, write.sources)
-        targets = self._starts(remote.agent, remote.heads, write.targets)
-        self._start(remote, write, sources, targets, len(remote.heads) * self._head_bytes)
+        sources, span_bytes = self._spans(self._own, remote.agent, write.sources, write.state)
+        targets, _ = self._spans(remote.agent, self._own, write.targets, write.state)
+        self._start(remote, write, sources, targets, span_bytes)
 
-    def _starts(self, agent: _Agent, heads: range, blocks: tuple[int, ...]) -> list[int]:
-        first = heads.start - agent.first_head
-        return [agent.base + (block * agent.heads + first) * self._head_bytes for block in blocks]
+    def _spans(
+        self, agent: _Agent, other: _Agent, blocks: tuple[int, ...], state: bool
+    ) -> tuple[list[int], int]:
+        """Where in each of an agent's blocks the heads start that the other holds, and their size."""
+        head_bytes = self._state_span_bytes if state else self._head_bytes
+        shared = _overlap(agent.held(state), other.held(state))
+        first = agent.base + (shared.start - agent.held(state).start) * head_bytes
+        block_bytes = agent.heads * self._head_bytes
+        return [first + block * block_bytes for block in blocks], len(shared) * head_bytes
 
     def _try_out(self, remote: _Remote) -> None:
         span_bytes, spans = self._trial_shape(remote)
@@ -393,6 +410,10 @@ class Mover:
         if remote.heard:
             self._gone.add(remote.id)
             self._emit(Gone(remote.id))
+
+
+def _overlap(first: range, second: range) -> range:
+    return range(max(first.start, second.start), min(first.stop, second.stop))
 
 
 def _descriptors(agent: _Agent, starts: list[int], span_bytes: int) -> Any:

@@ -59,7 +59,11 @@ class WorkerLoop:
         sends = self._reports_first = role_name == "prefill"
         self.ranks = Leader(own_id, settings, self._post, sends=sends)
         self.runner = runner = self.ranks.runner
-        self._fanout = Fanout(self.ranks.agents, runner.cache.layout.model_heads, sends=sends)
+        layout = runner.cache.layout
+        # Ranks that have a head of the state in common also have a KV head, but not the reverse.
+        heads = (layout.state or layout).model_heads
+        self._fanout = Fanout(self.ranks.agents, heads, sends=sends)
+        footprint = layout.footprint(settings.max_num_batched_tokens)
         self._refused: Recent[str, None] = Recent(4096)
         offered = capabilities.offered_by(role_name)
         if problem := runner.grammars.problem:
@@ -74,12 +78,15 @@ class WorkerLoop:
             vocab_size=runner.model.card.vocab_size,
             context_len=runner.model.context_len,
             block_size=settings.block_size,
-            block_bytes=runner.cache.layout.model_block_bytes,
+            block_bytes=layout.model_block_bytes,
             num_blocks=runner.cache.num_blocks,
             node=settings.node,
             capabilities=offered,
             model=settings.model,
             revision=commit_of(runner.model.folder),
+            windows=footprint.windows,
+            state_blocks=footprint.state_blocks,
+            step_tokens=footprint.step_tokens,
         )
         config = WorkerConfig(
             Limits(

@@ -53,6 +53,22 @@ class Mixture:
         self, chosen: int, normalized: bool, first_held: int, held: int, limit: float, /
     ) -> None: ...
 
+class States:
+    def __init__(
+        self,
+        cache: _Floats,
+        span_floats: int,
+        layer_floats: int,
+        layers: int,
+        heads: int,
+        values: int,
+        key_dim: int,
+        value_dim: int,
+        taps: int,
+        bounds: _Indices,
+        lines: _Indices,
+    ) -> None: ...
+
 class Queue:
     def __init__(self, instruction_set: str, /) -> None: ...
     def embed(self, table: Matrix, ids: _Indices, out: _Floats) -> None: ...
@@ -96,6 +112,21 @@ class Queue:
         out: _Floats,
     ) -> None: ...
     def add_gated(self, x: _Floats, delta: _Floats, scores: _Floats) -> None: ...
+    def delta_net(
+        self,
+        qkvz: _Floats,
+        rates: _Floats,
+        conv: _Floats,
+        a_log: _Floats,
+        step_bias: _Floats,
+        norm: _Floats,
+        eps: float,
+        states: States,
+        layer: int,
+        out: _Floats,
+    ) -> None: ...
+    def split_gates(self, gated: _Floats, head_dim: int, qkv: _Floats, gates: _Floats) -> None: ...
+    def sigmoid_mul(self, x: _Floats, gates: _Floats) -> None: ...
     def share_cores(self, slots: NDArray[np.int64], own: int, cores: int) -> None: ...
     def run(self, threads: int) -> int: ...
     def clear(self) -> None: ...

@@ -11,7 +11,15 @@ from kvrelay.kernels.cpu import _cpu, matrices
 from kvrelay.kernels.cpu.cores import share_cores
 from kvrelay.kernels.cpu.shared_weights import SharedWeights
 from kvrelay.kernels.host_sampler import HostSampler
-from kvrelay.kernels.ops import FixedPoint, Floats, Mixture, Placement, Reduce
+from kvrelay.kernels.ops import (
+    DeltaWeights,
+    FixedPoint,
+    Floats,
+    Mixture,
+    Placement,
+    Reduce,
+    StatePlacement,
+)
 from kvrelay.kernels.pages import Arena
 from kvrelay.kv.layout import KvCache
 
@@ -54,6 +62,8 @@ class NativeBackend:
         self.attend = queue.attend
         self.keep_rows = queue.keep_rows
         self.add_gated = queue.add_gated
+        self.split_gates = queue.split_gates
+        self.sigmoid_mul = queue.sigmoid_mul
 
     @property
     def description(self) -> str:
@@ -101,6 +111,25 @@ class NativeBackend:
     def page(self, cache: KvCache, placement: Placement) -> _cpu.Paging:
         halves = cache.tensor.numpy().view(np.uint16)
         return _cpu.Paging(halves, placement.tables, placement.sequences, placement.positions)
+
+    def page_states(self, cache: KvCache, placement: StatePlacement) -> _cpu.States:
+        state = cache.layout.state
+        assert state
+        floats = cache.floats.numpy(), state.span_floats, state.layer_floats
+        sizes = len(state.heads), state.values, state.key_dim, state.value_dim, state.taps
+        return _cpu.States(*floats, state.layers, *sizes, *placement)
+
+    def delta_net(
+        self,
+        qkvz: Floats,
+        rates: Floats,
+        weights: DeltaWeights[Floats],
+        states: _cpu.States,
+        layer: int,
+        convolved: Floats,
+        out: Floats,
+    ) -> None:
+        self._queue.delta_net(qkvz, rates, *weights, states, layer, out)
 
     def sampler(self, vocab_size: int, max_rows: int, max_seqs: int) -> HostSampler:
         return HostSampler(self, vocab_size, max_rows)

@@ -7,11 +7,13 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
+from kvrelay.kernels import torch_delta_net
 from kvrelay.kernels.chunks import Chunks, Weight
-from kvrelay.kernels.ops import FixedPoint, Floats, Indices, Placement, Reduce
+from kvrelay.kernels.ops import FixedPoint, Floats, Indices, Placement, Reduce, StatePlacement
 from kvrelay.kernels.quantized import Quantized
 from kvrelay.kernels.torch_matrix import TorchMatrix
 from kvrelay.kernels.triton import attention, experts, matmul, paging, rowwise
+from kvrelay.kernels.triton.delta_net import TritonStates, delta_net
 from kvrelay.kernels.triton.paging import Plan, TritonPaging
 from kvrelay.kernels.triton.sampler import TritonSampler
 from kvrelay.kernels.triton.stream import Stream
@@ -50,6 +52,9 @@ class TritonBackend:
         self.silu_mul = rowwise.silu_mul
         self.gelu_mul = rowwise.gelu_mul
         self.rotate_and_store = rowwise.rotate_and_store
+        self.delta_net = delta_net
+        self.split_gates = torch_delta_net.split_gates
+        self.sigmoid_mul = torch_delta_net.sigmoid_mul
         self.mix_experts = experts.mix_experts
 
     @property
@@ -87,6 +92,10 @@ class TritonBackend:
     def page(self, cache: KvCache, placement: Placement) -> TritonPaging:
         with self.stream.current():
             return TritonPaging(cache, *self.stream.send(self.plan(cache, placement)))
+
+    def page_states(self, cache: KvCache, placement: StatePlacement) -> TritonStates:
+        with self.stream.current():
+            return TritonStates(cache, *self.stream.send(placement))
 
     def sampler(self, vocab_size: int, max_rows: int, max_seqs: int) -> TritonSampler:
         return TritonSampler(self.stream, self.device, self.kv_dtype, vocab_size, max_seqs)

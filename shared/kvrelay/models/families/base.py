@@ -13,6 +13,7 @@ from msgspec import Meta, Struct
 from kvrelay.models.families.rope import parse_rope
 from kvrelay.models.spec import (
     Attention,
+    DeltaNet,
     Experts,
     Layer,
     Mlp,
@@ -69,7 +70,10 @@ class Family(Struct, kw_only=True):
             self.vocab_size, self.hidden_size, layers, self.rms_norm_eps, self.tie_word_embeddings
         )
 
-    def mixer(self, index: int) -> Attention:
+    def mixer(self, index: int) -> Attention | DeltaNet:
+        return self.attention(index)
+
+    def attention(self, index: int) -> Attention:
         heads, kv_heads = self.heads.count, self.kv_heads.count
         if heads % kv_heads:
             raise unsupported(f"num_key_value_heads {kv_heads}", f": it must divide {heads} heads")
@@ -151,10 +155,12 @@ class Family(Struct, kw_only=True):
         return self.mlp_table()
 
     def attention_table(
-        self, *, qkv_bias: bool = False, output_bias: bool = False
+        self, *, qkv_bias: bool = False, output_bias: bool = False, queries: Units | None = None
     ) -> Iterator[Parameter]:
         hidden, q, kv = self.hidden_size, (self.heads,), (self.kv_heads,)
-        yield from linear("self_attn.q_proj", "qkv", q, hidden, bias=qkv_bias)
+        yield from linear(
+            "self_attn.q_proj", "qkv", (queries or self.heads,), hidden, bias=qkv_bias
+        )
         yield from linear("self_attn.k_proj", "qkv", kv, hidden, bias=qkv_bias)
         yield from linear("self_attn.v_proj", "qkv", kv, hidden, bias=qkv_bias)
         yield from linear("self_attn.o_proj", "output", hidden, q, bias=output_bias)

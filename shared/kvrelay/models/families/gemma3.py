@@ -41,8 +41,8 @@ class Gemma3(Family, kw_only=True):
     def spec(self) -> ModelSpec:
         return replace(super().spec(), embedding_scale=self.hidden_size**0.5)
 
-    def mixer(self, index: int) -> Attention:
-        return replace(super().mixer(index), scale=self.query_pre_attn_scalar**-0.5)
+    def attention(self, index: int) -> Attention:
+        return replace(super().attention(index), scale=self.query_pre_attn_scalar**-0.5)
 
     def feed_forward(self, index: int) -> Mlp:
         if self.hidden_activation != "gelu_pytorch_tanh":

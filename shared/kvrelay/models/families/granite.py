@@ -24,5 +24,5 @@ class Granite(Llama, kw_only=True):
             logit_scale=1 / self.logits_scaling,
         )
 
-    def mixer(self, index: int) -> Attention:
-        return replace(super().mixer(index), scale=self.attention_multiplier)
+    def attention(self, index: int) -> Attention:
+        return replace(super().attention(index), scale=self.attention_multiplier)
