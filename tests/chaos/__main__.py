@@ -14,11 +14,14 @@ import threading
 import time
 from pathlib import Path
 
+import torch
+
 from harness.checkpoints import write_tiny_checkpoint
 from harness.cluster import Cluster
 from harness.redis_server import LocalRedis
 from kvrelay.loading.checkpoint import locate
 from kvrelay.models.config import read_config
+from kvrelay.models.groups import kv_layout
 from tests.chaos.clients import Call, Clients
 from tests.chaos.faults import Site, plan
 from tests.chaos.verdict import Run, judge
@@ -46,10 +49,8 @@ def parse_options():
 
 
 def block_bytes(model):
-    layers = read_config(locate(str(model), None, weights=False)).spec.attention
-    return (
-        sum(each.kv_heads * each.head_dim for each in layers) * 2 * 16 * 2
-    )  # K and V, tokens, fp16.
+    spec = read_config(locate(str(model), None, weights=False)).spec
+    return kv_layout(spec, torch.float16, block_size=16).block_bytes
 
 
 def rounds(requests, enough):

@@ -24,6 +24,7 @@ def check_greedy(reference, tokens, answer, logprobs):
 
 
 RANKS = {"qwen3_moe": (2, 1), "mixtral": (1, 2), "gpt_oss": (2, 1), "gemma3": (1, 2)}
+RANKS |= {"qwen3.5": (2, 1), "qwen3.5 experts": (1, 2)}
 """Of prefill and of decode, where they are not 1."""
 
 

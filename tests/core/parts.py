@@ -1,5 +1,7 @@
 """Small values from which the pure core's tests are built."""
 
+from msgspec.structs import replace
+
 from kvrelay.protocol.actions import Send
 from kvrelay.protocol.messages import Blocks, Load, Output, Peer, Status, Submit, WorkerInfo
 from kvrelay.protocol.sampling import Sampling, Token
@@ -27,11 +29,12 @@ def status(peer, *, rooms=(), ping_s=0.0, state="ready", budget=2, **details):
     return Status(ping_s, info(peer, **details), state, load, rooms)
 
 
-def worker_core(peer, role, *, num_blocks=1000, prompt_tokens=8, step_tokens=32):
+def worker_core(peer, role, *, num_blocks=1000, prompt_tokens=8, step_tokens=32, **footprint):
     config = WorkerConfig(
         Limits(8, step_tokens, prompt_tokens), 100, heartbeat_timeout_s=1.5, step_timeout_s=10
     )
-    return WorkerCore(info(peer, num_blocks=num_blocks), b"", config, role)
+    own = replace(info(peer, num_blocks=num_blocks), step_tokens=step_tokens, **footprint)
+    return WorkerCore(own, b"", config, role)
 
 
 def local_submit(room, prompt, **sampling):

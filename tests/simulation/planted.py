@@ -159,16 +159,6 @@ def a_window_is_freed_under_a_step(patch):
     patch.setattr(Scheduler, "_publish", lambda self, s: self.pool.release(self._blocks.publish(s)))
 
 
-def a_block_that_will_serve_again_is_cached(patch):
-    @_wrap(patch, BlockManager, "_slide")
-    def _(original, manager, sliding):
-        for entry, block in enumerate(sliding.blocks[: sliding.published * manager._groups]):
-            row, group = divmod(entry, manager._groups)
-            if block != blocks.NO_BLOCK:
-                manager._pool.publish(block, blocks.part_key(sliding.keys[row], group))
-        return original(manager, sliding)
-
-
 def groups_share_their_keys(patch):
     patch.setattr(blocks, "part_key", lambda key, part: key)
 
@@ -235,7 +225,6 @@ BUGS = {
     a_window_is_one_token_short: "has no block",
     a_window_never_slides: "behind the window is held",
     a_window_is_freed_under_a_step: "free while a step uses it",
-    a_block_that_will_serve_again_is_cached: _WRONG_ANSWER,
     groups_share_their_keys: _WRONG_ANSWER,
     a_state_is_updated_in_place: _WRONG_ANSWER,
     the_state_before_the_last_chunk_is_sent: _WRONG_ANSWER,

@@ -99,6 +99,8 @@ VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
         "qwen3_5_moe_text",
         DELTA_NET
         | {
+            "linear_key_head_dim": 16,
+            "linear_value_head_dim": 32,
             "num_experts": 4,
             "num_experts_per_tok": 2,
             "moe_intermediate_size": 32,
@@ -139,5 +141,5 @@ VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
         {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 64},
     ),
 }
-UNLIKE_LLAMA = ["qwen3_moe", "gemma3", "gpt_oss"]
+UNLIKE_LLAMA = ["qwen3_moe", "gemma3", "gpt_oss", "qwen3.5"]
 """A variant for each kind of layer that Llama lacks."""

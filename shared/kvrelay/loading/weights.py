@@ -26,6 +26,7 @@ from kvrelay.loading.formats.dummy import PERIOD, DummyReader, repeated
 from kvrelay.loading.formats.groups import cut_format, cut_inputs
 from kvrelay.loading.tensors import CHUNK_NUMBERS, FLOATS, Header, TensorFiles
 from kvrelay.models.config import ModelConfig
+from kvrelay.models.families.experts import as_stored
 from kvrelay.models.table import WHOLE, Parameter, Shard, matrix_shapes
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import EngineSettings
@@ -221,7 +222,7 @@ class CheckpointWeights(Weights):
     ) -> None:
         """With no `dtype`, matrices are read as their own type, or as fp32 if they differ."""
         self._files = files = TensorFiles(folder)
-        table: Sequence[Parameter] = config.table
+        table = list(as_stored(config.table, files.headers))
         names = {parameter.slot: parameter.name for parameter in table}
         tied, head, embedding = config.spec.tied_head, names["head"], names["embedding"]
         readers = formats.find_readers(files, table, config.quantization)

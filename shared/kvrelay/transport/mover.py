@@ -250,7 +250,7 @@ class Mover:
     def _spans(
         self, agent: _Agent, other: _Agent, blocks: tuple[int, ...], state: bool
     ) -> tuple[list[int], int]:
-        """Where in each of an agent's blocks the heads start that the other holds, and their size."""
+        """Where the heads that both hold start in each of `agent`'s blocks, and their size."""
         head_bytes = self._state_span_bytes if state else self._head_bytes
         shared = _overlap(agent.held(state), other.held(state))
         first = agent.base + (shared.start - agent.held(state).start) * head_bytes

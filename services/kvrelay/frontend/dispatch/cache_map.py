@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from kvrelay.kv.prefix import Prefix, stride_of
 from kvrelay.protocol.messages import WorkerInfo
+from kvrelay.runtime.recent import Recent
 
 COMMON_FACTOR = 4
 """A prefix is common once prompts that extend it on one worker add this many times its length."""
@@ -16,15 +17,25 @@ class CacheMap:
 
     def __init__(self, worker: WorkerInfo) -> None:
         self._stride = stride_of(worker)
-        self._capacity = worker.num_blocks * worker.block_size // self._stride
+        self._capacity = (
+            worker.num_blocks // len(worker.windows) * worker.block_size // self._stride
+        )
         self._hashes: OrderedDict[int, int] = OrderedDict()
         """Oldest first. Each counts the hashes added by prompts whose cached part ended at it."""
+        self._saved: Recent[int, None] | None = None
+        """With a recurrent state, the hashes at which one was saved. A hit can end only there."""
+        if worker.state_blocks:
+            self._saved = Recent(worker.num_blocks // worker.state_blocks)
 
     def __len__(self) -> int:
         return len(self._hashes)
 
     def cached_tokens(self, prefix: Prefix) -> int:
-        return self._stride * self._count_known(prefix.hashes(self._stride))
+        hashes = prefix.hashes(self._stride)
+        count = self._count_known(hashes)
+        while count and self._saved is not None and hashes[count - 1] not in self._saved:
+            count -= 1
+        return self._stride * count
 
     def is_common(self, prefix: Prefix) -> bool:
         """Whether the cached part is like a system prompt: short, for the work that it attracts."""
@@ -39,6 +50,10 @@ class CacheMap:
         known = self._hashes
         if count := self._count_known(hashes):
             known[hashes[count - 1]] += len(hashes) - count
+        if self._saved is not None:  # Near the prompt's end, and where it left the known ones.
+            for digest in (*hashes[:count][-1:], *hashes[-2:]):
+                self._saved[digest] = None
+                self._saved.move_to_end(digest)
         for digest in reversed(hashes):
             known.setdefault(digest, 0)
             known.move_to_end(digest)

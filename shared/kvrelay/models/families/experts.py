@@ -1,6 +1,8 @@
 """What the families with experts share: a router, and the two ways to store experts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import product
 
 from kvrelay.models.spec import Experts
 from kvrelay.models.table import Parameter, Stack, Units, linear
@@ -50,6 +52,25 @@ def stacked_table(
         yield Parameter(name, slot, "matrix", axes, stack=stack)
         if as_gpt_oss:
             yield Parameter(f"{name}_bias", slot, "bias", axes[:1], stack=stack)
+
+
+def as_stored(table: Iterable[Parameter], stored: Iterable[str]) -> Iterator[Parameter]:
+    """The table for a checkpoint with these tensors, which may keep stacked experts separate.
+
+    Qwen3.5 is published stacked, but separate once it is quantized or saved by transformers.
+    """
+    separate = {name.partition(".0.gate_proj.")[0] for name in stored}
+    for parameter in table:
+        module, stack = parameter.name.rpartition(".")[0], parameter.stack
+        if stack is None or stack.only is not None or module not in separate:
+            yield parameter
+            continue
+        names = ("down_proj",) if parameter.slot.endswith("down") else ("gate_proj", "up_proj")
+        outputs, inputs = parameter.shape()
+        axes = outputs // stack.experts.count // len(names), inputs
+        for index, name in product(range(stack.experts.count), names):
+            one = replace(parameter, axes=axes, stack=Stack(stack.experts, only=index))
+            yield replace(one, name=f"{module}.{index}.{name}.weight")
 
 
 def _units(experts: Experts) -> Units:
