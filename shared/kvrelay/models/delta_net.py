@@ -36,8 +36,8 @@ class DeltaNetLayer:
         self._layer = kv_layer
         self._buffers = self.buffers(spec, shapes)
         conv = np.ascontiguousarray(ops.download(weights["conv"]).reshape(-1, spec.taps).T)
-        vectors = (weights[slot] for slot in ("a_log", "step_bias", "head_norm"))
-        self._vectors = DeltaWeights._make((ops.upload(conv), *vectors, norm_eps))
+        vectors = weights["a_log"], weights["step_bias"], weights["head_norm"]
+        self._vectors = DeltaWeights(ops.upload(conv), *vectors, norm_eps)
 
     def store(self, x: Activations, cos_sin: None, states: Any) -> None:
         """The first half: take every row through the state."""

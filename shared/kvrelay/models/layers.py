@@ -56,7 +56,8 @@ class AttentionLayer:
         self._scale = spec.scale or spec.head_dim**-0.5
         self._head_dim = spec.head_dim
         self._qkv, self._q, self._attended, *gating = self.buffers(spec, shapes)
-        self._gated_qkv, self._gates = gating or (None, None)
+        self._gated_qkv = gating[0] if gating else None
+        self._gates = gating[1] if gating else None
 
     def store(self, x: Activations, cos_sin: Any, paging: Any) -> None:
         """The first half: write every row's key and value to the cache."""

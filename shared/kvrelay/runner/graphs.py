@@ -49,13 +49,10 @@ class Graphs:
         self._cache = cache = model.cache
         self._buckets = buckets(graph_rows)
         self._groups, state = len(cache.layout.windows), cache.layout.state
-        self._no_rows = Rows(
-            _NONE,
-            Placement(np.zeros((1, self._groups), np.int32), _NONE, _NONE),
-            _NONE,
-            _NONE,
-            state and StatePlacement(np.zeros(1, np.int32), _NONE.reshape(0, 1 + state.blocks)),
-        )
+        nowhere = Placement(np.zeros((1, self._groups), np.int32), _NONE, _NONE)
+        no_lines = _NONE.reshape(0, 1 + state.blocks) if state else _NONE
+        no_states = StatePlacement(np.zeros(1, np.int32), no_lines) if state else None
+        self._no_rows = Rows(_NONE, nowhere, _NONE, _NONE, no_states)
         table_rows = np.arange(model.context_len + (decoder.spec.long_rope_after or 0))
         most_blocks = min(cache.num_blocks, -(-model.context_len // cache.layout.block_size))
         with ops.stream.current():

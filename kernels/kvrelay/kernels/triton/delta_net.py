@@ -57,9 +57,9 @@ def delta_net(
 
 @triton.jit
 def _in_state(memory, line, head, at, live, BLOCK: tl.constexpr, SPAN: tl.constexpr):
-    """Pointers to the floats `at` of a key head's state, in the blocks that a line names."""
-    block = tl.load(line + 1 + at // SPAN, live, 0).to(tl.int64)
-    return memory + block * BLOCK + head * SPAN + at % SPAN
+    """Where a line's blocks have the floats `at` of a key head's state, and whether they do."""
+    block = tl.load(line + 1 + at // SPAN, live, -1).to(tl.int64)
+    return memory + block * BLOCK + head * SPAN + at % SPAN, block >= 0
 
 
 @triton.jit(do_not_specialize=["layer_at"])
@@ -110,14 +110,13 @@ def _convolve(
 
     for index in range(first + 1, end):
         line = lines + index * LINE
-        live = (own < OWN) & (tl.load(line + 1) >= 0)
         for tap in tl.static_range(TAPS - 1):
             kept = _input(
                 *(qkvz + channel, memory, source, head, history, tl.load(line) + tap - (TAPS - 1)),
-                *(live, WIDTH, OWN, TAPS, BLOCK, SPAN),
+                *(own < OWN, WIDTH, OWN, TAPS, BLOCK, SPAN),
             )
-            at = history + tap * OWN
-            tl.store(_in_state(memory, line, head, at, live, BLOCK, SPAN), kept, live)
+            to, saved = _in_state(memory, line, head, history + tap * OWN, own < OWN, BLOCK, SPAN)
+            tl.store(to, kept, saved)
 
 
 @triton.jit
@@ -136,11 +135,11 @@ def _input(
     SPAN: tl.constexpr,
 ):
     """What the convolution takes from a row. Those before the sequence's first are in its state."""
-    age = tl.load(source) - row
+    age = tl.load(source) - row + tl.zeros(live.shape, tl.int32)
     new = tl.load(channels + row.to(tl.int64) * WIDTH, live & (age <= 0), 0.0).to(tl.float32)
-    at, saved = history + (TAPS - 1 - age) * OWN, live & (age > 0) & (tl.load(source + 1) >= 0)
-    old = tl.load(_in_state(memory, source, head, at, saved, BLOCK, SPAN), saved, 0.0)
-    return tl.where(age > 0, old, new)
+    at = history + (TAPS - 1 - age) * OWN
+    old, saved = _in_state(memory, source, head, at, live & (age > 0), BLOCK, SPAN)
+    return tl.where(age > 0, tl.load(old, saved, 0.0), new)
 
 
 @triton.jit(do_not_specialize=["layer_at"])
@@ -177,9 +176,8 @@ def _recur(
     i, j = tl.arange(0, TILE_K), tl.arange(0, TILE_V)
     at = layer_at + (value % VALUES * DK + i)[:, None] * DV + j[None, :]
     inside = (i < DK)[:, None] & (j < DV)[None, :]
-    live = inside & (tl.load(lines + first * LINE + 1) >= 0)
-    source = _in_state(memory, lines + first * LINE, head, at, live, BLOCK, SPAN)
-    matrix = tl.load(source, live, 0.0)
+    source, given = _in_state(memory, lines + first * LINE, head, at, inside, BLOCK, SPAN)
+    matrix = tl.load(source, given, 0.0)
     speed, bias = tl.exp(tl.load(a_log + value)), tl.load(step_bias + value)
     weight = tl.load(norm + j, j < DV, 0.0)
 
@@ -202,8 +200,8 @@ def _recur(
             gate = qkvz + wide_row * (CHANNELS + OUT) + CHANNELS + value * DV + j
             z = tl.load(gate, j < DV, 0.0).to(tl.float32)
             tl.store(out + wide_row * OUT + value * DV + j, read * z / (1 + tl.exp(-z)), j < DV)
-        saved = inside & (tl.load(line + 1) >= 0)
-        tl.store(_in_state(memory, line, head, at, saved, BLOCK, SPAN), matrix, saved)
+        to, saved = _in_state(memory, line, head, at, inside, BLOCK, SPAN)
+        tl.store(to, matrix, saved)
 
 
 @triton.jit
