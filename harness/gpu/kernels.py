@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 
 from harness.gpu import quantized
+from harness.gpu.delta_net import Recurrence, check_delta_net
 from harness.gpu.experts import Experts, check_experts, check_experts_bits
 from harness.gpu.rig import Checks, Rig
 from harness.ops import kv_cache
 from kvrelay.kernels.ops import Indices, Mixture, Placement
 from kvrelay.kernels.reference import TorchBackend
 from kvrelay.kernels.triton import TritonBackend
+from kvrelay.models.spec import DeltaNet
 
 LAYERS, LAYER = 2, 1
 _TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 3e-5}
@@ -50,6 +52,12 @@ def checks(rig: Rig) -> Checks:
             check = partial(check_experts, ops, case(), 2 * _TOLERANCES[dtype])
             yield f"experts, limit {limit}, {dtype}", check
         yield f"experts' bits in any batch, {dtype}", partial(check_experts_bits, ops, case())
+        net = rig.pick(DeltaNet(4, 8, 128, 128, 4), DeltaNet(1, 1, 4, 4, 4))
+        recurrence = Recurrence(net, rig.pick((70, 1, 17), (3,)), dtype)
+        yield (
+            f"DeltaNet, {dtype}",
+            partial(check_delta_net, ops, recurrence, 4 * _TOLERANCES[dtype]),
+        )
         yield from quantized.checks(rig, ops, _TOLERANCES[dtype])
         for shape in rig.pick(
             (llama, Heads(9, 3, 64, 16), Heads(8, 4, 256, 16), odd), (Heads(2, 1, 16, 16),)

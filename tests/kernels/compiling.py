@@ -75,7 +75,7 @@ def launch_all():
     multiply_quantized(ops)
 =======
     nets = [
-        Recurrence(DeltaNet(16, 32, 128, 128, 4), [rows] * 2, torch.bfloat16) for rows in (1, 3)
+        Recurrence(DeltaNet(2, 4, 128, 128, 4), [rows] * 2, torch.bfloat16) for rows in (1, 3)
     ]
     for net, layer in zip(nets, (0, 1), strict=True):
         net.run(ops, layer=layer)

@@ -82,7 +82,7 @@ VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
         },
     ),
     "qwen3.5": ("qwen3_5_text", DELTA_NET),
-    "qwen3.5 wide values, last layer recurrent": (
+    "qwen3.5 one head, last layer recurrent": (
         "qwen3_5_text",
         DELTA_NET
         | {
@@ -141,5 +141,5 @@ VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
         {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 64},
     ),
 }
-UNLIKE_LLAMA = ["qwen3_moe", "gemma3", "gpt_oss", "qwen3.5"]
+UNLIKE_LLAMA = ["qwen3_moe", "gemma3", "gpt_oss", "qwen3.5 one head, last layer recurrent"]
 """A variant for each kind of layer that Llama lacks."""
