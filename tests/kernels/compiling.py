@@ -71,15 +71,10 @@ def launch_all():
     )
     matrix = fixed.pack(torch.zeros(256, 4096), torch.zeros(256))
     stacks = [ops.pack(torch.zeros(4 * 256, inputs), None) for inputs in (256, 128)]
-<<<<<<< HEAD
     multiply_quantized(ops)
-=======
-    nets = [
-        Recurrence(DeltaNet(2, 4, 128, 128, 4), [rows] * 2, torch.bfloat16) for rows in (1, 3)
-    ]
+    nets = [Recurrence(DeltaNet(2, 4, 128, 128, 4), [rows] * 2, torch.bfloat16) for rows in (1, 3)]
     for net, layer in zip(nets, (0, 1), strict=True):
         net.run(ops, layer=layer)
->>>>>>> 3b34654 (Test windows and states, and load Qwen3.5's experts in both layouts)
     for rows in (1, 3, 16):
         for limit in (None, 7.0):
             mixture, x = Mixture(2, True, range(4), 128, limit), ops.empty(rows, 256)

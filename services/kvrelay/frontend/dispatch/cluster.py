@@ -24,9 +24,9 @@ from kvrelay.frontend.telemetry.metrics import FrontendMetrics
 from kvrelay.frontend.telemetry.observer import Observer
 from kvrelay.frontend.telemetry.pressure import WINDOW_S, Pressure
 from kvrelay.frontend.telemetry.trends import Trends
+from kvrelay.kv.footprint import longest_sequence
 from kvrelay.protocol import capabilities
 from kvrelay.protocol.messages import ROLES, Drain, Message, Peer, RoleName
-from kvrelay.kv.footprint import longest_sequence
 from kvrelay.runtime.clock import HEARTBEAT_S, AwakeClock
 from kvrelay.runtime.metrics import new_registry
 from kvrelay.runtime.settings import FrontendSettings
