@@ -33,4 +33,11 @@ ROUTES = {
     "messages": Route(
         "/v1/messages", {"messages": _ASK}, b"text_delta", lambda event: event["delta"]["text"]
     ),
+    "responses": Route(
+        "/v1/responses",
+        {"input": _ASK},
+        b'"response.output_text.delta"',
+        lambda event: event["delta"],
+        length_field="max_output_tokens",
+    ),
 }
