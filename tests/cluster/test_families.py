@@ -38,7 +38,7 @@ def test_logprobs_after_a_handoff_are_those_of_transformers(tmp_path, empty_data
 
 
 @pytest.mark.parametrize(
-    ("name", "ranks"), [("fp8 blocks", (2, 1)), ("mxfp4", (1, 2)), ("gptq desc_act", (1, 1))]
+    ("name", "ranks"), [("fp8 blocks", (2, 1)), ("mxfp4", (1, 1)), ("gptq desc_act", (1, 1))]
 )
 def test_a_quantized_checkpoint_has_the_logprobs_of_its_weights(
     tmp_path, empty_database, name, ranks

@@ -1,7 +1,9 @@
 """Quantized checkpoints: their logprobs, their shares, their size, and what is refused."""
 
+import re
 import shutil
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from harness.reference import Reference
 from kvrelay.kernels.quantized import Quantized
 from kvrelay.kernels.reference import TorchBackend
 from kvrelay.loading.fusing import fuse
+from kvrelay.loading.loader import load_model
 from kvrelay.loading.packing import Packer
 from kvrelay.loading.weights import CheckpointWeights, DummyWeights
 from kvrelay.models.config import read_config
@@ -206,3 +209,33 @@ def test_llama_8b_is_sized_by_its_format(tmp_path, config, gigabytes):
     weights = DummyWeights(model, torch.bfloat16, CPU)
     packer = Packer(EngineSettings(backend="torch"), backend, weights)
     assert packer.bytes_needed / 1e9 == pytest.approx(gigabytes, rel=0.005)
+
+
+def test_loading_takes_little_more_memory_than_the_packed_weights(tmp_path, written):
+    """The head alone, as it is stored, is over a third of the packed model."""
+    start(written("awq")[0])  # Whatever a first load imports is not counted.
+    sizes = {"vocab_size": 64_000, "hidden_size": 512, "intermediate_size": 2048}
+    sizes |= {"num_hidden_layers": 16, "num_attention_heads": 8}
+    folder = shutil.copytree(written("awq")[0], tmp_path / "model")
+    edit_config(folder, sizes | {"attention_bias": False})
+    tensors = {}
+    for parameter in read_config(folder).table:
+        if "_proj" not in (name := parameter.name):
+            tensors[name] = torch.ones(parameter.shape(), dtype=torch.bfloat16)
+            continue
+        (outputs, inputs), module = parameter.shape(), name.removesuffix("weight")
+        tensors[f"{module}qweight"] = torch.ones(inputs, outputs // 8, dtype=torch.int32)
+        tensors[f"{module}qzeros"] = torch.ones(inputs // 64, outputs // 8, dtype=torch.int32)
+        tensors[f"{module}scales"] = torch.ones(inputs // 64, outputs, dtype=torch.float16)
+    save_file(tensors, folder / "model.safetensors")
+    packed_bytes = sum(
+        t.nbytes * (0.75 if t.dtype == torch.bfloat16 else 1) for t in tensors.values()
+    )
+
+    def peak_bytes():
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    Path("/proc/self/clear_refs").write_text("5")  # The peak starts again.
+    before = peak_bytes()
+    load_model(EngineSettings(model=str(folder), threads=1, kv_blocks=2, max_num_batched_tokens=1))
+    assert peak_bytes() - before < 1.2 * packed_bytes

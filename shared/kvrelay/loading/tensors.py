@@ -16,7 +16,7 @@ from kvrelay.models.wrappers import table_name
 from kvrelay.runtime.errors import StartupError
 
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-CHUNK_NUMBERS = 1 << 21
+CHUNK_NUMBERS = 1 << 20
 """A larger tensor is read in parts, so that loading takes little more memory than its result."""
 
 # Old checkpoints saved this buffer. Like transformers, we compute it from the config.

@@ -187,6 +187,8 @@ class DummyWeights(Weights):
         super().__init__(table, dtype, shard, ("dummy", config.quantization), readers)
         self.description = f"dummy {self.description}"
         self._device = device
+        self._runs: dict[str, Tensor] = {}
+        """On the device, for the matrix whose chunks are being read."""
 
     def _fetch(self, parameter: Parameter, part: slice | int) -> Tensor:
         outputs, *rest = parameter.shape()
@@ -194,10 +196,11 @@ class DummyWeights(Weights):
             assert parameter.stack
             each = outputs // parameter.stack.experts.count
             part = slice(part * each, (part + 1) * each)
-        run = self._run(parameter)
         if parameter.form != "matrix":
-            return run[part]
-        return repeated(run.to(self._device), part.start, part.stop - part.start, *rest)
+            return self._run(parameter)[part]
+        if parameter.name not in self._runs:
+            self._runs = {parameter.name: self._run(parameter).to(self._device)}
+        return repeated(self._runs[parameter.name], part.start, part.stop - part.start, *rest)
 
     def _content(self, parameter: Parameter) -> Iterable[str | Tensor]:
         run = self._run(parameter)
