@@ -6,6 +6,7 @@ import torch
 
 from harness import quantized as q
 from harness.checkpoints import write_tiny_checkpoint
+from tests.support.families import VARIANTS
 
 # Two ranks cut the MLP within a group of 128, and the last block of 128 is a partial one.
 SIZES = {"hidden_size": 128, "intermediate_size": 320, "head_dim": 64}
@@ -38,6 +39,7 @@ FORMATS = {
     "fp8 blocks": (LLAMA, FP8_BLOCKS, MOST),
     "fp8 tensor": (LLAMA, q.fp8({"quant_method": "fp8"}, "_scale", (None, None)), MOST),
     "fp8 experts": (QWEN3_MOE, FP8_BLOCKS, MOST),
+    "fp8 hybrid": (VARIANTS["qwen3.5 experts"], FP8_BLOCKS, f"{MOST}|.*in_proj_(qkv|z)"),
     "fp8 stacked experts": (GRANITE_MOE, compressed_fp8((1, None), strategy="channel"), MOST),
     "compressed fp8 tensor": (LLAMA, compressed_fp8((None, None), strategy="tensor"), MOST),
     "compressed fp8 channel": (PHI3, compressed_fp8((1, None), strategy="channel"), MOST),

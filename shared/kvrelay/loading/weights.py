@@ -31,6 +31,9 @@ from kvrelay.models.table import WHOLE, Parameter, Shard, matrix_shapes
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import EngineSettings
 
+# Slots that quantizers leave alone, whether or not a config says so.
+_NEVER_QUANTIZED = ("embedding", "head", "router", "shared_gate")
+
 
 def open_weights(
     settings: EngineSettings, folder: Path, config: ModelConfig, device: torch.device, shard: Shard
@@ -179,8 +182,7 @@ class DummyWeights(Weights):
         readers = {
             each.name: DummyReader(each, scheme, device)
             for each in table
-            # Quantizers leave these alone, whether or not a config says so.
-            if each.form == "matrix" and not each.slot.endswith(("embedding", "head", "router"))
+            if each.form == "matrix" and not each.slot.endswith(_NEVER_QUANTIZED)
             if config.quantization
             and (scheme := config.quantization.scheme_of(each.name.removesuffix(".weight")))
         }
