@@ -43,9 +43,31 @@ _WINDOWS = {"sliding_window": 40, "head_dim": 64}
 FAMILIES: dict[str, Config] = {
     "gemma3_text": _WINDOWS | {"sliding_window_pattern": 3, "head_dim": 256},
     "gpt_oss": _WINDOWS | {"num_local_experts": 8, "num_experts_per_tok": 2},
+    "qwen3_5_moe_text": {
+        "num_hidden_layers": 4,
+        "full_attention_interval": 4,
+        "head_dim": 256,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "moe_intermediate_size": 128,
+        "shared_expert_intermediate_size": 128,
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+    },
 }
 """What each changes in SMALL. Between them, they have every kind of layer that Llama lacks."""
-_REHEARSED = {"head_dim": 16, "sliding_window": 4, "num_local_experts": 2, "num_experts_per_tok": 1}
+_REHEARSED = {
+    "num_hidden_layers": 2,
+    "full_attention_interval": 2,
+    "head_dim": 16,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 1,
+    "linear_key_head_dim": 4,
+    "linear_value_head_dim": 4,
+    "num_experts": 1,
+}
 
 
 def checks(rig: Rig) -> Checks:
@@ -53,11 +75,12 @@ def checks(rig: Rig) -> Checks:
     yield "so do eager steps", partial(check_accuracy, rig, enforce_eager=True)
     yield "so do two ranks, which draw the same tokens", partial(check_ranks, rig)
     yield "--deterministic: the same bits in graphs, eager, and alone", partial(check_bits, rig)
-    for family, changes in FAMILIES.items():
+    for family in rig.pick(list(FAMILIES), ["qwen3_5_moe_text"]):
+        changes = FAMILIES[family]
         tiny = TINY | {key: _REHEARSED.get(key, value) for key, value in changes.items()}
         config = rig.pick(SMALL | changes, tiny) | {"model_type": family}
         yield f"{family}: the reference's logprobs", partial(check_family, rig, config)
-        if not rig.rehearsal:  # The check has been rehearsed above, and the layers just now.
+        if not rig.rehearsal:  # This check has been rehearsed above.
             yield f"{family}: the same bits", partial(check_bits, rig, config)
 
 
@@ -82,7 +105,7 @@ def _serve(
     **changes: Any,
 ) -> Served:
     fields = {
-        "kv_blocks": 2000 if config else 600,
+        "kv_blocks": 6000 if config else 600,
         "max_num_seqs": 24,
         "max_num_batched_tokens": 512,
     } | changes
@@ -115,11 +138,11 @@ def check_accuracy(rig: Rig, enforce_eager: bool) -> str:
 
 def check_family(rig: Rig, config: Config) -> str:
     """Every expert is chosen, or rounding would choose another at a near tie."""
-    if "num_local_experts" in config:
-        config = config | {"num_experts_per_tok": config["num_local_experts"]}
+    if count := config.get("num_experts") or config.get("num_local_experts"):
+        config = config | {"num_experts_per_tok": count}
     # Gemma refuses float16.
     dtype = "float32" if config["model_type"] == "gemma3_text" else "float16"
-    served = _serve(rig, config=config, dtype=dtype, max_num_seqs=rig.pick(24, 2))
+    served = _serve(rig, config=config, dtype=dtype, enforce_eager=rig.rehearsal)
     return _score(rig, served.answers, config, dtype)
 
 

@@ -28,13 +28,12 @@ _SHRUNK = {key: value for key, value in TINY.items() if key != "model_type"} | {
 
 
 def checks(rig: Rig) -> Checks:
-    gpt_oss = GPT_OSS_20B | {"quantization_config": None}
-    for name, config in (("Qwen3-30B-A3B", QWEN3_30B_A3B), ("gpt-oss-20b", gpt_oss)):
+    for name, config in (("Qwen3-30B-A3B", QWEN3_30B_A3B), ("gpt-oss-20b", GPT_OSS_20B)):
         yield name, partial(time_model, rig, rig.pick(config, config | _SHRUNK))
 
 
 def time_model(rig: Rig, config: dict[str, Any]) -> str:
-    settings = rig.settings(config, **rig.pick({}, {"max_num_seqs": 1, "kv_blocks": 16}))
+    settings = rig.settings(config, **rig.pick({}, {"enforce_eager": True, "kv_blocks": 16}))
     gc.collect()  # The model before this one must have left the GPU.
     torch.cuda.empty_cache()
     try:

@@ -56,6 +56,18 @@ def test_a_given_template_sees_special_tokens_and_the_requests_variables(folder)
     assert (caught.value.status, caught.value.param) == (400, "messages")
 
 
+def test_a_given_template_loses_its_byte_order_mark(folder):
+    (folder / "mine.jinja").write_text("{{ messages[0].content }}", encoding="utf-8-sig")
+    assert rendered(load(folder, chat_template=str(folder / "mine.jinja")), USER) == "Hi"
+
+
+@pytest.mark.parametrize("content", ["", "\ufeff\n", "chatml\n"])
+def test_a_given_template_that_would_drop_the_messages_is_refused(folder, content):
+    (folder / "mine.jinja").write_text(content)
+    with pytest.raises(StartupError, match=r"mine\.jinja is no chat template"):
+        load(folder, chat_template=str(folder / "mine.jinja"))
+
+
 def test_a_model_without_a_template_serves_only_completions(folder):
     (folder / "tokenizer_config.json").unlink()
     model = load(folder)
