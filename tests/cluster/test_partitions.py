@@ -10,6 +10,7 @@ from harness.redis_server import LocalRedis
 from harness.requests import SAMPLED, prompt
 from harness.streams import Stream, answer_of
 from harness.waiting import wait_until
+from kvrelay.worker.peers import LINK_PATIENCE
 from kvrelay.worker.service import EXIT_FOR_RESTART
 from tests.support.namespaces import Network
 
@@ -51,6 +52,9 @@ class Site:
     def metric(self, host, name):
         with host.entered():
             return self.workers[host].metric(name)
+
+    def retries(self):
+        return self.front.metric("kvrelay_retries_total")
 
     def quarantined(self):
         return self.metric(self.decode_host, STUCK)
@@ -128,6 +132,19 @@ def test_listening_beyond_loopback_needs_a_secret_or_an_opt_out(_site):
     outsider = _site.cluster.frontend(**exposed, allow_insecure=True)
     assert outsider.http.get("/health").status_code == 200
     outsider.service.kill()
+
+
+def test_a_link_too_slow_for_probes_to_get_through_a_burst_costs_no_retry(site):
+    request = SAMPLED | {"prompt": [prompt(2000) for _ in range(8)], "max_tokens": 3}
+    before = site.metric(site.decode_host, SENT)
+    expected = answer_of(site.front.complete(**request, cache_salt="fast"))
+    site.front.wait_until_idle()
+    bits, retries = 8 * (site.metric(site.decode_host, SENT) - before), site.retries()
+
+    with site.decode_host.slow(round(bits / (1.5 * LINK_PATIENCE + 3))):
+        assert answer_of(site.front.complete(**request)) == expected
+
+    assert site.retries() == retries
 
 
 def test_a_stream_resumes_when_its_decode_host_comes_back(site):

@@ -74,8 +74,9 @@ class DecodeRole:
         self._forget_if_closed(message.room)
         return understood
 
-    def on_transfer(self, event: Written | Landed) -> None:
+    def on_transfer(self, event: Written | Landed, now_s: float) -> None:
         if isinstance(event, Landed):
+            self._engine.peers.on_write_done(event.peer_id, now_s)
             self._intake.on_landed(event)
 
     def on_peer_lost(self, peer_id: str, reason: str, *, gone: bool) -> None:
@@ -108,7 +109,7 @@ class DecodeRole:
         else:
             self.cancel_choice(room, choice)
 
-    def advance(self) -> None:
+    def advance(self, now_s: float) -> None:
         self._intake.grant()
         self._engine.scheduler.streams_joining = self._intake.transferring() > 0
 

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from kvrelay.prefill.pacing import Pacer
 from kvrelay.protocol.actions import Landed, Write, Written
 from kvrelay.protocol.handoff import PEER_SHARE, TRANSITIONS, Event, State
 from kvrelay.protocol.messages import (
@@ -55,7 +56,8 @@ class PrefillRole:
         self._rooms: dict[int, _Room] = {}
         self._queued: dict[int, _Room] = {}
         self._writing: dict[int, _Room] = {}
-        self._blocks_in_flight: Counter[str] = Counter()
+        share = max(1, int(PEER_SHARE * engine.scheduler.pool.total))
+        self._pacer = Pacer(engine.info.block_bytes, share)
 
     def on_submit(self, submit: Submit, now_s: float) -> None:
         room = _Room(submit.room, Sequence(submit, submit.choices), submit.decode)
@@ -90,14 +92,15 @@ class PrefillRole:
             return self._on_grant(room, message)
         return True
 
-    def on_transfer(self, event: Written | Landed) -> None:
+    def on_transfer(self, event: Written | Landed, now_s: float) -> None:
         if isinstance(event, Landed):
             return
         room = self._rooms[event.room]
         write = room.in_flight.pop(event.index)
         self._engine.scheduler.pool.release(write.sources)
-        self._blocks_in_flight -= Counter({write.peer_id: len(write.sources)})
+        self._pacer.on_end(write, now_s)
         if event.ok:
+            self._engine.peers.on_write_done(write.peer_id, now_s)
             self._engine.traffic.blocks_sent += len(write.sources)
         else:
             self.end(room.id, Failure(room.id, "lost", f"a write to {write.peer_id} failed"))
@@ -107,6 +110,8 @@ class PrefillRole:
         for room in [*self._rooms.values(), *self._queued.values()]:
             if room.decode and room.decode.id == peer_id:
                 self.end(room.id, Failure(room.id, "lost", reason))
+        if gone:
+            self._pacer.forget(peer_id)
 
     def on_admitted(self, sequence: Sequence) -> None:
         room = self._queued.pop(sequence.submit.room)
@@ -123,9 +128,9 @@ class PrefillRole:
         if room.decode is None or all(first.finish for first in room.prompt_result.firsts):
             self.end(room.id)
 
-    def advance(self) -> None:
+    def advance(self, now_s: float) -> None:
         for room in list(self._writing.values()):
-            self._write(room)
+            self._write(room, now_s)
             if room.prompt_result and not room.targets:
                 self._fire(room, Event.WRITTEN)
                 self._engine.scheduler.remove(room.sequence)
@@ -190,8 +195,8 @@ class PrefillRole:
         elif room.state is State.SETTLED:
             self._engine.outbox.send(room.decode, Settle(room.id, room.writes))
 
-    def _write(self, room: _Room) -> None:
-        """Send the blocks that are final, as far as the peer's share of the pool allows."""
+    def _write(self, room: _Room, now_s: float) -> None:
+        """Send the blocks that are final, as far as the link's pace allows."""
         assert room.decode
         scheduler, sequence = self._engine.scheduler, room.sequence
         footprint, peer_id = scheduler.footprint, room.decode.id
@@ -200,21 +205,22 @@ class PrefillRole:
         else:
             rows = sequence.computed // footprint.block_size
             final = bisect_left(room.entries, rows * footprint.groups)
-        share = max(1, int(PEER_SHARE * scheduler.pool.total))
-        if (count := min(final, share - self._blocks_in_flight[peer_id])) > 0:
+        allowed = self._pacer.allowance(peer_id, self._engine.peers.bytes_per_s(peer_id), now_s)
+        if (count := min(final, allowed)) > 0:
             sources = tuple(sequence.blocks[entry] for entry in room.entries[:count])
             del room.entries[:count]
-            self._start(room, Write(peer_id, room.id, room.writes, sources, room.targets[:count]))
+            write = Write(peer_id, room.id, room.writes, sources, room.targets[:count])
+            self._start(room, write, now_s)
         # The state is final only with the prompt's last token, and goes in one piece.
         state_is_due = room.prompt_result and room.targets and not room.entries
-        if state_is_due and self._blocks_in_flight[peer_id] < share:
+        if state_is_due and count < allowed:
             state = Write(peer_id, room.id, room.writes, sequence.state, room.targets, state=True)
-            self._start(room, state)
+            self._start(room, state, now_s)
 
-    def _start(self, room: _Room, write: Write) -> None:
+    def _start(self, room: _Room, write: Write, now_s: float) -> None:
         count = len(write.sources)
         self._engine.scheduler.pool.retain(write.sources)
-        self._blocks_in_flight[write.peer_id] += count
+        self._pacer.on_start(write, now_s)
         room.in_flight[write.index] = write
         room.targets = room.targets[count:]
         room.writes += 1

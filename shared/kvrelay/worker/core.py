@@ -136,7 +136,7 @@ class WorkerCore:
                 reason = f"NIXL lost its connection to worker {event.peer_id}"
                 self._role.on_peer_lost(event.peer_id, reason, gone=True)
             case _:
-                self._role.on_transfer(event)
+                self._role.on_transfer(event, now_s)
 
     def tick(self, now_s: float) -> None:
         for peer_id, reason in self._peers.tick(now_s).items():
@@ -179,7 +179,7 @@ class WorkerCore:
             self._role.on_admitted(sequence)
         if step and self._step_started_s is None:
             self._step_started_s = now_s
-        self._role.advance()
+        self._role.advance(now_s)
         return step
 
     def finish_step(self, results: list[ChunkResult], now_s: float) -> None:

@@ -16,7 +16,7 @@ class _Contact:
     heard_s: float
     """When it last greeted us."""
     linked_s: float
-    """When its link last carried a round trip."""
+    """When its link last carried a round trip or a write."""
     link: Link | None = None
     """None until the link has carried a round trip."""
 
@@ -52,6 +52,10 @@ class Peers:
     def links(self) -> tuple[Link, ...]:
         return tuple(contact.link for contact in self._contacts.values() if contact.link)
 
+    def bytes_per_s(self, peer_id: str) -> float | None:
+        contact = self._contacts.get(peer_id)
+        return contact.link.bytes_per_s if contact and contact.link else None
+
     def on_greeting(self, sender: Peer, greeting: Greeting, now_s: float) -> bool:
         """False if the sender's blocks cannot be ours."""
         if greeting.fingerprint != self._greeting.fingerprint:
@@ -76,6 +80,11 @@ class Peers:
     def on_linked(self, event: Linked, now_s: float) -> None:
         if contact := self._contacts.get(event.peer_id):
             contact.link = Link(event.peer_id, event.transport, event.bytes_per_s)
+            contact.linked_s = now_s
+
+    def on_write_done(self, peer_id: str, now_s: float) -> None:
+        """A write that arrives shows that the link lives, however long probes wait behind it."""
+        if contact := self._contacts.get(peer_id):
             contact.linked_s = now_s
 
     def on_gone(self, peer_id: str) -> None:

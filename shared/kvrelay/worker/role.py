@@ -57,7 +57,7 @@ class Role(Protocol):
     def on_handoff(self, sender: Peer, message: Handoff, now_s: float) -> bool:
         """False if this role can make no sense of the message."""
 
-    def on_transfer(self, event: Written | Landed) -> None: ...
+    def on_transfer(self, event: Written | Landed, now_s: float) -> None: ...
 
     def on_peer_lost(self, peer_id: str, reason: str, *, gone: bool) -> None:
         """With `gone` its link has closed, so none of its writes can land any more."""
@@ -68,7 +68,7 @@ class Role(Protocol):
     def on_result(self, sequence: Sequence, result: ChunkResult) -> None:
         """One more chunk of a sequence is computed."""
 
-    def advance(self) -> None:
+    def advance(self, now_s: float) -> None:
         """Start the writes or grants that the last events have made possible."""
 
     def repeat(self, now_s: float) -> None:
