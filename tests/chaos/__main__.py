@@ -14,22 +14,30 @@ import threading
 import time
 from pathlib import Path
 
+import pytest
 import torch
 
 from harness.checkpoints import write_tiny_checkpoint
 from harness.cluster import Cluster
-from harness.redis_server import LocalRedis
 from kvrelay.loading.checkpoint import locate
 from kvrelay.models.config import read_config
 from kvrelay.models.groups import kv_layout
 from tests.chaos.clients import Call, Clients
 from tests.chaos.faults import Site, plan
+from tests.chaos.managed_redis import ManagedRedis
 from tests.chaos.verdict import Run, judge
 from tests.chaos.workload import make_requests
 from tests.support.families import VARIANTS
+from tests.support.namespaces import Network
 
 KV_BLOCKS = 1024
 """So few that every block is reused many times, which is when a late write would show."""
+_NAMES = {
+    "redis": "restart Redis",
+    "full": "fill Redis",
+    "failover": "fail Redis over",
+    "slow": "slow the link",
+}
 
 
 def parse_options():
@@ -73,10 +81,11 @@ def run(site, options):
     outcomes, memory_bytes, enough = [], [], threading.Event()
     with Clients(*ports, rounds(requests, enough), options.clients) as clients:
         try:
-            for number, fault in enumerate(plan(options.faults, options.seed), 1):
+            faults = plan(options.faults, options.seed, slow_links=site.host is not None)
+            for number, fault in enumerate(faults, 1):
                 outcomes.append(site.suffer(fault, clients))
                 memory_bytes.append(site.memory_bytes())
-                what = "restart Redis" if fault.kind == "redis" else f"{fault.kind} {fault.role}"
+                what = _NAMES.get(fault.kind, f"{fault.kind} {fault.role}")
                 seen = f"{outcomes[-1].retries} retries, {len(clients.ended)} answers so far"
                 print(f"fault {number}/{options.faults}: {what}: {seen}", flush=True)
         finally:
@@ -89,6 +98,18 @@ def run(site, options):
     return Run(calm.ended, reference_retries, clients.ended, outcomes, workers, memory_bytes)
 
 
+@contextlib.contextmanager
+def own_network():
+    """Run in a network namespace, whose loopback can be slowed without touching the machine's."""
+    with contextlib.ExitStack() as stack:
+        try:
+            host = stack.enter_context(stack.enter_context(Network()).host().entered())
+        except pytest.skip.Exception as reason:
+            print(f"no link will be slowed: {reason}", flush=True)
+            host = None
+        yield host
+
+
 def main():
     options, started_s = parse_options(), time.monotonic()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -96,12 +117,14 @@ def main():
     print(f"seed {options.seed}; logs are in {folder}, and stay there after a miss", flush=True)
     family, config = VARIANTS[options.family]
     model = options.model or write_tiny_checkpoint(folder / "model", family, **config)
+    model = locate(str(model), None, weights=True)  # The namespace reaches no hub.
     with (
-        LocalRedis() as redis,
+        own_network() as host,
+        ManagedRedis(folder) as redis,
         # Between processes of one host UCX copies at once, which hides late writes. TCP does not.
         Cluster(folder, env={"UCX_TLS": "tcp"}, model=model, redis_url=redis.url) as cluster,
     ):
-        checks = judge(run(Site(cluster, redis, KV_BLOCKS, block_bytes(model)), options))
+        checks = judge(run(Site(cluster, redis, host, KV_BLOCKS, block_bytes(model)), options))
         print(f"\nafter {time.monotonic() - started_s:.0f} s:")
         for ok, seen in checks:
             print(f"{'ok' if ok else 'MISS':6}{seen}")

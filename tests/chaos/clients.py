@@ -12,6 +12,7 @@ from itertools import pairwise
 import orjson
 
 from harness.background import Follower
+from harness.waiting import wait_until
 from tests.chaos.workload import BACKGROUND_PATH, Request
 
 _TIMEOUT_S = 180
@@ -41,6 +42,7 @@ class Clients(contextlib.AbstractContextManager):
         self._port, self._background_port, self._calls = port, background_port, calls
         self._lock = threading.Lock()
         self._open, self.ended = set(), []
+        self._skips_background = False
         self._threads = [threading.Thread(target=self._work, daemon=True) for _ in range(count)]
         for thread in self._threads:
             thread.start()
@@ -48,6 +50,16 @@ class Clients(contextlib.AbstractContextManager):
     def in_flight(self):
         with self._lock:
             return set(self._open)
+
+    @contextlib.contextmanager
+    def without_background(self):
+        """Meanwhile no background response runs. Those whose turn comes are left out."""
+        self._skips_background = True
+        try:
+            wait_until(lambda: not any(map(_is_background, self.in_flight())), "responses to end")
+            yield
+        finally:
+            self._skips_background = False
 
     def __exit__(self, kind, *error):
         for thread in self._threads if kind is None else ():
@@ -58,6 +70,8 @@ class Clients(contextlib.AbstractContextManager):
             with self._lock:
                 if (call := next(self._calls, None)) is None:
                     return
+                if self._skips_background and _is_background(call):
+                    continue
                 self._open.add(call)
             try:
                 call.digest = hashlib.sha256(orjson.dumps(self._ask(call))).digest()
@@ -69,7 +83,7 @@ class Clients(contextlib.AbstractContextManager):
 
     def _ask(self, call):
         body = call.request.body | {"cache_salt": call.salt}
-        if call.request.path == BACKGROUND_PATH:
+        if _is_background(call):
             return self._follow(call, body)
         connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=_TIMEOUT_S)
         with contextlib.closing(connection):
@@ -92,6 +106,10 @@ class Clients(contextlib.AbstractContextManager):
             raise RuntimeError(f"it failed: {last['response']['error']}")
         call.gaps += [(a, b) for a, b in pairwise(follower.arrivals_s) if b - a > _NOTABLE_GAP_S]
         return follower.essence().decode()
+
+
+def _is_background(call):
+    return call.request.path == BACKGROUND_PATH
 
 
 def _events(reply, call, sent_s):

@@ -1,23 +1,31 @@
 """A cluster, and the faults that are done to it."""
 
+import contextlib
 import itertools
 import random
 import signal
 import time
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
+from redis import Redis
 
+from harness.redis_server import fill
 from harness.waiting import wait_until
+from kvrelay.state import store
 from kvrelay.state.responses import LEASE_S
 
 ROLES = ("prefill", "decode")
 _DECK = ["kill"] * 6 + ["drain"] * 3 + ["freeze"] * 5 + ["stall"] * 3 + ["redis"] * 3
 """A freeze lasts until the frontend gives the worker up. A stall may end on either side of that."""
+_RARE = ["full", "failover", "slow"]
+"""Redis is full; Redis fails over; every link slows to `SLOW_BITS_PER_S`."""
+_AT_REDIS = ("redis", "failover")
+SLOW_BITS_PER_S = 24_000_000
 _FRONTEND_DECK = ["kill", "kill", "drain", "freeze"]
 """Every fifth fault hits the frontend that holds the background responses."""
-_LONGEST_S = {"freeze": 0.5, "stall": 2.0, "redis": 4.0}
+_LONGEST_S = {"freeze": 0.5, "stall": 2.0, "redis": 4.0} | dict.fromkeys(_RARE, 2.0)
 
 
 @dataclass(frozen=True)
@@ -37,12 +45,13 @@ class Outcome:
     """Rooms that were retried or moved, and responses that were taken over."""
 
 
-def plan(count, seed):
+def plan(count, seed, *, slow_links=True):
+    rare = [kind for kind in _RARE if slow_links or kind != "slow"]
     rng = random.Random(f"faults {seed}")
     # The first four are one of each main kind, so that even a small run has them all.
-    kinds = rng.sample(["kill", "drain", "freeze", "redis"], 4)
+    kinds = rng.sample(["kill", "drain", "freeze", "redis"], 4) + rare
     while len(kinds) < count:
-        kinds += rng.sample(_DECK, len(_DECK))
+        kinds += rng.sample(_DECK + rare, len(_DECK + rare))
     # Deaths alternate between the pools, so that one restarts while the other is hit.
     dying = itertools.cycle(reversed(ROLES))
     faults = [
@@ -62,8 +71,10 @@ class Site:
     One of each pair, the elder, is never ended. A restart would hide what it leaks.
     """
 
-    def __init__(self, cluster, redis, kv_blocks, block_bytes):
-        self._cluster, self._server, self._kv_blocks = cluster, redis, kv_blocks
+    def __init__(self, cluster, redis, host, kv_blocks, block_bytes):
+        """`host` is the network namespace that all of it runs in, if there is one."""
+        self._cluster, self._managed, self._kv_blocks = cluster, redis, kv_blocks
+        self.host = host
         self._block_bytes, self._blocks_used = block_bytes, Counter()
         self._elders = {role: self._start(role) for role in ROLES}
         self._victims = {role: self._start(role) for role in ROLES}
@@ -101,12 +112,14 @@ class Site:
         worker = self._victims[fault.role]
         if fault.elder or (fault.kind not in ("kill", "drain") and not self._is_ready(worker)):
             worker = self._elders[fault.role]
-        if fault.kind != "redis":
+        if fault.kind not in _AT_REDIS:
             self._wait_until_ready(self._elders[fault.role])
             self._wait_until_ready(worker)
             wait_until(lambda: self._is_busy(worker), f"{fault.role} to have work")
         before, in_flight, at_s = self.retries(), len(clients.in_flight()), time.monotonic()
-        getattr(self, f"_{fault.kind}")(fault, worker)
+        # A full Redis rightly refuses background responses, and ends those that run.
+        with clients.without_background() if fault.kind == "full" else contextlib.nullcontext():
+            getattr(self, f"_{fault.kind}")(fault, worker)
         _outlast(clients)
         return Outcome(fault, at_s, in_flight, self.retries() - before)
 
@@ -162,9 +175,31 @@ class Site:
         # A worker refuses to start without Redis, and nothing here would start it again.
         for starting in self._victims.values():
             starting.wait_for_log("Loading|ready at")
-        self._server.stop()
+        self._managed.primary.stop()
         time.sleep(fault.lasts_s)
-        self._server.start()
+        self._managed.primary.start()
+
+    def _full(self, fault, worker):
+        """A worker is forgotten by the frontend and by Redis, and has to be found again."""
+        fill(self._managed.primary.url)
+        self._freeze(replace(fault, lasts_s=store.LEASE_S + fault.lasts_s), worker)
+        self._wait_until_ready(worker)
+        assert self.front.metric("kvrelay_redis_full"), "the frontend does not say that it is full"
+        fill(self._managed.primary.url, full=False)
+
+    def _failover(self, fault, worker):
+        def renewed():
+            with Redis.from_url(self._managed.primary.url) as client:
+                kinds = [key.split(b":")[2] for key in client.keys(f"{store.PREFIX}*:*")]
+            return kinds.count(b"worker") == len(self._workers()) and kinds.count(b"frontend") == 2
+
+        with self._managed.failed_over():
+            time.sleep(store.LEASE_S + fault.lasts_s)
+            wait_until(renewed, "every lease to be renewed at the new primary", timeout_s=300)
+
+    def _slow(self, fault, worker):
+        with self.host.slow(SLOW_BITS_PER_S, loopback=True):
+            time.sleep(3 + fault.lasts_s)
 
     def _start(self, role):
         return self._cluster.start(role, kv_blocks=self._kv_blocks)
