@@ -219,7 +219,7 @@ def test_openapi_describes_the_bodies_that_the_routes_accept(server):
         for method in methods.keys() & {"post", "put"}
     }
     without_body = {path for path, each in operations.items() if "requestBody" not in each}
-    assert without_body <= {"/v1/responses/{response_id}/cancel"}
+    assert without_body == {"/v1/responses/{response_id}/cancel", "/workers/{worker_id}/drain"}
 
     user = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
     changes = [{}, {"top_p": None}, {"top_p": 2}, {"n": 0}, {"store": True}, {"rid": "a"}]
