@@ -87,7 +87,8 @@ class Site:
             self._wait_until_ready(worker)
 
     def retries(self):
-        return int(self.front.metric("kvrelay_retries_total"))
+        fronts = self.front, self.second_front
+        return int(sum(front.metric("kvrelay_retries_total") for front in fronts))
 
     def memory_bytes(self):
         """Without the KV pools, which take their memory only as blocks are first used."""
