@@ -14,6 +14,7 @@ Most models have one group and no state.
 
 from bisect import bisect_right
 from dataclasses import dataclass
+from functools import lru_cache
 
 from kvrelay.protocol.messages import RoleName, WorkerInfo
 
@@ -102,6 +103,7 @@ def fits(worker: WorkerInfo, known_tokens: int, max_new_tokens: int, choices: in
     return needed <= worker.num_blocks and known_tokens + max_new_tokens <= worker.context_len
 
 
+@lru_cache(maxsize=1024)
 def longest_sequence(worker: WorkerInfo) -> int:
     """The most tokens that fit in both its context and its pool."""
     lengths = range(1, worker.context_len + 1)
