@@ -95,6 +95,9 @@ class ScriptedWorkers:
     def release(self, request_id: str) -> None:
         pass
 
+    def fingerprint(self, request_id: str) -> str:
+        return "scripted"
+
     def max_tokens_that_fit(self, prompt_len: int) -> None:
         return None
 
