@@ -137,6 +137,7 @@ def test_impossible_settings_are_refused(folder: Path, monkeypatch: pytest.Monke
     assert "needs the native kernels" in refusal(folder, quantization="int8", backend="torch")
     assert "needs the native kernels" in refusal(folder, quantization="int8", device="cuda")
     assert "--exact-weights" in refusal(folder, quantization="int8", exact_weights=True)
+    assert "rules out --backend torch" in refusal(folder, backend="torch", deterministic=True)
     monkeypatch.setenv("KVRELAY_CPU_ISA", "mmx")
     assert "KVRELAY_CPU_ISA is mmx" in refusal(folder)
 

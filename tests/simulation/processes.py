@@ -8,6 +8,7 @@ from kvrelay.frontend.dispatch import dispatcher
 from kvrelay.frontend.dispatch.prompt import Home
 from kvrelay.frontend.errors import ApiError
 from kvrelay.kv.footprint import NO_BLOCK
+from kvrelay.prefill.pacing import LEAST_BYTES
 from kvrelay.prefill.role import PrefillRole
 from kvrelay.protocol.actions import Send
 from kvrelay.protocol.messages import Peer, Severed, Submit, WorkerInfo
@@ -85,7 +86,7 @@ class Worker(Process):
             VOCAB_SIZE,
             64,
             footprint.block_size,
-            1,
+            LEAST_BYTES,  # So that a late write slows the next ones to a block at a time.
             blocks,
             "",
             capabilities,

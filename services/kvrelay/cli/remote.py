@@ -171,7 +171,7 @@ def _models(workers: list[dict[str, Any]]) -> list[Text]:
     if len(members) < 2:
         return [Text(f"model: {name}") for name in names.values()]
     return [
-        Text(f"Workers have {len(members)} sets of weights, so answers differ:", "yellow"),
+        Text(f"Workers have {len(members)} sets of weights or KV layouts:", "yellow"),
         *(
             Text(f"  {names.get(each, 'unnamed')} ({each}): {', '.join(sorted(ids))}")
             for each, ids in members.items()

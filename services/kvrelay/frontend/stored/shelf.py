@@ -20,7 +20,7 @@ from kvrelay.frontend.fields import Json
 from kvrelay.frontend.stored import log
 from kvrelay.frontend.stored.log import Computed, Ending, Head
 from kvrelay.state.responses import Exchange, Read, ResponseTable, Write
-from kvrelay.state.store import StoreError
+from kvrelay.state.store import StoreError, StoreFull
 
 logger = logging.getLogger(__name__)
 
@@ -157,6 +157,8 @@ class Shelf:
 def storage_errors() -> Iterator[None]:
     try:
         yield
+    except StoreFull as error:
+        raise ApiError(503, f"{error}.", code="redis_unavailable") from error
     except StoreError as error:
         raise unreachable() from error
 

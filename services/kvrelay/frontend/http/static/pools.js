@@ -21,7 +21,7 @@ export function showModels(workers) {
   });
   $("#mixed").hidden = sets.length < 2;
   if (sets.length > 1) {
-    const headline = `Workers have ${sets.length} sets of weights, so answers differ.`;
+    const headline = `Workers have ${sets.length} sets of weights or KV layouts, so answers may differ.`;
     showBanner("strained", headline, sets.join(" "), $("#mixed"));
   }
 }

@@ -96,6 +96,7 @@ async function stream(signal) {
       answer.appendData(piece);
     }
     if (usage) {
+      follow(); // This line takes its height from the box.
       $("#timing").textContent = [
         ...(firstText ? [`first text after ${firstText}`] : []),
         `${plural(usage.completion_tokens, "token")} in ${elapsed()}`,
