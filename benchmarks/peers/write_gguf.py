@@ -1,4 +1,4 @@
-"""Writes a SmolLM2 checkpoint as GGUF, for llama.cpp. It needs only `gguf` and numpy.
+"""Writes a checkpoint of SmolLM2, or of Granite with experts, as GGUF. It needs only `gguf`.
 
 python write_gguf.py MODEL_FOLDER F16|Q8_0 OUT.gguf
 """
@@ -23,10 +23,32 @@ def read_bf16(path):
             yield name, np.asarray(bits).view("<f4").reshape(entry["shape"])
 
 
+def split_experts(tensors):
+    """Granite stores each expert's gate and up as one matrix, and llama.cpp as two."""
+    for name, tensor in tensors:
+        if "input_linear" in name:
+            gate, up = np.split(tensor, 2, axis=1)
+            yield f"blk.{name.split('.')[2]}.ffn_gate_exps.weight", gate
+            yield f"blk.{name.split('.')[2]}.ffn_up_exps.weight", up
+        else:
+            yield name, tensor
+
+
+def describe_granite(writer, config):
+    writer.add_expert_count(config["num_local_experts"])
+    writer.add_expert_used_count(config["num_experts_per_tok"])
+    writer.add_attention_scale(config["attention_multiplier"])
+    writer.add_embedding_scale(config["embedding_multiplier"])
+    writer.add_residual_scale(config["residual_multiplier"])
+    writer.add_logit_scale(config["logits_scaling"])
+
+
 def write(folder, kind, out):
     config = json.loads((folder / "config.json").read_bytes())
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    writer = gguf.GGUFWriter(out, "llama")
+    writer = gguf.GGUFWriter(out, config["model_type"])
+    if granite := config["model_type"] == "granitemoe":
+        describe_granite(writer, config)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.name}"])
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
@@ -39,10 +61,11 @@ def write(folder, kind, out):
 
     tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
     vocab, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
+    vocab |= {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
     special = {token["id"] for token in tokenizer["added_tokens"]}
     types = gguf.TokenType
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
+    writer.add_tokenizer_pre("refact" if granite else "smollm")
     writer.add_token_list(sorted(vocab, key=vocab.get))
     writer.add_token_types(
         [types.CONTROL if i in special else types.NORMAL for i in range(len(vocab))]
@@ -52,13 +75,14 @@ def write(folder, kind, out):
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_add_bos_token(False)
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, tensor in read_bf16(folder / "model.safetensors"):
+    architecture = gguf.MODEL_ARCH.GRANITE_MOE if granite else gguf.MODEL_ARCH.LLAMA
+    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
+    for name, tensor in split_experts(read_bf16(folder / "model.safetensors")):
         # llama.cpp rotates neighbouring pairs, where the checkpoint pairs a head's two halves.
         if count := heads.get(name.split(".")[-2]):
             halves = tensor.reshape(count, 2, -1, tensor.shape[1])
             tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
-        stored = kind if tensor.ndim == 2 else gguf.GGMLQuantizationType.F32
+        stored = kind if tensor.ndim > 1 and "router" not in name else gguf.GGMLQuantizationType.F32
         name = names.get_name(name, try_suffixes=(".weight",))
         writer.add_tensor(name, gguf.quants.quantize(tensor, stored), raw_dtype=stored)
 
