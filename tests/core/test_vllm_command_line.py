@@ -7,7 +7,9 @@ from typer.testing import CliRunner
 
 from kvrelay.cli import up
 from kvrelay.cli.main import app
+from kvrelay.cli.options import environment
 from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.settings import FrontendSettings
 
 
 @pytest.fixture
@@ -44,6 +46,20 @@ def test_a_pasted_line_equals_the_same_in_our_own_words(run):
         *("--enable-prefix-caching", "--enable-auto-tool-choice", "--tool-call-parser"),
         *("--pipeline-parallel-size", "--compilation-config", "--no-enable-chunked-prefill"),
     ]
+
+
+@pytest.mark.parametrize("names", [("a,b",), ("a, b", "c")])
+def test_a_comma_is_part_of_a_name_all_the_way_to_the_frontend(run, monkeypatch, names):
+    settings, _ = run("up " + shlex.join(f"--served-model-name={name}" for name in names))
+    variable = "KVRELAY_SERVED_MODEL_NAME"
+    value = environment(settings, FrontendSettings)[variable]
+    monkeypatch.setenv(variable, value)
+    assert value == "\n".join(names)
+    assert settings.model_names == FrontendSettings().model_names == names
+
+
+def test_a_later_model_flag_overrides_an_earlier_one(run):
+    assert run("up --model a --model b")[0].model == "b"
 
 
 @pytest.mark.parametrize(

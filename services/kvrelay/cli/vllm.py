@@ -132,6 +132,7 @@ def translate(given: Sequence[str], own: Mapping[str, bool]) -> Translated:
     """`own` has each of the command's flags, and whether it takes a value."""
     result, rest = Translated(), deque(given)
     models: list[str] = []
+    flagged: list[str] = []  # The last --model, which overrides earlier ones as any flag does.
     greedy = None  # A flag that took several words, of which the last might be meant as the model.
     while rest:
         word = rest.popleft()
@@ -148,7 +149,7 @@ def translate(given: Sequence[str], own: Mapping[str, bool]) -> Translated:
         elif own.get(flag) and (values or rest):
             value = values[0] if values else rest.popleft()
             if flag == "--model":
-                models.append(value)
+                flagged = [value]
             elif value != _MEANS_DEFAULT.get(flag):
                 result.words.append(f"{flag}={value}")
         elif flag in own:
@@ -157,6 +158,7 @@ def translate(given: Sequence[str], own: Mapping[str, bool]) -> Translated:
             result.idle.append(flag)
         else:
             return Translated([word])  # The parser refuses it, and suggests a similar option.
+    models += flagged
     if len(set(models)) > 1:
         raise StartupError(f"give one model, not both {models[0]} and {models[-1]}")
     if greedy and not models and not os.environ.get("KVRELAY_MODEL"):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -15,16 +15,21 @@ _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _DEFAULT_PORT = re.compile(r"^(?:(http://.+):80|(https://.+):443)$")
 
 
-def _split_commas(value: str | list[str]) -> list[str]:
-    joined = value if isinstance(value, str) else ",".join(value)
-    return [item.strip() for item in joined.split(",") if item.strip()]
+def _split_at(separator: str) -> BeforeValidator:
+    def split(value: str | list[str]) -> list[str]:
+        joined = value if isinstance(value, str) else separator.join(value)
+        return [item.strip() for item in joined.split(separator) if item.strip()]
+
+    return BeforeValidator(split)
 
 
 def _by_device(cpu: int, gpu: int) -> Callable[[dict[str, Any]], int]:
     return lambda given: cpu if given.get("device") == "cpu" else gpu
 
 
-Several = Annotated[list[str], NoDecode, BeforeValidator(_split_commas)]
+Several = Annotated[list[str], NoDecode, _split_at(",")]
+Lines = Annotated[list[str], NoDecode, _split_at("\n"), PlainSerializer(lambda v: "\n".join(v))]
+"""Several values that may hold commas. A variable has one on each line."""
 Port = Annotated[int, Field(ge=0, le=65535)]
 
 
@@ -75,7 +80,7 @@ class ServiceSettings(BaseSettings):
 class FrontendSettings(ServiceSettings):
     port: Port = 8000
     """The HTTP port."""
-    served_model_name: Several = []
+    served_model_name: Lines = []
     """The model's name in the API. Repeat it for aliases. Default: the value of --model."""
     allowed_origins: Several = []
     """An origin whose web pages may call the API, or * for all. Repeat it, or use commas."""
