@@ -2,11 +2,14 @@
 
 import random
 from dataclasses import dataclass
+from string import ascii_lowercase
 
 _WORDS = "the user asks a question and one worker writes an answer Hello world! Café 日本語 🙂"
 # Some come up in most models' answers. Others only begin to, so that text is held back.
 _STOPS = ["the", " an", "er", "\n\n", "e\1\2", " \0\0\0", "。"]
 _IDS = range(3, 300)
+_LETTER_IDS = range(60, 100)
+"""A byte-level vocabulary has its lowercase letters among these."""
 BACKGROUND_PATH = "/v1/responses"
 
 
@@ -17,13 +20,14 @@ class Request:
     body: dict
 
 
-def make_requests(count, seed):
+def make_requests(count, seed, *, for_any_release=False):
+    """`for_any_release` leaves out the routes and fields that the first release lacks."""
     rng = random.Random(f"requests {seed}")
     shared = [rng.choices(_IDS, k=length) for length in (16, 100, 400)]
-    return [_request(number, rng, shared) for number in range(count)]
+    return [_request(number, rng, shared, for_any_release) for number in range(count)]
 
 
-def _request(number, rng, shared):
+def _request(number, rng, shared, for_any_release):
     body = {
         "seed": rng.randrange(2**31),
         "max_tokens": rng.choice([1, 2, rng.randint(3, 40), *rng.sample(range(40, 300), 3)]),
@@ -49,11 +53,14 @@ def _request(number, rng, shared):
             "min_tokens": 0,
             "ignore_eos": False,
         }
+    elif not for_any_release and rng.random() < 0.2:
+        body |= _token_lists(rng)
     if rng.random() < 0.6:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
     top = rng.choice([None, None, 0, 2])
 
-    if number % 6 == 5:  # Long enough to be running when its frontend is hit.
+    if number % 6 == 5 and not for_any_release:
+        # Long enough to be running when its frontend is hit.
         body |= {"input": _text(rng), "n": 1, "top_logprobs": top, "ignore_eos": True}
         body |= {"max_tokens": rng.randint(200, 400), "guided_regex": None, "stream_options": None}
         body["stop"] = _STOPS[4:6]
@@ -69,6 +76,14 @@ def _request(number, rng, shared):
     body["prompt"] = [_text(rng) if as_text else _tokens(rng, shared) for _ in range(size)]
     body |= {"logprobs": top, "echo": as_text and rng.random() < 0.4}
     return Request(number, "/v1/completions", body)
+
+
+def _token_lists(rng):
+    """With few tokens to draw from, bad words of several tokens keep coming up across a retry."""
+    allowed = {"allowed_token_ids": rng.sample(_IDS, 40)}
+    pairs = [first + second for first in ascii_lowercase for second in ascii_lowercase]
+    bad = {"bad_words": rng.sample(pairs, 200)}
+    return rng.choice([allowed, bad, bad | {"allowed_token_ids": list(_LETTER_IDS)}])
 
 
 def _text(rng):

@@ -59,7 +59,7 @@ def make_scripts(seed):
     chat = {"logprobs": True, "top_logprobs": 1}
     streams = [
         StreamScript(each.path, each.body | (chat if "messages" in each.body else {"logprobs": 1}))
-        for each in make_requests(_STREAMS, seed)
+        for each in make_requests(_STREAMS, seed, for_any_release=True)
     ]
     # Long enough to be open when a worker drains.
     streams += [StreamScript("/v1/completions", completion(40, 1500)) for _ in range(_LONG_STREAMS)]
