@@ -134,9 +134,12 @@ FAMILIES = {
         _python,
     ),
     "granite3": Family(
-        ["granite"],
+        ["granite_think", "granite"],
         ["<|tool_call|>"],
-        "<|start_of_role|>Call with <|tool_call|>." + _TOOLS + _TEXT_ONLY,
+        "<|start_of_role|>Call with <|tool_call|>."
+        + "{% if thinking %}Use <think></think>, then <response></response>.{% endif %}"
+        + _TOOLS
+        + _TEXT_ONLY,
         lambda calls: "<|tool_call|>" + _list(calls),
     ),
     "phi4": Family(

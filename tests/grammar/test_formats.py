@@ -52,6 +52,7 @@ THOUGHTS = {
     "qwen3": "<think>Hm.</think>\n\n",
     "qwen3_5": "<think>Hm.</think>\n\n",
     "r1": "<think>Hm.</think>\n\n",
+    "granite3": "<think>Hm.</think>\n\n",
     "magistral": "[THINK]Hm.[/THINK]",
     "gpt_oss": ANALYSIS,
 }
@@ -203,6 +204,22 @@ def test_a_slip_cannot_get_around_a_strict_schema(family_model, name, text):
     assert respond(family_model(name), text, tools=STRICT) == answer(text)
 
 
+def test_granites_answer_comes_without_its_response_tags(family_model):
+    model, thought, tagged = (
+        family_model("granite3"),
+        "<think>Hm.</think>",
+        "<response>A</response>",
+    )
+    assert "<response>" in model.prompt(chat_template_kwargs={"enable_thinking": True})
+    for text in (tagged, "\n<response>\nA\n</response>\n", "<response>A"):
+        for fields in ({}, {"tools": TOOLS}):
+            assert respond(model, thought + text, **fields) == answer("A", reasoning="Hm.")
+    called = respond(model, f"{thought}{tagged}<|tool_call|>[{TRIP_CALL}]", tools=TOOLS)
+    assert called == answer("A", ("trip", {"days": 3}), reasoning="Hm.")
+    assert respond(model, tagged) == answer(tagged)
+    assert respond(model, f"{thought}\n\n{tagged}", regex=tagged) == answer(tagged, reasoning="Hm.")
+
+
 def test_values_get_the_types_of_their_schema_or_of_python(family_model):
     texts = {"city": "12", "code": "34", "days": "x", "note": "None", "fast": "True", "more": "[1]"}
     values = texts | {"note": None, "fast": True, "more": [1]}
@@ -247,6 +264,7 @@ NOISE = [
         "```",
     ),
     *("trip", TRIP_CALL, "<function=trip>", "<parameter=note>", "</parameter>", "final", TO_TRIP),
+    *("</think><response>", "</response>"),
 ]
 
 

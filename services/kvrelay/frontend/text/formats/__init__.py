@@ -33,6 +33,7 @@ from kvrelay.frontend.text.formats.scanner import Scanner, Waits
 
 FORMATS: dict[str, ChatFormat] = {
     "harmony": harmony.Harmony(),
+    "granite_think": think.GraniteThink(),
     "think": think.Think(),
     "mistral_think": think.MistralThink(),
     "hermes": hermes.Hermes(),

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from kvrelay.frontend.generation import ExpectedCalls, Reasoning
+from kvrelay.frontend.generation import ExpectedCalls, Reasoning, Text
 from kvrelay.frontend.text.conversation import Conversation, ToolUse
 from kvrelay.frontend.text.formats.base import ChatFormat, TemplateInput, TemplateSample
 from kvrelay.frontend.text.formats.scanner import Scanner, Waits
@@ -72,6 +72,38 @@ class MistralThink(Think):
 
     def retell(self, given: TemplateInput) -> None:
         return
+
+
+class GraniteThink(Think):
+    """Granite 3.3 follows its reasoning with `<response>...</response>`."""
+
+    _OPENER, _CLOSER = "<response>", "</response>"
+
+    def recognises(self, template: TemplateSample) -> bool:
+        return super().recognises(template) and self._OPENER + self._CLOSER in template.source
+
+    def retell(self, given: TemplateInput) -> None:
+        if "enable_thinking" in given.variables:
+            given.variables.setdefault("thinking", given.variables["enable_thinking"])
+
+    def start_state(
+        self, conversation: Conversation, prompt: str, tools: ToolUse | None
+    ) -> str | None:
+        """It is "verbatim" in place of "possible" if an output format says what the answer is."""
+        state = super().start_state(conversation, prompt, tools)
+        return "verbatim" if state == "possible" and conversation.output else state
+
+    def read(self, scanner: Scanner, state: str, calls: ExpectedCalls | None) -> Waits[None]:
+        if state != "open" and (yield from scanner.peek(self.markers[0])) is None:
+            return  # Without reasoning, such tags are there because the user asked for them.
+        yield from super().read(scanner, state, calls)
+        if state == "verbatim" or (calls and not calls.free_text):
+            return
+        if (yield from scanner.skip(self._OPENER)):
+            yield from _skip_newlines(scanner)
+            yield from scanner.emit_until(Text, self._CLOSER, scanner.call_opener or self._CLOSER)
+            if (yield from scanner.skip(self._CLOSER)) and (yield from scanner.peek("")) is None:
+                scanner.text = ""
 
 
 def _skip_newlines(scanner: Scanner) -> Waits[None]:
