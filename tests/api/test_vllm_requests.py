@@ -187,6 +187,12 @@ def test_a_callers_id_is_in_the_reply_and_in_one_log_line(server, caplog, monkey
     assert "skipped_lines=" in ask(top_p=7)[1][0]
 
 
+@pytest.mark.parametrize("fields", [{}, {"stream": True}, {"top_p": 7}])
+def test_an_id_in_the_body_is_the_callers_too(server, fields):
+    reply = server.complete(request_id="job/1\r\né", **fields)
+    assert reply.headers["x-client-request-id"] == "job/1%0D%0A%C3%A9"
+
+
 def test_aliases_open_routes_and_browsers(model, server):
     page = {"origin": "https://app.example"}
     preflight = page | {

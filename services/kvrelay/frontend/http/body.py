@@ -16,6 +16,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from kvrelay.frontend.errors import ApiError, invalid
 from kvrelay.frontend.fields import Json, check_nesting
+from kvrelay.frontend.http.request_ids import note_body
 from kvrelay.frontend.limits import (
     GRAMMAR_CHARGE_BYTES,
     MAX_BODY_BYTES,
@@ -59,6 +60,7 @@ class BodyReader:
             raise ApiError(415, message, code="unsupported_encoding")
         size, small = len(body), len(body) <= _INLINE_BYTES
         fields = parse(body) if small else await self._run(self._tokenizing, size, parse, body)
+        note_body(request.scope, fields)
         if fetch:
             size += await fetch(fields)
             small = size <= _INLINE_BYTES

@@ -1,25 +1,37 @@
-"""Ties a caller's X-Request-Id to the reply, and logs the requests that are refused.
+"""Ties a caller's own id of a request to the reply, and logs the requests that are refused.
 
 The caller's id never replaces a generation's own, which lets its holder abort it.
 """
 
 import logging
+import string
 import time
 from collections.abc import Awaitable
+from urllib.parse import quote
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvrelay.frontend.dialects import dialect_of
 from kvrelay.frontend.errors import ApiError
+from kvrelay.frontend.fields import Json
 from kvrelay.frontend.limits import MAX_CALLER_ID_CHARS, MAX_REFUSAL_LINES_PER_S
 from kvrelay.runtime.logs import fields
 
 log = logging.getLogger(__name__)
 
+_ID_IN_BODY = "kvrelay.id_in_body"
+
+
+def note_body(scope: Scope, body: Json) -> None:
+    """vLLM's clients may give their id as `request_id`. It is escaped to fit in a header."""
+    if isinstance(given := body.get("request_id"), str):
+        scope[_ID_IN_BODY] = quote(given[:MAX_CALLER_ID_CHARS], safe=string.punctuation)
+
 
 def caller_id(scope: Scope) -> str | None:
-    return Headers(scope=scope).get("x-request-id", "")[:MAX_CALLER_ID_CHARS].strip() or None
+    header = Headers(scope=scope).get("x-request-id", "")[:MAX_CALLER_ID_CHARS].strip()
+    return header or scope.get(_ID_IN_BODY) or None
 
 
 def _route(scope: Scope) -> str:
@@ -61,7 +73,7 @@ class RequestIds:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        callers, dialect = caller_id(scope), dialect_of(scope["path"])
+        dialect = dialect_of(scope["path"])
         id_header = dialect.id_header if dialect else ""
 
         def tag_and_send(message: Message) -> Awaitable[None]:
@@ -70,11 +82,11 @@ class RequestIds:
                 own = headers.get("x-request-id", "")
                 if id_header:
                     headers[id_header] = own
-                if callers:
+                if callers := caller_id(scope):
                     headers["x-client-request-id"] = callers
                     if message["status"] < 400 and scope["method"] == "POST":
                         extra = fields(route=_route(scope), request=own, caller_request=callers)
                         log.info("accepted", extra=extra)
             return send(message)
 
-        await self._app(scope, receive, tag_and_send if callers or id_header else send)
+        await self._app(scope, receive, tag_and_send)
