@@ -34,7 +34,7 @@ OTHER = Tool(name="editor", description="", schema={}, strict=False, name_param=
 
 
 class Asked(Model):
-    """A model that is asked with custom tools, which chat's body cannot hold."""
+    """A model that is asked with a custom tool, in no API's terms."""
 
     def __init__(self, model, grammar, *history, others=(OTHER,)):
         self.__dict__ = dict(model.__dict__)
@@ -43,7 +43,7 @@ class Asked(Model):
             messages=[Message("user", "?"), *history],
             tools=[*others, edit],
             tool_choice=ToolChoice("required", parallel=False),
-            allow_reasoning=False,
+            reasoning_effort="none",
         )
         self._generation = prepare_chat(self.served, conversation, SamplingOptions())
 

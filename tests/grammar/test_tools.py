@@ -316,7 +316,12 @@ def test_a_separate_template_for_tools_is_used(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"tools": [{"type": "custom", "name": "f"}]}, "tools[0].custom"),
+        (
+            {"tools": [{"type": "custom", "custom": {"name": "f", "format": {"type": "grammar"}}}]},
+            "tools[0].custom.format.grammar.definition",
+        ),
         ({"tools": [{"type": "function", "name": "f"}]}, "tools[0].function"),
         ({"tools": [tool("f"), tool("")]}, "tools[1].function.name"),
         ({"tools": [tool("f"), tool("f")]}, "tools[1].function.name"),

@@ -3,11 +3,12 @@
 import asyncio
 
 import pytest
+from openai.types.chat import ChatCompletion
 from pydantic import BaseModel
 
 from kvrelay.frontend import limits
 from kvrelay.frontend.errors import ApiError
-from tests.api.scripted import CACHED_TOKENS
+from tests.api.scripted import CACHED_TOKENS, events
 from tests.responses.api import WEATHER, outline
 
 OSLO = '{"city": "Oslo"}'
@@ -132,6 +133,33 @@ def test_a_namespaces_calls_carry_it_and_a_custom_call_is_raw_text(api):
     api.whole(input=results, previous_response_id=response["id"], tools=[WEATHER, FILES])
     history = api.prompt.partition("[assistant]")[2]
     assert "files__weather" in history and '+a\\"\\nb' in history and history.count("Done") == 2
+
+
+def test_chat_has_custom_tools_too(api):
+    patch = api.model.call("patch", '{"input": "+a\\nb"}')
+    api.say(f"{patch}\n{api.model.call('weather', OSLO)}")
+    custom = {"name": "patch", "format": {"type": "grammar", "grammar": PATCH["format"]}}
+    tools = [{"type": "custom", "custom": custom}, {"type": "function", "function": WEATHER}]
+    whole = ChatCompletion.model_validate_json(api.server.chat(tools=tools).text, strict=True)
+    said = whole.choices[0].message
+    call, other = said.tool_calls
+    assert (call.custom.name, call.custom.input, other.function.arguments) == (
+        "patch",
+        "+a\nb",
+        OSLO,
+    )
+    chunks = events(api.server.chat(tools=tools, stream=True))
+    deltas = [each for c in chunks for each in c["choices"][0]["delta"].get("tool_calls", ())]
+    assert (deltas[0]["type"], deltas[0]["custom"]["name"]) == ("custom", "patch")
+    assert "".join(each["custom"]["input"] for each in deltas if not each["index"]) == "+a\nb"
+
+    messages = [{"role": "user", "content": "?"}, said.to_dict() | {"tool_calls": [call.to_dict()]}]
+    choice = {"type": "custom", "custom": {"name": "patch"}}
+    api.server.chat(messages=messages, tools=tools, tool_choice=choice, seed=1).raise_for_status()
+    in_chat = api.cluster.last_prompts
+    items = [messages[0], {"type": "custom_tool_call", "call_id": call.id} | call.custom.to_dict()]
+    api.whole(input=items, tools=[PATCH, WEATHER], tool_choice=PATCH, seed=1)
+    assert api.cluster.last_prompts == in_chat
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from msgspec import Meta, Struct, structs
+from msgspec import Meta, Struct, field, structs
 
 from kvrelay.frontend import limits
 from kvrelay.frontend.dialects import choices, openai
@@ -15,7 +15,6 @@ from kvrelay.frontend.generation import (
     CallArguments,
     CallStart,
     End,
-    Event,
     Generation,
     Reasoning,
     Text,
@@ -28,6 +27,7 @@ from kvrelay.frontend.text.prepare import prepare_chat
 from kvrelay.protocol.sampling import Token
 
 _REASONING_PARTS = ("thinking", "redacted_thinking", "reasoning")
+_ToolName = Annotated[str, Meta(min_length=1, max_length=limits.MAX_TOOL_NAME_CHARS)]
 
 
 class _ContentPart(Struct):
@@ -41,11 +41,25 @@ class _ContentPart(Struct):
 class _Function(Struct):
     """A tool's definition, or just its name. In a past call, its name and arguments."""
 
-    name: Annotated[str, Meta(min_length=1, max_length=limits.MAX_TOOL_NAME_CHARS)]
+    name: _ToolName
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
     arguments: str | Json | None = None
+
+
+class _CustomFormat(Struct):
+    type: Literal["text", "grammar"]
+    grammar: openai.CustomGrammar = field(default_factory=openai.CustomGrammar)
+
+
+class _Custom(Struct):
+    """The same for a tool whose input is plain text."""
+
+    name: _ToolName
+    description: str | None = None
+    format: _CustomFormat | None = None
+    input: str | None = None
 
 
 class _Tool(Struct):
@@ -53,6 +67,7 @@ class _Tool(Struct):
 
     type: str | None = None
     function: _Function | None = None
+    custom: _Custom | None = None
     id: str | None = None
 
 
@@ -64,9 +79,7 @@ class _AllowedTools(Struct):
     tools: _Tools
 
 
-class _ToolChoice(Struct):
-    type: str | None = None
-    function: _Function | None = None
+class _ToolChoice(_Tool):
     allowed_tools: _AllowedTools | None = None
 
 
@@ -204,28 +217,36 @@ def _text(part: _ContentPart, param: str) -> str:
 
 
 def _call(call: _Tool, param: str) -> Call:
-    function = _function(call, param)
-    arguments = function.arguments or {}
-    return Call.parse(call.id or "", function.name, arguments, f"{param}.function.arguments")
+    given, param = _contents(call, param)
+    if isinstance(given, _Custom):
+        return Call.custom(call.id or "", given.name, given.input or "")
+    return Call.parse(call.id or "", given.name, given.arguments or {}, f"{param}.arguments")
 
 
 def _tool(tool: _Tool, param: str) -> Tool:
-    function = _function(tool, param)
+    given, param = _contents(tool, param)
+    name, name_param, about = given.name, f"{param}.name", given.description or ""
+    if isinstance(given, _Custom):
+        grammar = None
+        if given.format and given.format.type == "grammar":
+            grammar = given.format.grammar.output(f"{param}.format.grammar")
+        return Tool.custom(name=name, description=about, grammar=grammar, name_param=name_param)
     return Tool(
-        name=function.name,
-        description=function.description or "",
-        schema=function.parameters or {},
-        strict=bool(function.strict),
-        name_param=f"{param}.function.name",
-        schema_param=f"{param}.function.parameters",
+        name=name,
+        description=about,
+        schema=given.parameters or {},
+        strict=bool(given.strict),
+        name_param=name_param,
+        schema_param=f"{param}.parameters",
     )
 
 
 def _tool_choice(
     choice: Literal["none", "auto", "required"] | _ToolChoice, parallel: bool | None
 ) -> ToolChoice:
-    def named(tool: _Tool | _ToolChoice, param: str) -> tuple[str, str]:
-        return _function(tool, param).name, f"{param}.function.name"
+    def named(tool: _Tool, param: str) -> tuple[str, str]:
+        given, param = _contents(tool, param)
+        return given.name, f"{param}.name"
 
     if isinstance(choice, str):
         return ToolChoice(choice, None, parallel)
@@ -238,12 +259,14 @@ def _tool_choice(
     return ToolChoice(allowed.mode, only, parallel)
 
 
-def _function(tool: _Tool | _ToolChoice, param: str) -> _Function:
-    if tool.type not in ("function", None):
-        raise unsupported(f"{param}.type", ": only function tools are")
-    if tool.function is None:
-        raise invalid(f"{param}.function", "this field is required")
-    return tool.function
+def _contents(tool: _Tool, param: str) -> tuple[_Function | _Custom, str]:
+    """The object that the tool's type names, and its path."""
+    kind = "function" if tool.type is None else tool.type
+    if kind not in ("function", "custom"):
+        raise unsupported(f"{param}.type", ": only function and custom tools are")
+    if (given := tool.custom if kind == "custom" else tool.function) is None:
+        raise invalid(f"{param}.{kind}", "this field is required")
+    return given, f"{param}.{kind}"
 
 
 class ChatEncoder(choices.ChoicesEncoder):
@@ -251,6 +274,15 @@ class ChatEncoder(choices.ChoicesEncoder):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
     prompt_in_choice = False
+
+    def __init__(
+        self, model: ServedModel, body: ChatBody, generation: Generation, logprobs: int | None
+    ) -> None:
+        super().__init__(model, body, generation, logprobs)
+        calls = generation.markup.calls if generation.markup else None
+        self._custom_tools = calls.custom if calls else ()
+        self._custom_calls: set[tuple[int, int]] = set()
+        """The choice and index of each call of a custom tool."""
 
     def start(self, usage: Usage) -> bytes:
         # SDKs join deltas, and an answer that is only calls must come out with null content.
@@ -270,7 +302,7 @@ class ChatEncoder(choices.ChoicesEncoder):
         elif len(events) == 1 and type(events[0]) is Reasoning:
             delta = {"reasoning_content": events[0].text}
         else:
-            delta, finish = self._delta(events)
+            delta, finish = self._delta(update)
         choice = {
             "index": update.choice,
             "delta": delta,
@@ -280,7 +312,7 @@ class ChatEncoder(choices.ChoicesEncoder):
         return self._chunk(choice, update, usage)
 
     def _whole_choice(self, joined: Update) -> Json:
-        delta, finish = self._delta(joined.events)
+        delta, finish = self._delta(joined)
         for call in delta.get("tool_calls", ()):
             del call["index"]
         return {
@@ -290,12 +322,12 @@ class ChatEncoder(choices.ChoicesEncoder):
             "finish_reason": finish,
         }
 
-    def _delta(self, events: Sequence[Event]) -> tuple[Json, str | None]:
-        """What the events add to the message, and the finish reason."""
+    def _delta(self, update: Update) -> tuple[Json, str | None]:
+        """What the update adds to the message, and the finish reason."""
         reasoning, content, finish = [], [], None
         names: dict[int, str] = {}
         arguments: dict[int, list[str]] = {}
-        for event in events:
+        for event in update.events:
             if type(event) is Text:
                 content.append(event.text)
             elif type(event) is Reasoning:
@@ -311,10 +343,21 @@ class ChatEncoder(choices.ChoicesEncoder):
             delta["content"] = "".join(content)
         if arguments:
             delta["tool_calls"] = [
-                _call_delta(index, names.get(index), "".join(texts))
+                self._call_delta(update.choice, index, names.get(index), "".join(texts))
                 for index, texts in arguments.items()
             ]
         return delta, finish
+
+    def _call_delta(self, choice: int, index: int, name: str | None, text: str) -> Json:
+        """Only a call's first delta has its name and an id."""
+        if name in self._custom_tools:
+            self._custom_calls.add((choice, index))
+        custom = (choice, index) in self._custom_calls
+        kind, part = ("custom", {"input": text}) if custom else ("function", {"arguments": text})
+        if name is None:
+            return {"index": index, kind: part}
+        call_id = f"call_{secrets.token_hex(12)}"
+        return {"index": index, "id": call_id, "type": kind, kind: {"name": name} | part}
 
     def _logprobs(self, tokens: Sequence[Token]) -> Json:
         content = [
@@ -330,14 +373,6 @@ class ChatEncoder(choices.ChoicesEncoder):
             "logprob": choices.finite(logprob),
             "bytes": tuple(self._vocabulary.token_bytes[token_id]),
         }
-
-
-def _call_delta(index: int, name: str | None, arguments: str) -> Json:
-    """Only a call's first delta has its name and an id."""
-    if name is None:
-        return {"index": index, "function": {"arguments": arguments}}
-    call_id, function = f"call_{secrets.token_hex(12)}", {"name": name, "arguments": arguments}
-    return {"index": index, "id": call_id, "type": "function", "function": function}
 
 
 DIALECT = Dialect(

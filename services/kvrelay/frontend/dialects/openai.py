@@ -1,10 +1,10 @@
-"""What OpenAI's completions and chat share in a request: its fields, and its errors.
+"""What OpenAI's APIs share in a request: its fields, and its errors.
 
 The fields include vLLM's and SGLang's extensions.
 """
 
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
@@ -27,6 +27,7 @@ from kvrelay.frontend.fields import (
 )
 from kvrelay.frontend.text.conversation import (
     JsonOutput,
+    LarkOutput,
     OneOfOutput,
     OutputFormat,
     RegexOutput,
@@ -72,6 +73,19 @@ class StructuredOutputs(Struct):
     grammar: Any = None
     structural_tag: Any = None
     whitespace_pattern: Any = None
+
+
+class CustomGrammar(Struct, kw_only=True):
+    """What a custom tool's input must match."""
+
+    syntax: Literal["lark", "regex"] = "lark"
+    definition: Annotated[str, Meta(max_length=limits.MAX_GRAMMAR_BYTES)] = ""
+
+    def output(self, param: str) -> LarkOutput | RegexOutput:
+        param = f"{param}.definition"
+        if not self.definition:
+            raise invalid(param, "this field is required")
+        return (LarkOutput if self.syntax == "lark" else RegexOutput)(self.definition, param)
 
 
 class OpenAiBody(Body, kw_only=True):

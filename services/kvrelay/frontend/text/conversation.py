@@ -157,9 +157,8 @@ class Conversation(_Renamable, frozen=True, kw_only=True):
     output: OutputFormat | None = None
     ending: Literal["new_message", "continue_last", "closed"] = "new_message"
     """Whether the prompt opens the assistant's message, leaves the last one open, or neither."""
-    allow_reasoning: bool = True
     reasoning_effort: Effort | None = None
-    """For a chat template that takes this value. Any other ignores it."""
+    """For a chat template that takes this value. "none" also turns thinking off in others."""
     variables: Json = {}
     """For the chat template."""
     add_special_tokens: bool = False

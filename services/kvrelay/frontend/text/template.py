@@ -158,7 +158,7 @@ class ChatTemplate:
                 for each in messages
             ]
             tools, own = quoter.quote(tools), quoter.quote(own)
-        effort = conversation.reasoning_effort if conversation.allow_reasoning else "none"
+        effort = conversation.reasoning_effort
         variables: Json = {
             **({"enable_thinking": False} if effort == "none" else {}),
             **({"reasoning_effort": effort} if effort in self._efforts else {}),

@@ -104,14 +104,14 @@ def conversation_of(body: HistoryBody) -> Conversation:
     # A last message by the assistant is the start of the answer.
     begun = messages[-1].role == "assistant" and messages[-1].text and not messages[-1].calls
     thinking = body.thinking.type if body.thinking else None
+    effort = body.output_config.effort if body.output_config else None
     return Conversation(
         messages=messages,
         tools=[_tool(each, f"tools[{i}]") for i, each in enumerate(body.tools)],
         tool_choice=_tool_choice(body.tool_choice or _ToolRule("auto")),
         output=_output(body),
         ending="continue_last" if begun else "new_message",
-        allow_reasoning=thinking != "disabled",
-        reasoning_effort=body.output_config.effort if body.output_config else None,
+        reasoning_effort="none" if thinking == "disabled" else effort,
         variables=({"enable_thinking": True} if thinking == "enabled" else {})
         | body.chat_template_kwargs,
         params={"variables": "chat_template_kwargs"},

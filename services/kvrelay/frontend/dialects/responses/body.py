@@ -123,7 +123,6 @@ def parse(model: ServedModel, fields: Json, earlier: Earlier) -> Asked:
         tools=toolbox.tools,
         tool_choice=toolbox.choice(body.tool_choice, body.parallel_tool_calls),
         output=_output_format(body),
-        allow_reasoning=effort != "none",
         reasoning_effort=effort,
         variables=body.chat_template_kwargs,
         params={"messages": "input", "variables": "chat_template_kwargs"},

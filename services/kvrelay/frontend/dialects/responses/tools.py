@@ -6,10 +6,11 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from kvrelay.frontend import limits
+from kvrelay.frontend.dialects.openai import CustomGrammar
 from kvrelay.frontend.errors import invalid, unsupported
 from kvrelay.frontend.fields import Json
 from kvrelay.frontend.stored.log import Callee
-from kvrelay.frontend.text.conversation import LarkOutput, RegexOutput, Tool, ToolChoice
+from kvrelay.frontend.text.conversation import Tool, ToolChoice
 
 _Name = Annotated[str, Meta(min_length=1, max_length=limits.MAX_TOOL_NAME_CHARS)]
 _OURS = ("function", "custom", "namespace")
@@ -17,10 +18,8 @@ _OURS = ("function", "custom", "namespace")
 _NOT_HOSTED = ": it runs no tools itself"
 
 
-class _Format(Struct):
+class _Format(CustomGrammar):
     type: Literal["text", "grammar"]
-    syntax: Literal["lark", "regex"] = "lark"
-    definition: Annotated[str, Meta(max_length=limits.MAX_GRAMMAR_BYTES)] = ""
 
 
 class ToolField(Struct):
@@ -91,7 +90,9 @@ class Toolbox:
         name, name_param = model_name(callee.name, namespace), f"{param}.name"
         description = "\n\n".join(filter(None, (preface, field.description)))
         if callee.custom:
-            grammar = _grammar(field.format, f"{param}.format.definition")
+            grammar = None
+            if field.format and field.format.type == "grammar":
+                grammar = field.format.output(f"{param}.format")
             tool = Tool.custom(
                 name=name, description=description, grammar=grammar, name_param=name_param
             )
@@ -127,11 +128,3 @@ def _name(field: ToolField, param: str) -> str:
     if field.name is None:
         raise invalid(f"{param}.name", "this field is required, beside type and not in an object")
     return field.name
-
-
-def _grammar(wanted: _Format | None, param: str) -> LarkOutput | RegexOutput | None:
-    if wanted is None or wanted.type == "text":
-        return None
-    if not wanted.definition:
-        raise invalid(param, "this field is required")
-    return (LarkOutput if wanted.syntax == "lark" else RegexOutput)(wanted.definition, param)
