@@ -66,6 +66,11 @@ def refusal(model: Path | str, **settings: Any) -> str:
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"hidden_act": "gelu"}, "hidden_act gelu"),
+        (
+            {"model_type": "qwen3_5_text", "architectures": None, "num_hidden_layers": 4}
+            | {"output_gate_type": "sigmoid"},
+            "output_gate_type sigmoid",
+        ),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantization hqq"),
         ({"num_local_experts": 8}, "num_local_experts"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),

@@ -9,10 +9,12 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from harness import quantized
 from harness.checkpoints import write_tiny_checkpoint
 from kvrelay.loading.backends import choose_dtype
 from kvrelay.loading.checkpoint import weight_files
 from kvrelay.models.config import read_config
+from kvrelay.models.quantization import parse_quantization
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import EngineSettings
 from tests.models.driving import start
@@ -52,6 +54,27 @@ def test_a_file_that_has_none_of_the_text_model_is_not_needed(gemma: Path, tmp_p
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     assert weight_files(tmp_path) == [tmp_path / "text.safetensors"]
     assert start(tmp_path).model.fingerprint == start(gemma).model.fingerprint
+
+
+def test_a_trunk_that_was_saved_nested_three_deep(gemma: Path, tmp_path: Path) -> None:
+    shutil.copytree(gemma, tmp_path, dirs_exist_ok=True)
+    tensors = {
+        name.replace("model.", "model." + 3 * "language_model.", 1): tensor
+        for name, tensor in load_file(gemma / "model.safetensors").items()
+    }
+    vision = {"model.language_model.visual.w": torch.ones(2)}
+    save_file(tensors | vision, tmp_path / "model.safetensors")
+    assert start(tmp_path).model.fingerprint == start(gemma).model.fingerprint
+
+
+def test_a_quantization_config_names_modules_within_the_wrapper() -> None:
+    module = "model.layers.0.linear_attn.in_proj_a"
+    names = ["model.visual.merger", module.replace("model.", "model.language_model.")]
+    compressed = quantized.compressed_tensors("float-quantized", "float", 8) | {"ignore": names}
+    for fields in ({"quant_method": "fp8", "modules_to_not_convert": names}, compressed):
+        quantization = parse_quantization(fields)
+        assert quantization.scheme_of(module) is None
+        assert quantization.scheme_of(module.replace("_a", "_z")) is not None
 
 
 def test_a_terse_wrapper_from_transformers_4(tmp_path: Path) -> None:

@@ -14,6 +14,7 @@ from kvrelay.loading.checkpoint import weight_files
 from kvrelay.models.table import Shape
 from kvrelay.models.wrappers import table_name
 from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.recent import Recent
 
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 CHUNK_NUMBERS = 1 << 20
@@ -22,8 +23,10 @@ CHUNK_NUMBERS = 1 << 20
 # Old checkpoints saved this buffer. Like transformers, we compute it from the config.
 _IGNORED = "rotary_emb.inv_freq"
 # Pages that were read stay in this process until their file is closed, but opening it again parses
-# a header that may list 100,000 tensors. So a file is read in about this many sittings.
-_SITTINGS = 128
+# a header that may list 100,000 tensors. So a file is closed each time this share has been read.
+_SHARE_PER_OPENING = 1 / 128
+_MOST_OPEN_FILES = 4
+"""A quantized matrix's weights, scales and zero points may each be in another file."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,13 +38,18 @@ class Header:
     dtype: str
 
 
+@dataclass(slots=True)
+class _OpenFile:
+    tensors: Any
+    bytes_left: float
+    """To be read before it is closed."""
+
+
 class TensorFiles:
     def __init__(self, folder: Path) -> None:
         self.headers: dict[str, Header] = {}
         """Of the text model's tensors, by their names in its table."""
-        self._path: Path | None = None
-        self._file: Any = None
-        self._bytes_left = 0
+        self._open: Recent[Path, _OpenFile] = Recent(_MOST_OPEN_FILES)
         for path in weight_files(folder):
             with _reading(path), safe_open(path, framework="pt") as file:
                 keys: list[str] = file.keys()
@@ -59,14 +67,15 @@ class TensorFiles:
         """A tensor, or a part of its first axis. It maps its file until it is dropped."""
         header = self.headers[name]
         with _reading(header.file):
-            if header.file != self._path:
-                self._file = safe_open(header.file, framework="pt")
-                self._path, self._bytes_left = header.file, header.file.stat().st_size // _SITTINGS
-            tensor: Tensor = self._file.get_tensor(header.name)
+            file = self._open.pop(header.file, None) or _OpenFile(
+                safe_open(header.file, framework="pt"),
+                header.file.stat().st_size * _SHARE_PER_OPENING,
+            )
+            tensor: Tensor = file.tensors.get_tensor(header.name)
         tensor = tensor if part is None else tensor[part]
-        self._bytes_left -= tensor.nbytes
-        if self._bytes_left < 0:
-            self._path = self._file = None
+        file.bytes_left -= tensor.nbytes
+        if file.bytes_left >= 0:
+            self._open[header.file] = file
         return tensor
 
     def chunks(self, name: str) -> Iterator[Tensor]:

@@ -14,6 +14,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from kvrelay.models.spec import Size
+from kvrelay.models.wrappers import table_name
 from kvrelay.runtime.errors import StartupError, unsupported
 
 Storage = Literal["fp8", "mxfp4", "awq", "gptq", "gptq_v2", "pack-quantized"]
@@ -84,8 +85,13 @@ def _require(method: str, key: str, value: object, *allowed: object) -> None:
 
 def _containing(names: list[str] | None) -> tuple[str, ...]:
     """Most configs name modules by a part of their names, with a star for any layer."""
-    parts = (re.escape(name).replace(r"\*", ".*") for name in names or [])
+    parts = (_literal(name).replace(r"\*", ".*") for name in names or [])
     return tuple(rf"(.*\.)?{part}(\.|$)" for part in parts)
+
+
+def _literal(module: str) -> str:
+    """A pattern for a module's name in the table, which has no vision wrapper around it."""
+    return re.escape(table_name(module) or module)
 
 
 class _Plain(Struct):
@@ -213,7 +219,7 @@ def _compressed_tensors(fields: dict[str, Any]) -> Quantization:
 def _compressed_patterns(names: list[str]) -> tuple[str, ...]:
     """Each is a class, a whole name, or `re:` and a regular expression."""
     return tuple(
-        ".*" if name == "Linear" else name[3:] if name.startswith("re:") else f"{re.escape(name)}$"
+        ".*" if name == "Linear" else name[3:] if name.startswith("re:") else f"{_literal(name)}$"
         for name in names
     )
 

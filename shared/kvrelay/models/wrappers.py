@@ -9,10 +9,13 @@ from typing import Any
 
 import msgspec
 
-_UNUSED = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual|mtp)\.")
+_UNUSED = re.compile(
+    r"(model\.)?(language_model\.)?(vision_tower|multi_modal_projector|visual|mtp)\."
+)
 # Transformers 4 nested a whole causal model. Transformers 5 nests its trunk, beside the head.
+# Some of its releases save Qwen3.5 with the trunk nested three deep, and the vision encoder one.
 _NESTED_MODEL = re.compile(r"^(model\.)?language_model\.(?=model\.|lm_head\.)")
-_NESTED_TRUNK = re.compile(r"^(model\.)?language_model\.")
+_NESTED_TRUNK = re.compile(r"^(model\.)?(language_model\.)+")
 _OUTER_KEYS = (
     "dtype",
     "torch_dtype",

@@ -8,12 +8,12 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from kvrelay.kernels.ops import Indices, Placement
+from kvrelay.kv.footprint import NO_BLOCK
 from kvrelay.kv.layout import KvCache
 
 TASK_ROWS = 128
 SPAN_STEP = 128
 """A context is split at multiples of this, which every tile of keys divides."""
-NO_BLOCK = -1
 _WHOLE = -1
 
 

@@ -57,7 +57,7 @@ def stacked_table(
 def as_stored(table: Iterable[Parameter], stored: Iterable[str]) -> Iterator[Parameter]:
     """The table for a checkpoint with these tensors, which may keep stacked experts separate.
 
-    Qwen3.5 is published stacked, but separate once it is quantized or saved by transformers.
+    Qwen's experts come both ways, depending on the release and on the tool that saved them.
     """
     separate = {name.partition(".0.gate_proj.")[0] for name in stored}
     for parameter in table:

@@ -27,6 +27,7 @@ class Qwen35(Family, kw_only=True):
     partial_rotary_factor: float | None = 0.25
     attention_bias: bool = False
     full_attention_interval: Size = 4
+    output_gate_type: str | None = None
     linear_num_key_heads: Size = 16
     linear_num_value_heads: Size = 32
     linear_key_head_dim: _HeadSize = 128
@@ -37,6 +38,8 @@ class Qwen35(Family, kw_only=True):
         spec = super().spec()
         if not spec.attention:
             raise unsupported("layer_types", ": at least one layer must be full_attention")
+        if self.output_gate_type not in (None, "silu", "swish"):
+            raise unsupported(f"output_gate_type {self.output_gate_type}", ": it must be swish")
         return spec
 
     def mixer(self, index: int) -> Attention | DeltaNet:

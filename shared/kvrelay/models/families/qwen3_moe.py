@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
-from kvrelay.models.families.experts import checked, router_table, separate_table
+from kvrelay.models.families.experts import checked, router_table, stacked_table
 from kvrelay.models.families.qwen3 import Qwen3
 from kvrelay.models.spec import ExpertCount, Experts, Mlp, Size
 from kvrelay.models.table import Parameter
@@ -39,5 +39,5 @@ class Qwen3Moe(Qwen3, kw_only=True):
             yield from self.mlp_table()
             return
         yield from router_table("mlp.gate", experts, hidden)
-        names = "gate_proj", "up_proj", "down_proj"
-        yield from separate_table("mlp.experts", names, experts, hidden)
+        names = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
+        yield from stacked_table(*names, experts, hidden)

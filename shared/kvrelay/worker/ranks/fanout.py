@@ -4,6 +4,9 @@ Each rank holds some KV heads of every block, and so does each rank of a peer. A
 and one of theirs that have heads to pass. The core's action goes to every pair, and it hears of a
 write or a peer only what is true of all of them. That is all that the rules on who owns a block
 need.
+
+With a recurrent state, the heads here are its key heads, which no two ranks share. A KV head that
+several senders hold then reaches a receiver from each of them, with the same bytes.
 """
 
 from dataclasses import dataclass, field, replace
@@ -33,14 +36,14 @@ def rank_name(worker_id: str, rank: int) -> str:
     return f"{worker_id}/{rank}" if rank else worker_id
 
 
-def routes(kv_heads: int, senders: int, receivers: int) -> set[tuple[int, int]]:
+def routes(heads: int, senders: int, receivers: int) -> set[tuple[int, int]]:
     """(sender, receiver) ranks. Each pair passes the heads that both hold, and each receiver gets
     each of its heads once. Senders that hold the same head share its receivers.
     """
     found = set()
     for receiver in range(receivers):
-        for head in Shard(receiver, receivers).part(kv_heads):
-            holders = [s for s in range(senders) if head in Shard(s, senders).part(kv_heads)]
+        for head in Shard(receiver, receivers).part(heads):
+            holders = [s for s in range(senders) if head in Shard(s, senders).part(heads)]
             found.add((holders[receiver % len(holders)], receiver))
     return found
 
@@ -63,12 +66,12 @@ class _Parts:
 
 
 class Fanout:
-    def __init__(self, agents: list[bytes], kv_heads: int, *, sends: bool) -> None:
+    def __init__(self, agents: list[bytes], heads: int, *, sends: bool) -> None:
         """`agents` are those of our ranks' movers. `sends` is whether this worker writes blocks."""
         self.agent = msgspec.msgpack.encode(agents)
         """What a peer's `Connect` needs."""
         self._size = len(agents)
-        self._kv_heads = kv_heads
+        self._heads = heads
         self._sends = sends
         self._peers: dict[str, _Peer] = {}
         """Under the name of each of a peer's ranks."""
@@ -122,7 +125,7 @@ class Fanout:
             agents = msgspec.msgpack.decode(action.agent, type=list[bytes])
         except msgspec.DecodeError:
             return []
-        size, heads = len(agents), self._kv_heads
+        size, heads = len(agents), self._heads
         if not size or (heads % size and size % heads):
             return []
         if self._sends:
