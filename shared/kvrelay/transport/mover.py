@@ -45,6 +45,7 @@ from kvrelay.protocol.actions import (
     Written,
 )
 from kvrelay.runtime.errors import StartupError
+from kvrelay.transport.agent import Agent, overlap
 from kvrelay.transport.names import TCP, UNKNOWN
 from kvrelay.transport.ucx import Choice, ucx_log
 
@@ -65,26 +66,6 @@ _ERRORS: tuple[type[Exception], ...] = tuple(
     getattr(nixl, name) for name in dir(nixl) if name.endswith("Error")
 )
 _CONNECT_ERRORS: tuple[type[Exception], ...] = (msgspec.DecodeError, *_ERRORS)
-
-
-class _Agent(msgspec.Struct, frozen=True, array_like=True):
-    metadata: bytes
-    base: int
-    first_head: int
-    heads: int
-    gpu: int | None
-    scratch: int
-    scratch_bytes: int
-    machine: str
-    state_heads: tuple[int, int] = (0, 0)
-    """The first and the end of its key heads of a recurrent state."""
-
-    def held(self, state: bool) -> range:
-        return (
-            range(*self.state_heads)
-            if state
-            else range(self.first_head, self.first_head + self.heads)
-        )
 
 
 class _Path(msgspec.Struct, frozen=True, array_like=True):
@@ -108,7 +89,7 @@ class _Transfer:
 @dataclass(slots=True)
 class _Remote:
     id: str
-    agent: _Agent
+    agent: Agent
     heads: range
     """The KV heads that both sides hold. Within a block they are one span."""
     heard: bool = False
@@ -160,7 +141,7 @@ class Mover:
         best = to_itself.transport(gpu=False, span_bytes=self._head_bytes)
         if refuse_tcp and gpu is None and best == TCP:
             raise StartupError("--refuse-tcp is set, but UCX has no other transport: check UCX_TLS")
-        self._own = _Agent(
+        self._own = Agent(
             self._nixl.getLocalMD(),
             memory.data_ptr(),
             layout.heads.start,
@@ -223,8 +204,8 @@ class Mover:
         if peer_id in self._remotes or peer_id in self._gone:
             return
         try:
-            agent = msgspec.msgpack.decode(action.agent, type=_Agent)
-            heads = _overlap(self._own.held(state=False), agent.held(state=False))
+            agent = msgspec.msgpack.decode(action.agent, type=Agent)
+            heads = overlap(self._own.held(state=False), agent.held(state=False))
             if not heads or self._nixl.loadRemoteMD(agent.metadata) != peer_id.encode():
                 return
         except _CONNECT_ERRORS as error:
@@ -248,11 +229,11 @@ class Mover:
         self._start(remote, write, sources, targets, span_bytes)
 
     def _spans(
-        self, agent: _Agent, other: _Agent, blocks: tuple[int, ...], state: bool
+        self, agent: Agent, other: Agent, blocks: tuple[int, ...], state: bool
     ) -> tuple[list[int], int]:
         """Where the heads that both hold start in each of `agent`'s blocks, and their size."""
         head_bytes = self._state_span_bytes if state else self._head_bytes
-        shared = _overlap(agent.held(state), other.held(state))
+        shared = overlap(agent.held(state), other.held(state))
         first = agent.base + (shared.start - agent.held(state).start) * head_bytes
         block_bytes = agent.heads * self._head_bytes
         return [first + block * block_bytes for block in blocks], len(shared) * head_bytes
@@ -412,11 +393,7 @@ class Mover:
             self._emit(Gone(remote.id))
 
 
-def _overlap(first: range, second: range) -> range:
-    return range(max(first.start, second.start), min(first.stop, second.stop))
-
-
-def _descriptors(agent: _Agent, starts: list[int], span_bytes: int) -> Any:
+def _descriptors(agent: Agent, starts: list[int], span_bytes: int) -> Any:
     spans = [(start, span_bytes, agent.gpu or 0) for start in starts]
     return nixl.nixlXferDList(_segment(agent.gpu), spans)
 
