@@ -135,6 +135,27 @@ def test_a_namespaces_calls_carry_it_and_a_custom_call_is_raw_text(api):
     assert "files__weather" in history and '+a\\"\\nb' in history and history.count("Done") == 2
 
 
+def test_an_answer_with_text_around_a_call_gives_one_next_prompt_in_every_dialect(api):
+    api.say(f"<think>Hm</think>Before.\n{api.model.call('weather', OSLO)}\nAfter.")
+    user, prompts = {"role": "user", "content": "Hello"}, []
+
+    def ask(path, **fields):
+        reply = api.http.post(f"/v1/{path}", json=fields | {"max_tokens": 300})
+        prompts.append(api.prompt)
+        return reply.raise_for_status().json()
+
+    tools = [{"type": "function", "function": WEATHER}]
+    said = ask("chat/completions", messages=[user], tools=tools)["choices"][0]["message"]
+    ask("chat/completions", messages=[user, said, user], tools=tools)
+    said = ask("responses", input=[user], tools=[WEATHER])["output"]
+    ask("responses", input=[user, *said, user], tools=[WEATHER])
+    tools = [WEATHER | {"type": None, "input_schema": WEATHER["parameters"]}]
+    said = ask("messages", messages=[user], tools=tools)
+    assert [block["type"] for block in said["content"]] == ["thinking", "text", "tool_use", "text"]
+    ask("messages", messages=[user, said, user], tools=tools)
+    assert prompts == prompts[:2] * 3
+
+
 def test_chat_has_custom_tools_too(api):
     patch = api.model.call("patch", '{"input": "+a\\nb"}')
     api.say(f"{patch}\n{api.model.call('weather', OSLO)}")

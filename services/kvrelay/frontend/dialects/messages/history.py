@@ -138,23 +138,27 @@ def _user(content: str | list[_Block], param: str) -> Iterator[Message]:
 
 
 def _assistant(content: str | list[_Block], param: str) -> Iterator[Message]:
-    texts, thoughts, calls = [], [], []
-    for block, where in _blocks(content, param):
-        if block.type == "tool_use":
-            call_id, name = _given(block.id, f"{where}.id"), _given(block.name, f"{where}.name")
-            calls.append(Call(call_id, name, block.input or {}))
-        elif block.type not in _REASONING:
-            texts.append(_text(block, where))
-        elif block.thinking:
-            thoughts.append(block.thinking)
+    """Neighbouring blocks are joined with newlines, as chat's parts are. Those with another type
+    between them are one answer as the model wrote it, and nothing is put in between."""
+    text, reasoning = "", ""
+    calls: list[Call] = []
+    for kind, run in groupby(_blocks(content, param), lambda each: each[0].type):
+        if kind == "tool_use":
+            calls += (_call(block, where) for block, where in run)
+        elif kind in _REASONING:
+            reasoning += "\n".join(block.thinking for block, _ in run if block.thinking)
+        else:
+            text += "\n".join(_text(block, where) for block, where in run)
     if len(calls) > limits.MAX_TOOLS:
         raise invalid(param, f"it has more than {limits.MAX_TOOLS} calls")
-    yield Message(
-        "assistant", "\n".join(texts), reasoning="\n".join(thoughts) or None, calls=tuple(calls)
-    )
+    yield Message("assistant", text, reasoning=reasoning or None, calls=tuple(calls))
 
 
 _READERS = {"system": _system, "user": _user, "assistant": _assistant}
+
+
+def _call(use: _Block, param: str) -> Call:
+    return Call(_given(use.id, f"{param}.id"), _given(use.name, f"{param}.name"), use.input or {})
 
 
 def _result(result: _Block, param: str) -> Message:

@@ -189,9 +189,8 @@ def _input(arguments: str) -> object:
     """Always an object. A call that was cut keeps its finished values, as in the SDK's streams."""
     with contextlib.suppress(orjson.JSONDecodeError):
         if isinstance(orjson.loads(arguments), dict):
-            return orjson.Fragment(
-                arguments
-            )  # As written, so that long integers keep their digits.
+            # As written, so that long integers keep their digits.
+            return orjson.Fragment(arguments)
     try:
         finished = _OBJECT.validate_json(arguments, experimental_allow_partial=True)
     except ValidationError:
