@@ -151,11 +151,13 @@ secrets:
   requireKeys: true
   apiKey: ""
   adminKey: ""
+  # More keys, each as --tenant takes it: "name=search key=KEY weight=3 requests_per_min=600".
+  tenants: []
   clusterSecret: ""
   hubToken: ""
   # A Secret of your own in place of the chart's. Tools that run `helm template` need one.
   # Its keys: cluster-secret; api-key and admin-key, with requireKeys; redis-password for the
-  # bundled Redis, or else redis-url; and hub-token, if the model needs one.
+  # bundled Redis, or else redis-url; and hub-token and tenants, if you need them.
   existingSecret: ""
 
 redis:

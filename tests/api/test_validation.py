@@ -67,6 +67,7 @@ BAD_ANYWHERE = {
     "stop_token_ids": [[328], [-1], [2**63]],
     "stream": ["yes", 1],
     "stream_options": [{"include_usage": True}],
+    "priority": ["high", 1.5, 2**63],
     "cache_salt": [7, "x" * 1025],
     "model": [7],
     "best_of": [3],
@@ -201,8 +202,9 @@ def test_sampling_fields_reach_the_cluster(model):
         top_logprobs=3,
         n=2,
         cache_salt="tenant",
+        priority=-3,
     ).prompts
-    assert (prompt.n, prompt.cache_salt) == (2, "tenant")
+    assert (prompt.n, prompt.cache_salt, prompt.priority) == (2, "tenant", -3)
     assert prompt.sampling == Sampling(
         **shared,
         max_tokens=9,

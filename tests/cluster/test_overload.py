@@ -90,24 +90,34 @@ def test_a_thousand_streams_are_each_served_or_refused(request, name, served):
     wait_until(lambda: front.metric(PENDING) == 0, "every stream to be released")
 
 
-def test_a_worker_s_full_queue_gives_429_and_an_abort_empties_it(small):
+def test_a_batch_fills_neither_the_frontend_nor_a_queue_and_changes_no_answer(small, pools):
     # These take turns, as each comes to need the whole pool. One batch may pass --max-pending.
     body = {"prompt": [prompt(190) for _ in range(600)], "max_tokens": 190, **ANY}
-    other = small.cluster.frontend()
-    other.wait_for_pools(prefill=1, decode=1)
-
-    def refusal():
-        with other.http.stream("POST", "/v1/completions", json=SHORT_STREAM) as reply:
-            return reply.status_code != 200 and reply.read() and reply
+    request = SAMPLED | {"prompt": prompt(40), "max_tokens": 20}
 
     with Stream(small, **body):
-        wait_until(lambda: other.workers("decode")[0]["state"] == "full", "the queue to fill")
-        reply = wait_until(refusal, "a refusal")
-        assert small.workers("decode")[0]["waiting"] <= 320 + 1
+        wait_until(lambda: small.workers("decode")[0]["waiting"] > 50, "a queue")
+        assert answer_of(small.complete(**request)) == answer_of(pools.complete(**request))
+        assert small.metric(PENDING) > 300 and small.workers("decode")[0]["state"] == "ready"
 
-    assert (reply.status_code, reply.headers["Retry-After"]) == (429, "1")
-    assert "queue of every decode worker" in reply.json()["error"]["message"]
-    other.service.kill()
+
+def test_a_tenant_over_its_rate_gets_429_and_its_tokens_are_counted_by_name(small):
+    tenant = "name=search key=first-secret requests_per_min=1"
+    front = small.cluster.frontend(tenant=tenant, api_key="second-secret")
+    wait_until(lambda: front.http.get("/ready").is_success, "the pools")
+
+    def ask(key):
+        body, headers = SHORT_STREAM | {"priority": -1}, {"x-api-key": key}
+        return front.http.post("/v1/completions", json=body, headers=headers)
+
+    replies = [ask(key) for key in ["first-secret", "second-secret"] * 2]
+
+    assert [reply.status_code for reply in replies] == [200, 200, 429, 200]
+    assert 1 < int(replies[2].headers["Retry-After"]) <= 60
+    counted = 'kvrelay_tenant_generated_tokens_total{{tenant="{}"}}'
+    assert [front.metric(counted.format(name)) for name in ("search", "key-1")] == [5, 10]
+    assert "secret" not in front.http.get("/metrics").text
+    front.service.kill()
 
 
 def test_a_client_that_stops_reading_is_cut_off_and_others_are_served(pools):

@@ -19,7 +19,7 @@ from kvrelay.protocol.messages import (
     Submit,
 )
 from kvrelay.protocol.sampling import Sampling
-from kvrelay.scheduling.scheduler import PATIENCE
+from kvrelay.scheduling.shares import PATIENCE
 from tests.core.parts import DECODE, FRONTEND, PREFILL, finish, local_submit, reports, worker_core
 
 STEP = 8
@@ -154,15 +154,17 @@ def test_decode_computes_a_prompt_once_for_all_of_its_choices(max_tokens):
     assert (core.open_rooms, load.blocks.held) == (0, 0)
 
 
-def test_grants_do_not_take_the_seats_that_a_prompt_with_many_choices_waits_for():
+def test_grants_do_not_take_the_seat_that_a_prompt_waits_for():
     core = worker_core(DECODE, DecodeRole)
-    core.on_message(FRONTEND, local_submit(1, (1, 2), max_tokens=50), 0.0)
-    finish(core, core.next_step(0.0))
-    every_seat = tuple(range(core.scheduler.max_seqs))
-    core.on_message(
-        FRONTEND, replace(local_submit(2, (3, 4), max_tokens=5), choices=every_seat), 0.0
-    )
-    assert not offer(core, 3, 5)
+    seats = core.scheduler.max_seqs
+    for room in range(seats + 1):
+        core.on_message(FRONTEND, local_submit(room, (1, 2), max_tokens=50), 0.0)
+        finish(core, core.next_step(0.0))
+    assert not offer(core, 20, 5)
+    core.on_message(FRONTEND, Abort(0), 0.0)
+    core.next_step(0.0)
+    assert [each.submit.room for each in core.scheduler.running] == [*range(1, seats + 1)]
+    assert core.load().waiting == 1
 
 
 def objection(core, room, prompt):

@@ -127,8 +127,8 @@ def test_the_wait_for_a_pool_starts_when_its_last_worker_has_drained():
 
 def test_unread_answers_have_a_bound_of_their_own():
     frontend = Frontend(PREFILL, DECODE, max_pending=2)
-    for room in range(1, UNREAD_FACTOR + 1):
-        client = frontend.submit(n=2, max_tokens=1)
+    for room in range(1, 2 * UNREAD_FACTOR + 1):
+        client = frontend.submit(max_tokens=1)
         frontend.open(room)
         assert client.ends == [None]
     with pytest.raises(ApiError, match="yet to read"):

@@ -39,7 +39,10 @@ nvlink: {enabled: true}
 operator:
   autoscale: true
   settings: {gpu_budget: 16}
-secrets: {apiKey: "first,second", hubToken: "hf_token\n"}
+secrets:
+  apiKey: "first,second"
+  hubToken: "hf_token\n"
+  tenants: [name=a key=third weight=3, name=b key=fourth]
 redis: {bundled: false, externalUrl: "rediss://:p%40ss@redis.example.com:6380/2"}
 modelCache: {type: claim, storageClass: shared}
 extraVolumes: [{name: models, persistentVolumeClaim: {claimName: models}}]

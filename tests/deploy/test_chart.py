@@ -92,6 +92,7 @@ def test_values_reach_the_services_as_they_were_written():
     objects = rendered("everything")
     frontend, prefill, decode = (settings(objects, name) for name in ("frontend", *POOLS))
     assert (frontend.max_pending, frontend.api_key) == (2_000_000, ["first", "second"])
+    assert (frontend.tenants["third"].weight, frontend.tenants["fourth"].name) == (3, "b")
     assert (prefill.refuse_tcp, decode.refuse_tcp) == (False, True)
     assert (prefill.gpu_memory_utilization, prefill.revision) == (0.85, "1234567")
     assert (decode.node, decode.drain_timeout_s) == ("node-1", 600)

@@ -7,6 +7,7 @@ import time
 import traceback
 from collections import Counter
 
+from tests.simulation.crowd import simulate_crowd
 from tests.simulation.takeover import simulate_takeovers
 from tests.simulation.world import simulate
 
@@ -19,13 +20,15 @@ def main():
     parser.add_argument("--start", type=int, default=0, help="the first seed")
     parser.add_argument("--verbose", action="store_true", help="show the frontends' logs")
     parser.add_argument("--takeovers", action="store_true", help="with background responses")
+    parser.add_argument("--crowd", action="store_true", help="with greedy clients, and no faults")
     options = parser.parse_args()
+    run = simulate_takeovers if options.takeovers else simulate_crowd if options.crowd else simulate
     logging.basicConfig(level=logging.INFO if options.verbose else logging.CRITICAL)
 
     tally, failed = Counter(), []
     for done, seed in enumerate(range(options.start, options.start + options.seeds), 1):
         try:
-            tally += (simulate_takeovers if options.takeovers else simulate)(seed)
+            tally += run(seed)
         except Exception as error:
             if not failed:
                 traceback.print_exc()
@@ -38,7 +41,7 @@ def main():
         print(f"{count:>14,}  {name}")
     print(f"{options.seeds:,} seeds, {len(failed)} failed, {time.process_time():.1f} s of CPU")
     if failed:
-        command = parser.prog + " --takeovers" * options.takeovers
+        command = parser.prog + " --takeovers" * options.takeovers + " --crowd" * options.crowd
         print(f"replay: {command} --seeds 1 --start {failed[0]} --verbose")
     return 1 if failed else 0
 

@@ -19,7 +19,12 @@ class Client:
             self._excused.add("generation_failed")
         self._unopened = set(range(len(request.prompts)))
         self._due = {}
+        self.token_times_s = []
         self._open_rooms = set()
+
+    def leave(self):
+        self._excused.add("aborted")
+        self.frontend.handle(self.frontend.core.release, self.id)
 
     def on_prompt(self, prompt_index, cached_tokens, scores):
         prompt = self.request.prompts[prompt_index]
@@ -38,6 +43,7 @@ class Client:
     def on_token(self, prompt_index, choice, token, finish):
         due = self._due.get((prompt_index, choice))
         self._require(due and due.pop(0) == (token, finish), "got a token that was not due")
+        self.token_times_s.append(self.frontend.now_s)
         if token.id == self.request.stop_at:
             due.clear()
         return token.id == self.request.stop_at

@@ -49,6 +49,8 @@ def check_pause(core, step):
     """Beside a stream, prompts get no more of a step than their budget."""
     (flight,) = (flight for flight in core.scheduler._flights if flight.step is step)
     sizes = {each: len(step.chunks[index].tokens) for each, index in flight.index_of.items()}
+    if len(sizes) > core.scheduler.max_seqs:
+        raise Violation(f"a step has {len(sizes)} sequences")
     chunks = zip(sizes, step.chunks, strict=True)
     streaming = any(
         each.prompt_done and chunk.start >= len(each.tokens) - 1 for each, chunk in chunks
@@ -94,8 +96,10 @@ def worker_leftovers(core, live_ids):
     """The names of whatever an idle worker should not have. Tombstones may stay."""
     scheduler, role, pool = core.scheduler, core._role, core.scheduler.pool
     owners = [core, scheduler, scheduler._blocks, role]
-    owners += [] if isinstance(role, PrefillRole) else [role._intake]
-    found = _filled_tables(owners, but=("_frontends_heard_s", "_sliding"))
+    owners += [] if isinstance(role, PrefillRole) else [role._intake, role._intake._waiting]
+    seats = scheduler.seats
+    owners += [scheduler.waiting, scheduler._parked, seats, seats.held, seats._turns]
+    found = _filled_tables(owners, but=("_frontends_heard_s", "_sliding", "_served"))
     known = [*core._peers._contacts, *(frontend.id for frontend in core._frontends_heard_s)]
     known += [frontend.id for frontend in core._prefix_feed._unread]
     found += [f"a link to {peer_id}" for peer_id in known if peer_id not in live_ids]
@@ -110,7 +114,9 @@ def dispatcher_leftovers(dispatcher, live_ids):
     workers = dispatcher.roster.workers.values()
     admission, retries = dispatcher.admission, dispatcher._retries
     owners = [dispatcher, admission, dispatcher._placement, retries, *workers]
-    found = _filled_tables(owners, but=("retry_counts", "path_counts"))
+    pacing = dispatcher._placement.pacing
+    owners += [admission._pending, admission._unread, pacing, pacing._unconfirmed, pacing._queued]
+    found = _filled_tables(owners, but=("retry_counts", "path_counts", "accounts"))
     found += [f"an entry for {worker.id}" for worker in workers if worker.id not in live_ids]
     found += [f"{worker.id} as {worker.state}" for worker in workers if worker.state != "ready"]
     charged = any(worker.prompt_tokens.total or worker.choices.total for worker in workers)

@@ -16,6 +16,8 @@ from kvrelay.protocol.messages import Abort
 from kvrelay.scheduling import blocks, sequence
 from kvrelay.scheduling.blocks import BlockManager
 from kvrelay.scheduling.scheduler import Scheduler
+from kvrelay.scheduling.seats import Seats
+from kvrelay.scheduling.shares import FairQueue, Ledger
 from kvrelay.scheduling.step import Save
 
 
@@ -202,6 +204,52 @@ def a_state_is_cached_as_of_the_chunks_end(patch):
         original(manager, saving, replace(chunk, saves=[Save(end, s.blocks) for s in chunk.saves]))
 
 
+def a_full_batch_admits_nobody(patch):
+    patch.setattr(Ledger, "has_room", lambda self, _, amount, most: self.total + amount <= most)
+
+
+def the_oldest_sequences_keep_their_seats(patch):
+    patch.setattr(Seats, "in_next_step", lambda self: list(self.running)[: self._count])
+
+
+def no_stream_gives_way_to_a_newcomer(patch):
+    patch.setattr(Seats, "victim_for", lambda *_: None)
+
+
+def waiting_prompts_fill_prefills_pool(patch):
+    patch.setattr(Scheduler, "_has_parked_enough", lambda *_: False)
+
+
+def each_prompt_counts_as_a_request(patch):
+    @_wrap(patch, Room, "to_submit")
+    def _(original, room):
+        return replace(original(room), share=None)
+
+
+def weights_are_ignored(patch):
+    @_wrap(patch, FairQueue, "charge")
+    def _(original, queue, share, amount):
+        original(queue, replace(share, weight=1), amount)
+
+
+def the_first_token_does_not_wait_for_a_seat(patch):
+    @_wrap(patch, PrefillRole, "on_result")
+    def _(original, role, computed, result):
+        room = role._rooms[computed.submit.room]
+        original(role, computed, result)
+        if room.prompt_result and room.state is State.OFFERED:
+            role._engine.outbox.report(role._engine.owners[room.id], room.prompt_result)
+
+
+CROWD_BUGS = {
+    a_full_batch_admits_nobody: "starves",
+    the_oldest_sequences_keep_their_seats: "starves",
+    no_stream_gives_way_to_a_newcomer: "starves beside",
+    waiting_prompts_fill_prefills_pool: "starves beside",
+    each_prompt_counts_as_a_request: "starves",
+    weights_are_ignored: "for their weights",
+    the_first_token_does_not_wait_for_a_seat: "paused after",
+}
 _WRONG_ANSWER = "wrong KV|a token that was not due"
 BUGS = {
     quarantine_ends_on_a_timer: "a write landed in block",

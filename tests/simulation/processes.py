@@ -208,6 +208,8 @@ class Frontend(Process):
             pool_wait_s=UNLIMITED,
             request_timeout_s=UNLIMITED,
             disaggregate=world.scenario.disaggregate,
+            tenants=world.scenario.tenants,
+            window_tokens=world.scenario.window_tokens,
         )
         self.core = dispatcher.Dispatcher("words", config, lambda: world.rng.getrandbits(63))
         self.later(0, self._tick)

@@ -1,11 +1,12 @@
 """What a seed decides before the run: the cluster, the requests and the faults."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvrelay.frontend.dispatch.prompt import Prompt
 from kvrelay.kv.footprint import Footprint
 from kvrelay.protocol.capabilities import GRAMMAR, LOCAL_PREFILL
 from kvrelay.protocol.sampling import Sampling
+from kvrelay.runtime.tenants import Tenant
 from kvrelay.scheduling.scheduler import Limits
 from tests.simulation.model import POISON
 
@@ -94,6 +95,11 @@ class Scenario:
         self.max_attempts = UNLIMITED if self.weather == "storm" else rng.randint(1, 3)
         self.max_waiting = rng.choice((2, UNLIMITED, UNLIMITED, UNLIMITED))
 
+        self.tenants = tuple(
+            Tenant(name, rng.choice((1, 1, 3))) for name in "abc"[: rng.randint(1, 3)]
+        )
+        self.window_tokens = rng.choice((1, 600, UNLIMITED))
+
         self._stems = [_tokens(rng, 12) for _ in range(2)]
         span_s = rng.choice((0.1, 0.5, 1.5))
         self.requests = [self._request(rng, span_s) for _ in range(rng.randint(1, 5))]
@@ -105,9 +111,11 @@ class Scenario:
             self.noise = Noise(*chances, rng.choice((0, 0.2, 0.6)), span_s + rng.uniform(0.3, 1.5))
 
     def _request(self, rng, span_s):
+        owner = {"tenant": rng.choice(self.tenants).name, "priority": rng.choice((0, 0, 0, -1, 1))}
+        prompts = (self._prompt(rng) for _ in range(rng.choice((1, 1, 1, 2, 3))))
         return Request(
             at_s=rng.uniform(0, span_s),
-            prompts=tuple(self._prompt(rng) for _ in range(rng.choice((1, 1, 1, 2, 3)))),
+            prompts=tuple(replace(prompt, **owner) for prompt in prompts),
             stop_at=rng.randrange(POISON) if rng.random() < 0.25 else None,
             leaves_after_s=rng.uniform(0, 0.4) if rng.random() < 0.2 else None,
             has_home=rng.random() < 0.15,

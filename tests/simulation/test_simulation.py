@@ -11,11 +11,13 @@ import pytest
 
 from kvrelay.frontend.dispatch.routing import Path
 from kvrelay.protocol.handoff import TRANSITIONS
-from tests.simulation.planted import BUGS
+from tests.simulation.crowd import simulate_crowd
+from tests.simulation.planted import BUGS, CROWD_BUGS
 from tests.simulation.violation import Violation
 from tests.simulation.world import simulate
 
 SEEDS = 1000
+CROWD_SEEDS = 60
 
 
 @pytest.fixture(autouse=True)
@@ -81,3 +83,17 @@ def test_a_planted_bug_is_caught(plant, monkeypatch):
     with pytest.raises(Violation, match=BUGS[plant]):
         for seed in range(SEEDS):
             simulate(seed)
+
+
+def test_nobody_starves_in_a_crowd():
+    tally = sum(map(simulate_crowd, range(CROWD_SEEDS)), Counter())
+    wanted = ("crowds: neighbour", "crowds: rivals", "crowds: queue", "preemptions")
+    assert [name for name in wanted if not tally[name]] == []
+
+
+@pytest.mark.parametrize("plant", CROWD_BUGS, ids=lambda plant: plant.__name__)
+def test_a_planted_unfairness_is_caught(plant, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(Violation, match=CROWD_BUGS[plant]):
+        for seed in range(SEEDS):
+            simulate_crowd(seed)

@@ -55,6 +55,7 @@ component. Server-side apply refuses a name that comes twice, so only its last e
 {{- if and (eq (last .) "frontend") $values.secrets.requireKeys }}
 {{ include "kvrelay.secretEnv" (list $root "KVRELAY_API_KEY" "api-key") }}
 {{ include "kvrelay.secretEnv" (list $root "KVRELAY_ADMIN_KEY" "admin-key") }}
+{{ include "kvrelay.secretEnv" (list $root "KVRELAY_TENANT" "tenants") }}
 {{- end }}
 {{- if has (last .) (list "prefill" "decode") }}
 - name: KVRELAY_ADVERTISE_HOST

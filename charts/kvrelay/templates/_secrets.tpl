@@ -15,6 +15,9 @@ else a new one. The result is remembered, since every call would otherwise draw 
     {{- range $key, $value := $given -}}
       {{- $_ := set $resolved $key (trim $value | default (get $installed $key | b64dec) | default (randAlphaNum 40)) -}}
     {{- end -}}
+    {{- with .Values.secrets.tenants -}}
+      {{- $_ := set $resolved "tenants" (join "," .) -}}
+    {{- end -}}
     {{- range $key, $value := dict "hub-token" .Values.secrets.hubToken "redis-url" .Values.redis.externalUrl -}}
       {{- with trim $value | default (get $installed $key | b64dec) -}}
         {{- $_ := set $resolved $key . -}}
@@ -33,7 +36,7 @@ else a new one. The result is remembered, since every call would otherwise draw 
     secretKeyRef:
       name: {{ include "kvrelay.secretName" (first .) | quote }}
       key: {{ last . }}
-      {{- if eq (last .) "hub-token" }}
+      {{- if has (last .) (list "hub-token" "tenants") }}
       optional: true
       {{- end }}
 {{- end }}
@@ -44,7 +47,7 @@ else a new one. The result is remembered, since every call would otherwise draw 
 {{- if eq (last .) "redis" -}}
   {{- $values = pick $values "redis-password" -}}
 {{- else if ne (last .) "frontend" -}}
-  {{- $values = omit $values "api-key" "admin-key" -}}
+  {{- $values = omit $values "api-key" "admin-key" "tenants" -}}
 {{- end -}}
 checksum/secrets: {{ toJson $values | sha256sum | quote }}
 {{- end }}

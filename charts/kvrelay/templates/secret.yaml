@@ -2,11 +2,11 @@
 {{- if and .Values.redis.bundled .Values.redis.externalUrl }}
 {{- fail "redis.externalUrl is used only with redis.bundled=false" }}
 {{- end }}
-{{- if and (not $secrets.requireKeys) (or $secrets.apiKey $secrets.adminKey) }}
-{{- fail "secrets.apiKey and secrets.adminKey are used only with secrets.requireKeys=true" }}
+{{- if and (not $secrets.requireKeys) (or $secrets.apiKey $secrets.adminKey $secrets.tenants) }}
+{{- fail "secrets.tenants, secrets.apiKey and secrets.adminKey are used only with secrets.requireKeys=true" }}
 {{- end }}
 {{- if $secrets.existingSecret }}
-{{- if or $secrets.apiKey $secrets.adminKey $secrets.clusterSecret $secrets.hubToken .Values.redis.externalUrl }}
+{{- if or $secrets.apiKey $secrets.adminKey $secrets.tenants $secrets.clusterSecret $secrets.hubToken .Values.redis.externalUrl }}
 {{- fail "with secrets.existingSecret, the keys, the hub token and the Redis URL belong in that Secret" }}
 {{- end }}
 {{- else }}

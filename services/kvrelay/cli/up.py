@@ -129,7 +129,7 @@ class _LocalCluster:
         # With the user's own Redis, other processes may join, and could not know a made-up secret.
         joinable = settings.redis_url and (is_loopback(settings.host) or settings.allow_insecure)
         self._secret = settings.cluster_secret or (None if joinable else secrets.token_hex(32))
-        guarded = settings.api_key or settings.admin_key
+        guarded = settings.tenants or settings.admin_key
         self._admin_keys = [*settings.admin_key, secrets.token_hex(32)] if guarded else []
 
         self._embedded = None if self._redis_url else FolderScalingStore(folder)

@@ -4,8 +4,7 @@ A room expects prefill's offer, waits for blocks and a seat in the batch, is gra
 delivered once its seal and all its writes are in. protocol/handoff.py has the table.
 """
 
-import itertools
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -24,6 +23,7 @@ from kvrelay.protocol.messages import (
 )
 from kvrelay.runtime.recent import Recent
 from kvrelay.scheduling.sequence import Sequence
+from kvrelay.scheduling.shares import FairQueue
 from kvrelay.worker.role import Engine
 
 EARLY_OFFER_S = 5.0
@@ -39,11 +39,9 @@ class _Room:
     sequence: Sequence
     prefill: Peer
     state: State = State.EXPECTING
-    queue_key: int = 0
-    """Its place among all offers. The lowest is granted first."""
     grant: Grant | None = None
     blocks: int = 0
-    """How many it holds."""
+    """How many it holds once it is granted."""
     writes: int | None = None
     """How many prefill started. None until its seal or settlement says so."""
     landed: set[int] = field(default_factory=set)
@@ -57,9 +55,8 @@ class Intake:
         self._engine = engine
         self._deliver = deliver
         self._rooms: dict[int, _Room] = {}
-        self._waiting: dict[str, OrderedDict[int, _Room]] = {}
-        """Offered and not granted: for each prefill worker, retries and then the oldest first."""
-        self._arrivals = itertools.count()
+        self._waiting: FairQueue[Sequence] = FairQueue()
+        """The prompts of the rooms that are offered and not granted."""
         self._granted: dict[int, _Room] = {}
         """The rooms that hold blocks, quarantined ones too."""
         self._early_s: Recent[tuple[Peer, int], float] = Recent(_EARLY_OFFERS)
@@ -110,41 +107,14 @@ class Intake:
                 self._fire(room, Event.GONE)
 
     def grant(self) -> None:
-        """Serve offers in order, while there are blocks and seats for them."""
-        scheduler = self._engine.scheduler
-        if not self._waiting or scheduler.queue_is_blocked:
-            return
-        # For each prefill worker: the blocks granted to it, and those of its largest room.
-        reserved: Counter[str] = Counter()
-        largest: Counter[str] = Counter()
-        seats, total, footprint = len(scheduler.running), scheduler.pool.total, scheduler.footprint
-        for held in self._granted.values():
-            peer_id, count = held.prefill.id, held.blocks
-            reserved[peer_id] += count
-            largest[peer_id] = max(largest[peer_id], count)
-            seats += len(held.sequence.choices) if held.state in _RECEIVING else 0
-        passed_over: set[str] = set()
-        while room := self._next_offer(passed_over):
-            sequence, peer_id = room.sequence, room.prefill.id
-            length, choices = len(sequence.tokens), len(sequence.choices)
-            count = footprint.count_kept(length, range(footprint.rows(length, choices)))
-            count += 2 * choices * footprint.state_blocks
-            share = max(PEER_SHARE * total, largest[peer_id] + OVERTAKING_SHARE * total)
-            over_share = reserved[peer_id] + count > share
-            # No grant before the link is up: only the end of a link can prove that a peer is gone.
-            if (reserved[peer_id] and over_share) or not self._engine.peers.is_linked(peer_id):
-                passed_over.add(peer_id)
-                continue
-            if seats and seats + choices > scheduler.max_seqs:
-                return
-            if not scheduler.reserve(sequence, choices, seats, receives=True):
-                return
+        """Serve offers in their fair order, while there are blocks and seats for them."""
+        while self._waiting and (room := self._reserve_next()):
+            sequence, footprint = room.sequence, self._engine.scheduler.footprint
+            length = len(sequence.tokens)
             rows = range(sequence.published, footprint.rows(length))
             targets = tuple(sequence.blocks[entry] for entry in footprint.kept(length, rows))
-            room.grant, room.blocks = Grant(room.id, rows.start, targets + sequence.state), count
-            reserved[peer_id] += count
-            largest[peer_id] = max(largest[peer_id], count)
-            seats += choices
+            room.grant = Grant(room.id, rows.start, targets + sequence.state)
+            self._waiting.charge(sequence.share, len(sequence.choices))
             self._fire(room, Event.RESERVED)
 
     def repeat(self, now_s: float) -> None:
@@ -167,20 +137,39 @@ class Intake:
             if room.state in _IN_QUARANTINE:
                 yield from room.sequence.held()
 
-    def _next_offer(self, passed_over: set[str]) -> _Room | None:
-        queues = (queue for peer_id, queue in self._waiting.items() if peer_id not in passed_over)
-        heads = (next(iter(queue.values())) for queue in queues)
-        return min(heads, key=lambda room: room.queue_key, default=None)
+    def _reserve_next(self) -> _Room | None:
+        scheduler = self._engine.scheduler
+        seats, total = scheduler.seats, scheduler.pool.total
+        # For each prefill worker: the blocks granted to it, and those of its largest room.
+        reserved: Counter[str] = Counter()
+        largest: Counter[str] = Counter()
+        for held in self._granted.values():
+            reserved[held.prefill.id] += held.blocks
+            largest[held.prefill.id] = max(largest[held.prefill.id], held.blocks)
+        passed_over: set[str] = set()
+
+        def passes(sequence: Sequence) -> bool:
+            room = self._rooms[sequence.submit.room]
+            if (peer_id := room.prefill.id) in passed_over:
+                return True
+            share = max(PEER_SHARE * total, largest[peer_id] + OVERTAKING_SHARE * total)
+            over_share = reserved[peer_id] and reserved[peer_id] + room.blocks > share
+            # No grant before the link is up: only the end of a link can prove that a peer is gone.
+            if over_share or not self._engine.peers.is_linked(peer_id):
+                passed_over.add(peer_id)
+            return peer_id in passed_over
+
+        for sequence in seats.contenders(self._waiting, passes, scheduler.blocker):
+            if scheduler.reserve(sequence, len(sequence.choices), seats.held.total, receives=True):
+                return self._rooms[sequence.submit.room]
+        return None
 
     def _fire(self, room: _Room, event: Event, writes: int | None = None) -> None:
         """Take a room through the handoff's table, and do what its new state calls for."""
         following = TRANSITIONS.get((room.state, event))
         if following is None:
             return
-        if room.state is State.WAITING:
-            del self._waiting[room.prefill.id][room.id]
-            if not self._waiting[room.prefill.id]:
-                del self._waiting[room.prefill.id]
+        self._waiting.discard(room.sequence)
         room.state = following
         if writes is not None:
             room.writes = writes
@@ -193,20 +182,18 @@ class Intake:
             self._engine.outbox.do(ExpectWrite())
             self._check_landed(room)
         elif following in _IN_QUARANTINE:
+            self._engine.scheduler.seats.leave(room.sequence)
             self._engine.close_room(room.id)
             self._check_landed(room)
         else:
             self._finish(room)
 
     def _enqueue(self, room: _Room) -> None:
-        retry, queue = (
-            room.sequence.submit.retry,
-            self._waiting.setdefault(room.prefill.id, OrderedDict()),
-        )
-        # A retry's key is negative, which puts it ahead of every new room.
-        room.queue_key = next(self._arrivals) * (-1 if retry else 1)
-        queue[room.id] = room
-        queue.move_to_end(room.id, last=not retry)
+        sequence, footprint = room.sequence, self._engine.scheduler.footprint
+        length, choices = len(sequence.tokens), len(sequence.choices)
+        room.blocks = footprint.count_kept(length, range(footprint.rows(length, choices)))
+        room.blocks += 2 * choices * footprint.state_blocks
+        self._waiting.add(sequence, sequence.share, sequence.urgency, source=room.prefill.id)
 
     def _announce(self, room: _Room) -> None:
         """Tell prefill the room's state. It is safe to repeat."""

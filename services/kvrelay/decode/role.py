@@ -141,7 +141,7 @@ class DecodeRole:
         seats = len(scheduler.running) + len(scheduler.waiting) + self._intake.transferring()
         crowded = seats + len(prompt.choices) > scheduler.max_seqs
         # Else a run of short prompts could take every block and seat that an offer waits for.
-        if crowded or scheduler.queue_is_blocked or self._intake.has_offers():
+        if crowded or scheduler.blocker or self._intake.has_offers():
             return "other rooms wait for a place"
         return None
 

@@ -30,6 +30,7 @@ RepetitionPenalty = Annotated[float, Meta(ge=0.001, le=1000)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=limits.MAX_TOP_LOGPROBS)]
 StopString = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARS)]
+Priority = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 CacheSalt = Annotated[str, Meta(max_length=limits.MAX_CACHE_SALT_CHARS)]
 
 

@@ -79,6 +79,9 @@ class Generation(Struct, frozen=True, kw_only=True):
     def logprobs(self) -> bool:
         return self.prompts[0].sampling.logprobs is not None
 
+    def of_tenant(self, name: str) -> Self:
+        return structs.replace(self, prompts=tuple(replace(p, tenant=name) for p in self.prompts))
+
     def fitted(self, max_tokens_that_fit: Callable[[int], int | None]) -> Self:
         """Lower a default max_tokens to what the workers' KV pools can hold."""
         if not self.max_tokens_is_default:

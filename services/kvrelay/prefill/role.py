@@ -2,6 +2,9 @@
 
 A room is queued, offered to decode when it gets its blocks, written from decode's grant on, sealed
 with its first tokens, and settled when it ends. protocol/handoff.py has the table.
+
+The first tokens go to the frontend only once decode has granted the room, and so has a seat for it.
+A client thus does all of its waiting before its answer begins.
 """
 
 from bisect import bisect_left
@@ -22,6 +25,7 @@ from kvrelay.protocol.messages import (
     PromptResult,
     Seal,
     Settle,
+    Started,
     Submit,
 )
 from kvrelay.scheduling.sequence import Sequence
@@ -29,7 +33,7 @@ from kvrelay.scheduling.step import ChunkResult
 from kvrelay.worker.role import Engine
 
 _REPEATED_OFFERS = 16
-"""Offers repeated to each decode worker. It grants in order, so later ones can wait."""
+"""Offers repeated to each decode worker at a time. They take turns."""
 
 
 @dataclass(slots=True, eq=False)
@@ -124,8 +128,11 @@ class PrefillRole:
         room = self._rooms[sequence.submit.room]
         room.prompt_result = sequence.finish_prompt(result.drawn)
         self._engine.scheduler.park(sequence)
-        self._engine.outbox.report(self._engine.owners[room.id], room.prompt_result)
-        if room.decode is None or all(first.finish for first in room.prompt_result.firsts):
+        ends = room.decode is None or all(first.finish for first in room.prompt_result.firsts)
+        due = ends or room.state is State.WRITING
+        report = room.prompt_result if due else Started(room.id, computed=True)
+        self._engine.outbox.report(self._engine.owners[room.id], report)
+        if ends:
             self.end(room.id)
 
     def advance(self, now_s: float) -> None:
@@ -137,9 +144,10 @@ class PrefillRole:
 
     def repeat(self, now_s: float) -> None:
         offers: Counter[Peer | None] = Counter()
-        for room in self._rooms.values():
+        for room in list(self._rooms.values()):
             if room.state is State.OFFERED and offers[room.decode] < _REPEATED_OFFERS:
                 offers[room.decode] += 1
+                self._rooms[room.id] = self._rooms.pop(room.id)
                 self._announce(room)
             elif room.state is State.SEALED:
                 self._announce(room)
@@ -169,6 +177,8 @@ class PrefillRole:
         if len(entries) + footprint.state_blocks != len(grant.blocks):
             return False
         room.entries, room.targets = entries, grant.blocks
+        if room.prompt_result:
+            self._engine.outbox.report(self._engine.owners[room.id], room.prompt_result)
         return self._fire(room, Event.GRANT)
 
     def _fire(self, room: _Room, event: Event) -> bool:

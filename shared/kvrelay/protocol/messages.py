@@ -64,6 +64,18 @@ class Shortcut(Struct, frozen=True, array_like=True):
     """The whole prompt must also fit into the next step."""
 
 
+class Share(Struct, frozen=True, array_like=True):
+    """Whose work a room is: see scheduling/shares.py."""
+
+    request: str
+    """Equal for all the rooms of one request."""
+    tenant: str = ""
+    """A name, and never a key."""
+    weight: Annotated[float, Meta(ge=0.001, le=1000)] = 1.0
+    priority: int = 0
+    """Among the tenant's own requests, the lowest goes first."""
+
+
 class Submit(_Tagged, frozen=True):
     """Opens a room. Both of its workers get the same message."""
 
@@ -85,6 +97,8 @@ class Submit(_Tagged, frozen=True):
     retry: bool = False
     """It has queued before, and now goes ahead of new rooms."""
     shortcut: Shortcut | None = None
+    share: Share | None = None
+    """None from an older frontend. The room then counts as a request of its own."""
 
 
 class Abort(_Tagged, frozen=True):
@@ -104,6 +118,8 @@ class Started(_Tagged, frozen=True):
     """The room's prompt has left the queue, and is being computed."""
 
     room: RoomId
+    computed: bool = False
+    """Prefill has finished it, and keeps its first tokens until decode has a seat for it."""
 
 
 class Delta(_Tagged, frozen=True, gc=False):
@@ -222,6 +238,8 @@ class Load(Struct, frozen=True):
     """The most sequences that it runs at once."""
     step_prompt_tokens: int = 0
     """The most prompt tokens in a step that also advances answers."""
+    max_waiting: int = 2048
+    """With this many rooms waiting, it is full."""
 
 
 class OtherFrontends(Struct, frozen=True):

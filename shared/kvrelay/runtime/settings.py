@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PlainSerializer, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from kvrelay.runtime.tenants import Tenant, tenants_by_key
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _MULTIPLES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
@@ -92,6 +94,8 @@ class FrontendSettings(ServiceSettings):
     """Take sampling defaults from the model's generation_config.json."""
     api_key: Several = Field([], repr=False)
     """A key that clients must send. Repeat it, or separate several with commas."""
+    tenant: Several = Field([], repr=False)
+    """A key with a name, a weight or limits, as 'name=a key=K weight=2'. Repeat it for more."""
     admin_key: Several = Field([], repr=False)
     """A key for the routes that list or change the cluster."""
     worker_address: Several = []
@@ -101,7 +105,7 @@ class FrontendSettings(ServiceSettings):
     max_attempts: int = Field(3, ge=1)
     """How many times in a row a sub-request may be tried without progress."""
     max_pending: int = Field(2048, ge=1)
-    """The most choices (prompts times n) that one frontend holds. The excess gets 429."""
+    """The most choices (prompts times n) that a frontend shares out. The excess gets 429."""
     pool_wait_s: float = Field(60, ge=0)
     """How long a request waits while a pool has no worker that can take it."""
     request_timeout_s: float = Field(3600, gt=0)
@@ -116,6 +120,17 @@ class FrontendSettings(ServiceSettings):
     @property
     def model_names(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self.served_model_name)) or (self.model,)
+
+    @property
+    def tenants(self) -> dict[str, Tenant]:
+        """By key, for every key that clients may send."""
+        return tenants_by_key(self.tenant, self.api_key)
+
+    @field_validator("tenant")
+    @classmethod
+    def _check_tenants(cls, entries: list[str]) -> list[str]:
+        tenants_by_key(entries)
+        return entries
 
     @field_validator("allowed_origins")
     @classmethod

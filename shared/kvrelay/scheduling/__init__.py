@@ -1,6 +1,8 @@
 """Decides which tokens a worker computes next. Pure. Internal.
 
 scheduler   continuous batching: admits, preempts, and plans each step
+shares      fair shares among tenants and requests, which frontends use too
+seats       who gets into the batch, who is in the next step, and who gives way
 blocks      which blocks a sequence gets, lets go of, and finds in the cache
 sequence    one run of tokens, and the blocks that hold its KV
 step        a planned step and its results, as the runner sees them

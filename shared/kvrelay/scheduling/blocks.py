@@ -42,9 +42,10 @@ class BlockManager:
     def cached_tokens(self, sequence: Sequence) -> int:
         return self._find(sequence, receives=False).rows * self._size
 
-    def reserve(self, sequence: Sequence, forks: int, spare: int, *, receives: bool) -> bool:
+    def reserve(self, sequence: Sequence, forks: int, spare: int, *, receives: bool) -> int:
         """Give a sequence its blocks, cached ones first, if that leaves `spare` free.
 
+        Return 0, or else how many free blocks that would take.
         One that `receives` its KV from a peer needs only what it would keep at its end.
         """
         pool, footprint, length = self._pool, self._footprint, len(sequence.tokens)
@@ -60,8 +61,9 @@ class BlockManager:
         hits = [block for blocks in (*cached, state) for block in blocks]
         states = 2 * max(1, forks) if footprint.state_blocks else 0
         count = sum(map(len, fresh)) + states * footprint.state_blocks
-        if count + sum(pool.references[block] == 0 for block in hits) + spare > pool.free:
-            return False
+        needed = count + sum(pool.references[block] == 0 for block in hits) + spare
+        if needed > pool.free:
+            return needed
 
         pool.retain(hits)
         sequence.blocks = [NO_BLOCK] * (rows * self._groups)
@@ -79,7 +81,7 @@ class BlockManager:
             # Where a repeat, the next turn, and a third prompt with this prefix will want to start.
             ends = map(footprint.last_boundary, (length, length - TEMPLATE_TAIL))
             sequence.save_at = {*ends, hit.seen_rows * self._size}
-        return True
+        return 0
 
     def grow(self, sequence: Sequence) -> None:
         """Add a row to its table."""

@@ -1,25 +1,21 @@
 """Continuous batching over a paged pool: which tokens go into the next step.
 
 Streams (sequences that are generating) come first, one token each. Prompts share the rest of a step
-in the order of their queue keys. A prompt's key is the count of prompt tokens that the worker had
-taken when it came, plus a multiple of its own length. So a short one overtakes a long one, equal
-ones keep their order, and since the count only grows, none is overtaken for ever.
+in the order of a FairQueue, in which a prompt costs its uncached tokens.
 
-A sequence that needs a block when none is free preempts the youngest, which is later recomputed.
-So the oldest always advances, and a full pool cannot deadlock. A sequence gets all the blocks that
-its known tokens need on admission, so one that only prefills is never preempted.
+A stream that needs a block when none is free preempts another, which is later recomputed. So does a
+newcomer, if another holds far more than it asks for: seats.py says who. A sequence gets all the
+blocks that its known tokens need on admission, so one that only prefills is never preempted.
 
 Two steps can be in flight, so that the device never waits for the host. The second is planned
 before the first one's tokens are known. If one of those ends its sequence, the second step's row
 is wasted: its result is dropped, and its KV is never published.
 """
 
-from bisect import insort
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate, chain, islice
-from operator import attrgetter
+from itertools import accumulate, chain
 
 from msgspec.structs import replace
 
@@ -27,20 +23,16 @@ from kvrelay.kv.footprint import Footprint
 from kvrelay.kv.pool import BlockPool
 from kvrelay.protocol.messages import Work
 from kvrelay.scheduling.blocks import BlockManager
+from kvrelay.scheduling.seats import Seats
 from kvrelay.scheduling.sequence import Sequence
+from kvrelay.scheduling.shares import FairQueue, Ledger, Place, Urgency
 from kvrelay.scheduling.step import Chunk, ChunkResult, Save, Step
-
-PATIENCE = 2
-"""A prompt can be overtaken until the worker has taken this many times its uncached tokens."""
-_PREEMPTED, _RETRY, _NEW = range(3)
-"""The first part of a queue key."""
-_queue_key = attrgetter("queue_key")
 
 
 @dataclass(frozen=True, slots=True)
 class Limits:
     max_seqs: int
-    """The seats in the batch. Each running sequence takes one."""
+    """The seats in the batch: the most sequences in a step."""
     max_step_tokens: int
     max_prompt_tokens: int
     """The part of a step that prompts may take beside streams. It bounds the streams' pause."""
@@ -71,17 +63,23 @@ class Scheduler:
         self.max_seqs = min(limits.max_seqs, limits.max_step_tokens)
         self.max_prompt_tokens = min(limits.max_prompt_tokens, limits.max_step_tokens)
         self._prompts_ahead = prompts_ahead
-        self._prompt_tokens_taken = 0
         self.streams_joining = False
         """Handoffs are about to add streams, which must not find a long step in their way."""
-        self.waiting: deque[Sequence] = deque()
-        """Sequences with no blocks, by queue key."""
-        self.running: dict[Sequence, None] = {}
+        self.seats = Seats(self.max_seqs)
+        self.waiting: FairQueue[Sequence] = FairQueue()
+        """Sequences with no blocks."""
+        self.running = self.seats.running
         """Sequences with blocks, oldest first."""
+        self._places: dict[Sequence, Place] = {}
+        """Where admitted sequences stood in `waiting`, which still orders their chunks."""
+        self._parked: Ledger[Sequence] = Ledger()
+        """The blocks of computed prompts that wait for another worker."""
         self.preemptions = 0
         self.work = Work()
         self._refused: Sequence | None = None
         """The last that could not be admitted, for want of blocks or seats."""
+        self._claims: dict[Sequence, int] = {}
+        """Those that have just found too few blocks free, and how many each needs."""
         self._flights: deque[_StepInFlight] = deque()
 
     @property
@@ -89,11 +87,10 @@ class Scheduler:
         return bool(self._flights)
 
     @property
-    def queue_is_blocked(self) -> bool:
-        """Whether the next in line waits for blocks or seats. Then nothing newer may take any."""
-        return bool(self.waiting) and (
-            self.waiting[0].prompt_done or self.waiting[0] is self._refused
-        )
+    def blocker(self) -> Sequence | None:
+        """The next in line, if it waits for blocks or a seat. Newer ones must leave those to it."""
+        first = self.waiting.first()
+        return first if first and (first.prompt_done or first is self._refused) else None
 
     def queued_tokens(self) -> int:
         return sum(each.remaining for each in (*self.waiting, *self.running) if each.remaining > 1)
@@ -110,28 +107,33 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         sequence.cached_tokens = self.cached_tokens(sequence)
-        due = self._prompt_tokens_taken + PATIENCE * sequence.backlog
-        sequence.queue_key = _RETRY if sequence.submit.retry else _NEW, due
-        insort(self.waiting, sequence, key=_queue_key)
+        self.waiting.add(sequence, sequence.share, sequence.urgency, sequence.backlog)
 
     def park(self, sequence: Sequence) -> None:
         """Stop running a sequence, which keeps its blocks."""
-        del self.running[sequence]
+        self.seats.leave(sequence)
+        self._parked.hold(sequence, sequence.share, len(sequence.held()))
 
     def remove(self, sequence: Sequence) -> None:
         """Forget a sequence, wherever it is, and let go of its blocks."""
-        if sequence in self.running:
-            del self.running[sequence]
-        elif not sequence.blocks and sequence in self.waiting:
-            self.waiting.remove(sequence)
+        self.seats.leave(sequence)
+        self.waiting.discard(sequence)
+        self._parked.release(sequence)
+        self._places.pop(sequence, None)
+        self._claims.pop(sequence, None)
         self._let_go(sequence, sequence.held())
         sequence.blocks, sequence.states = [], []
 
     def reserve(self, sequence: Sequence, forks: int, streams: int, *, receives: bool) -> bool:
-        """Give a sequence its blocks, if enough stay free for each of `streams` to grow."""
+        """Give a sequence its blocks and seats, if blocks stay free for `streams` to grow."""
         self._choose_rope(sequence)
-        spare = streams * self.footprint.groups
-        return self._blocks.reserve(sequence, forks, spare, receives=receives)
+        spare = min(streams, self.max_seqs) * self.footprint.groups
+        if needed := self._blocks.reserve(sequence, forks, spare, receives=receives):
+            self._claims[sequence] = needed
+            return False
+        self._claims.pop(sequence, None)
+        self.seats.held.hold(sequence, sequence.share, max(1, forks))
+        return True
 
     def fork(self, parent: Sequence, first_tokens: dict[int, int]) -> list[Sequence]:
         """Run each choice on from a prompt whose KV is complete, and remove the parent."""
@@ -145,7 +147,8 @@ class Scheduler:
             child.computed = child.planned = parent.computed
             child.prompt_done = True
             child.long_rope, child.valid_length = parent.long_rope, parent.valid_length
-            self.running[child] = None
+            self.seats.held.hold(child, child.share, 1)
+            self.seats.start(child)
             children.append(child)
         self._blocks.fork(parent, children)
         self.remove(parent)
@@ -156,14 +159,16 @@ class Scheduler:
         if self._limits.long_rope_after:
             for sequence in [each for each in self.running if len(each.tokens) > each.valid_length]:
                 self._preempt(sequence)
-        preempted = False
+        before, admitted = self.preemptions, []
         if not self._flights:
-            preempted = self._grow()
-        elif len(self._flights) > 1 or not (self._grow_ahead() or self._fills_a_step_ahead()):
+            self._grow()
+            admitted = self._settle_claims()
+        elif not self._prepare_to_plan_ahead():
             return None, []
+        preempted = self.preemptions > before and bool(self.running)
         plan: dict[Sequence, Chunk] = {}
         prompts, in_flight = [], self._flights[0].index_of if self._flights else {}
-        for sequence in self._active():
+        for sequence in self.seats.in_next_step():
             unplanned = len(sequence.tokens) - sequence.planned
             if unplanned > 1:
                 prompts.append(sequence)
@@ -171,7 +176,11 @@ class Scheduler:
                 plan[sequence] = sequence.plan(1)
             elif sequence.can_plan_ahead:
                 plan[sequence] = sequence.plan_ahead(in_flight[sequence])
-        admitted = self._plan_prompts(plan, prompts, admitting=not preempted)
+        admitted += self._plan_prompts(plan, prompts, admitting=not preempted)
+        self.seats.rotate()
+        # These join a full batch, and take their turns from the next step on.
+        while not preempted and len(self.running) >= self.max_seqs and (joining := self._admit()):
+            admitted.append(joining)
         copies, self._blocks.copies = self._blocks.copies, []
         if not plan and not copies:
             return None, admitted
@@ -212,9 +221,6 @@ class Scheduler:
         self.work.generated_tokens += drawn
         return wanted
 
-    def _active(self) -> Iterator[Sequence]:
-        return islice(self.running, self.max_seqs)
-
     def _choose_rope(self, sequence: Sequence) -> None:
         if self._limits.long_rope_after:
             sequence.choose_rope(self._limits.long_rope_after)
@@ -244,33 +250,32 @@ class Scheduler:
     ) -> list[Sequence]:
         """Fill a step with prompts, begun or waiting, in order. Return those that this admits."""
         budget = self._limits.max_step_tokens - len(plan)
-        resuming = self.waiting and self.waiting[0].queue_key[0] == _PREEMPTED
-        if plan or self.streams_joining or resuming:
+        first = self.waiting.first()
+        if plan or self.streams_joining or (first and first.prompt_done):
             budget = min(budget, self.max_prompt_tokens)
-        begun.sort(key=_queue_key)
-        queue, admitted = deque(begun), []
-        while budget > 0 and (queue or (admitting and self.waiting)):
+        admitted = []
+        while budget > 0:
+            rival = min(begun, key=self._turn, default=None)
             # Admitting no sooner than a step has room lets a prompt reuse the one before it.
-            if (
-                admitting
-                and self.waiting
-                and (not queue or self.waiting[0].queue_key < queue[0].queue_key)
-            ):
-                if (sequence := self._admit()) is None:
-                    admitting = False  # Begun prompts go on, as their end is what frees blocks.
-                    continue
+            if admitting and len(self.running) < self.max_seqs and (sequence := self._admit(rival)):
                 admitted.append(sequence)
+            elif sequence := rival:  # Begun prompts go on, as their end is what frees blocks.
+                begun.remove(sequence)
             else:
-                sequence = queue.popleft()
+                break
             chunk = plan[sequence] = sequence.plan(budget)
             budget -= len(chunk.tokens)
-            self._prompt_tokens_taken += len(chunk.tokens)
+            self.waiting.charge(sequence.share, len(chunk.tokens))
         return admitted
 
-    def _grow(self) -> bool:
-        """Add a row for each sequence that has filled its last. Say if any was preempted."""
+    def _turn(self, sequence: Sequence) -> tuple[float, str, Place]:
+        place = self._places.get(sequence) or self.waiting.place_of(sequence)
+        return self.waiting.turn(sequence.share, place)
+
+    def _grow(self) -> None:
+        """Add a row for each sequence of the next step that has filled its last."""
         before, groups = self.preemptions, self.footprint.groups
-        for sequence in list(self._active()):
+        for sequence in list(self.seats.in_next_step()):
             while (
                 len(sequence.tokens) > len(sequence.blocks) // groups * self.block_size
                 and sequence in self.running
@@ -278,27 +283,53 @@ class Scheduler:
                 if self.pool.free >= groups:
                     self._blocks.grow(sequence)
                 else:
-                    self._preempt(next(reversed(self.running)))
-        return self.preemptions > before and bool(self.running)
+                    self._preempt(self.seats.victim())
+        if self.preemptions > before:
+            self._grow()  # Others may have taken the victims' turns.
 
     def _preempt(self, sequence: Sequence) -> None:
-        """Take its blocks, and put it first in line to be computed again."""
+        """Take its blocks, and queue it to be computed again."""
         self.remove(sequence)
         self.preemptions += 1
-        sequence.queue_key = _PREEMPTED, -self.preemptions
-        self.waiting.appendleft(sequence)
+        self.waiting.add(sequence, sequence.share, Urgency.BEGUN)
+
+    def _has_a_just_claim(self) -> bool:
+        """Whether a stream must give way, which it can only once no step is in flight."""
+        if not any(self.seats.victim_for(*claim) for claim in self._claims.items()):
+            self._claims.clear()
+        return bool(self._claims)
+
+    def _settle_claims(self) -> list[Sequence]:
+        """Preempt for the newcomers that are owed blocks. Return those that this admits."""
+        claims, self._claims, admitted = self._claims, {}, []
+        for newcomer, needed in claims.items():
+            before = self.preemptions
+            while self.pool.free < needed and (victim := self.seats.victim_for(newcomer, needed)):
+                self._preempt(victim)
+            if self.preemptions > before:
+                # At once, or a victim would take the blocks back. An offer gets them from its role.
+                if newcomer in self.waiting and self._start(newcomer):
+                    admitted.append(newcomer)
+                self._grow()
+        return admitted
+
+    def _prepare_to_plan_ahead(self) -> bool:
+        """False if the next step must wait for those in flight."""
+        if len(self._flights) > 1 or self._has_a_just_claim():
+            return False
+        return self._grow_ahead() or self._fills_a_step_ahead()
 
     def _grow_ahead(self) -> bool:
         """Find blocks for a step behind the one in flight. False if that step should wait.
 
         It waits if it would need a preemption, or would advance no stream.
         """
-        if not any(sequence.can_plan_ahead for sequence in self._active()):
+        if not any(sequence.can_plan_ahead for sequence in self.seats.in_next_step()):
             return False
         size, groups = self.block_size, self.footprint.groups
         short = [
             sequence
-            for sequence in self._active()
+            for sequence in self.seats.in_next_step()
             if (spare := len(sequence.blocks) // groups * size - len(sequence.tokens)) <= 0
             and (spare < 0 or sequence.can_plan_ahead)
         ]
@@ -325,21 +356,34 @@ class Scheduler:
             for other in self._flights[0].index_of
         )
 
-    def _admit(self) -> Sequence | None:
-        """Start the next in line, if there are seats and blocks for it."""
-        sequence = self.waiting[0]
-        length, seats = len(sequence.tokens), len(sequence.choices) if sequence.forks else 1
-        if self.running and len(self.running) + seats > self.max_seqs:
-            self._refused = sequence
+    def _admit(self, rival: Sequence | None = None) -> Sequence | None:
+        """Start the first in line that can have a seat and blocks, unless `rival` is before it."""
+        if (first := self.waiting.first()) is None:
             return None
-        if self._prompts_ahead and self._flights and self._gains_by_waiting(sequence):
-            return None
+        for sequence in self.seats.contenders(self.waiting, self._has_parked_enough):
+            if rival and self._turn(rival) < self._turn(sequence):
+                return None
+            if self._prompts_ahead and self._flights and self._gains_by_waiting(sequence):
+                return None
+            if self._start(sequence):
+                return sequence
+            self._refused = first
+        self._refused = first
+        return None
+
+    def _has_parked_enough(self, sequence: Sequence) -> bool:
+        """Prompts that wait for decode must not fill the pool, since nothing can evict them."""
+        return not self._parked.leaves_room(sequence.share, self.pool.free)
+
+    def _start(self, sequence: Sequence) -> bool:
         # Each stream may need a new block at any step, so that many stay free.
         growing = sum(other.prompt_done for other in self.running)
-        if not self.reserve(sequence, seats * sequence.forks, growing, receives=False):
-            self._refused = sequence
-            return None
-        self.running[self.waiting.popleft()] = None
-        self.work.prompt_tokens += length
+        forks = len(sequence.choices) * sequence.forks
+        if not self.reserve(sequence, forks, growing, receives=False):
+            return False
+        self._places[sequence] = self.waiting.place_of(sequence)
+        self.waiting.discard(sequence)
+        self.seats.start(sequence)
+        self.work.prompt_tokens += len(sequence.tokens)
         self.work.cached_tokens += sequence.computed
-        return sequence
+        return True

@@ -4,8 +4,9 @@ import math
 
 from kvrelay.kv.footprint import NO_BLOCK
 from kvrelay.kv.pool import block_key, root_key
-from kvrelay.protocol.messages import Delta, PromptResult, Submit
+from kvrelay.protocol.messages import Delta, PromptResult, Share, Submit
 from kvrelay.protocol.sampling import Token, finish_reason
+from kvrelay.scheduling.shares import Urgency
 from kvrelay.scheduling.step import Chunk, Draw
 
 _STAND_IN = (0,)
@@ -20,8 +21,7 @@ class Sequence:
         self.choices = choices
         self.forks = forks
         """Whether this worker will fork it into its choices, each of which then needs a block."""
-        self.queue_key = (0, 0)
-        """Its place among prompts, which the scheduler sets. The lowest goes first."""
+        self.share = submit.share or Share(str(submit.room))
         self.tokens = [*submit.prompt, *submit.generated]
         self.position = len(submit.generated)
         """The index in the answer of the next token to be drawn."""
@@ -60,6 +60,12 @@ class Sequence:
     @property
     def remaining(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def urgency(self) -> Urgency:
+        if self.prompt_done:
+            return Urgency.BEGUN
+        return Urgency.RETRY if self.submit.retry else Urgency.NEW
 
     @property
     def backlog(self) -> int:

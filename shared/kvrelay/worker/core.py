@@ -230,6 +230,7 @@ class WorkerCore:
             links=self._peers.links(),
             max_running=self.scheduler.max_seqs,
             step_prompt_tokens=self.scheduler.max_prompt_tokens,
+            max_waiting=self._config.max_waiting,
         )
 
     def restart_reason(self, now_s: float) -> str | None:

@@ -113,7 +113,7 @@ class WorkerLoop:
             while True:
                 await asyncio.sleep(HEARTBEAT_S)
                 self.ranks.check(self.clock.now_s())
-                self.core.tick(self.clock.now_s())
+                self.core.tick(self.clock.beat())
                 self.flush()
 
     def flush(self) -> None:

@@ -18,6 +18,7 @@ from kvrelay.frontend.fields import (
     Fraction,
     Json,
     Penalty,
+    Priority,
     Refused,
     RepetitionPenalty,
     StopString,
@@ -102,7 +103,6 @@ class OpenAiBody(Body, kw_only=True):
         "logprob_token_ids": ([],),
         "lora_path": (),
         "no_stop_trim": (False,),
-        "priority": (0,),
         "prompt_logprob_token_ids": ([],),
         "repetition_detection": (),
         "return_hidden_states": (False,),
@@ -144,6 +144,7 @@ class OpenAiBody(Body, kw_only=True):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     cache_salt: CacheSalt = ""
+    priority: Priority = 0
     stream: bool = False
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
@@ -194,6 +195,7 @@ def sampling_options(
         ignore_eos=body.ignore_eos,
         skip_special=body.skip_special_tokens,
         cache_salt=body.cache_salt,
+        priority=body.priority,
         params={"max_tokens": length_param, "stops": "stop", "keep_tokens": "return_token_ids"},
     )
 

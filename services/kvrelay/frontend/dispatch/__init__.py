@@ -5,9 +5,9 @@ the time.
 
     cluster      what the HTTP side calls; connects the rest to ZeroMQ, Redis and the clock
     dispatcher   passes each event to the part that decides it
-    admission    takes or refuses a new request
+    admission    takes or refuses a new request, with `accounts` for each tenant's limits
     request      a request, its sub-requests and their rooms; hands tokens to the listener
-    placement    which rooms wait, and which are on workers
+    placement    which rooms wait, and which are on workers; `pacing` holds floods back
     routing      which workers are best for a room
 
 Beside that path, `retries` deals with rooms that fail, `roster` and `cache_map` hold what is known

@@ -2,13 +2,18 @@
 
 Contract:
 - `admit` counts a request in, or raises ApiError and changes nothing. It gives 400 if no worker of
-  a pool could ever serve a prompt, and 429 if this frontend or a whole pool is full.
+  a pool could ever serve a prompt, and 429 if a whole pool is full, if its tenant is at a limit,
+  or if this frontend is full and the request is more than its fair share.
 - An empty pool refuses nothing, since a worker may yet join. Placement bounds that wait.
 - Each admitted request gets `on_end` once, when nothing of it is left on workers, and then
   `on_release` once, when its response is over.
-- A frontend with nothing pending takes a request of any size.
+- What others hold beyond their shares keeps nobody out, so the total can pass --max-pending.
+  A request that is larger than half of that has to find room only for that half.
 """
 
+from collections.abc import Iterable
+
+from kvrelay.frontend.dispatch.accounts import Account
 from kvrelay.frontend.dispatch.prompt import Prompt
 from kvrelay.frontend.dispatch.request import Request
 from kvrelay.frontend.dispatch.roster import Roster, Worker
@@ -16,37 +21,68 @@ from kvrelay.frontend.dispatch.routing import Requirements, missing_capabilities
 from kvrelay.frontend.errors import ApiError
 from kvrelay.kv.footprint import Footprint
 from kvrelay.protocol import capabilities
-from kvrelay.protocol.messages import RoleName
+from kvrelay.protocol.messages import RoleName, Share
+from kvrelay.runtime.tenants import Tenant
+from kvrelay.scheduling.shares import Ledger
 
 UNREAD_FACTOR = 4
 """The limit on `Admission.unread`, as a multiple of --max-pending."""
 
 
 class Admission:
-    def __init__(self, roster: Roster, max_pending: int) -> None:
+    def __init__(self, roster: Roster, max_pending: int, tenants: Iterable[Tenant] = ()) -> None:
         self._roster = roster
         self._max_pending = max_pending
-        self.pending = 0
-        """Choices of the requests that have not ended."""
-        self.unread = 0
-        """Choices of ended requests whose clients are still reading. They have a limit of their
-        own, so that a slow reader does not keep new requests out."""
+        self.accounts = {tenant.name: Account(tenant) for tenant in tenants}
+        """By name. A tenant that is not configured gets one with no limits."""
+        self._pending: Ledger[Request] = Ledger()
+        self._unread: Ledger[Request] = Ledger()
 
-    def admit(self, request: Request) -> None:
-        for subrequest in request.subrequests:
-            self._check_pools(subrequest.prompt)
-        if self.pending and self.pending + request.size > self._max_pending:
+    @property
+    def pending(self) -> int:
+        """Choices of the requests that have not ended."""
+        return self._pending.total
+
+    @property
+    def unread(self) -> int:
+        """Choices of ended requests whose clients are still reading.
+
+        They have a limit of their own, so that a slow reader does not keep new requests out.
+        """
+        return self._unread.total
+
+    def pending_of(self, tenant: str) -> int:
+        return self._pending.of_tenant(Share("", tenant))
+
+    def admit(self, request: Request, now_s: float = 0.0) -> None:
+        prompts = [subrequest.prompt for subrequest in request.subrequests]
+        name, most = prompts[0].tenant, self._max_pending
+        account = self.accounts.get(name) or self.accounts.setdefault(name, Account(Tenant(name)))
+        share = Share(request.id, name, account.tenant.weight, prompts[0].priority)
+        is_new = prompts[0].resume is None  # Otherwise another frontend has charged for it.
+        if is_new:
+            account.check(request.size, self.pending_of(name), now_s)
+        for prompt in prompts:
+            self._check_pools(prompt)
+        if not self._pending.has_room(share, min(request.size, max(1, most // 2)), most):
             raise _overloaded(f"{self.pending} choices are already pending")
-        if self.unread >= UNREAD_FACTOR * self._max_pending:
+        if not self._unread.has_room(share, 1, UNREAD_FACTOR * most):
             raise _overloaded(f"clients have yet to read {self.unread} choices")
-        self.pending += request.size
+        if is_new:
+            account.spend(sum(len(prompt.tokens) for prompt in prompts))
+        request.account, request.share = account, share
+        self._pending.hold(request, share, request.size)
 
     def on_end(self, request: Request) -> None:
-        self.pending -= request.size
-        self.unread += request.size
+        self._pending.release(request)
+        self._unread.hold(request, request.share, request.size)
 
     def on_release(self, request: Request) -> None:
-        self.unread -= request.size
+        self._unread.release(request)
+
+    def tick(self, now_s: float) -> None:
+        for account in self.accounts.values():
+            account.settle(now_s)
 
     def _check_pools(self, prompt: Prompt) -> None:
         roster, sampling = self._roster, prompt.sampling

@@ -47,6 +47,7 @@ class Cluster:
             pool_wait_s=settings.pool_wait_s,
             request_timeout_s=settings.request_timeout_s,
             disaggregate=settings.disaggregate,
+            tenants=tuple(settings.tenants.values()),
         )
         self._clock = AwakeClock()
         self._dispatcher = Dispatcher(tokenizer, config, lambda: secrets.randbits(63))
@@ -82,7 +83,7 @@ class Cluster:
                 while True:
                     addresses = [*self._static_addresses, *self._records.worker_addresses]
                     addresses += await self._embedded.worker_addresses() if self._embedded else []
-                    self._dispatcher.tick(addresses, self._clock.now_s())
+                    self._dispatcher.tick(addresses, self._clock.beat())
                     self._flush()
                     self._sample()
                     await asyncio.sleep(HEARTBEAT_S)

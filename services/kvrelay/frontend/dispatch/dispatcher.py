@@ -7,11 +7,12 @@ No message is acknowledged. Instead each heartbeat lists a worker's rooms: one t
 and is not gets retried, and one that should not be there gets aborted.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from kvrelay.frontend.dispatch.admission import Admission
+from kvrelay.frontend.dispatch.pacing import WINDOW_TOKENS
 from kvrelay.frontend.dispatch.placement import Placement
 from kvrelay.frontend.dispatch.prompt import Listener, Prompt
 from kvrelay.frontend.dispatch.request import Request, Room, RoomEvent, Subrequest
@@ -30,6 +31,7 @@ from kvrelay.protocol.messages import (
     Started,
     Status,
 )
+from kvrelay.runtime.tenants import Tenant
 from kvrelay.state.records import State
 
 
@@ -43,6 +45,9 @@ class DispatchConfig:
     pool_wait_s: float
     request_timeout_s: float
     disaggregate: Disaggregate = "auto"
+    tenants: tuple[Tenant, ...] = ()
+    window_tokens: int = WINDOW_TOKENS
+    """This one is not a setting: see pacing.py."""
 
 
 class Dispatcher:
@@ -53,8 +58,8 @@ class Dispatcher:
         self._request_timeout_s = config.request_timeout_s
         self._mint_room = mint_room
         self.roster = roster = Roster(tokenizer, config.heartbeat_timeout_s, config.disaggregate)
-        self.admission = Admission(roster, config.max_pending)
-        self._placement = Placement(roster, config.pool_wait_s)
+        self.admission = Admission(roster, config.max_pending, config.tenants)
+        self._placement = Placement(roster, config.pool_wait_s, config.window_tokens)
         self._retries = Retries(roster, config.max_attempts, config.heartbeat_timeout_s, mint_room)
         self.requests: dict[str, Request] = {}
         """By id, from `submit` until `release`."""
@@ -78,12 +83,12 @@ class Dispatcher:
     ) -> Request:
         """Start a request, or raise ApiError with nothing sent."""
         request = Request.new(request_id, prompts, listener, now_s + self._request_timeout_s, trace)
-        self.admission.admit(request)
+        self.admission.admit(request, now_s)
         self.requests[request_id] = request
         for subrequest in request.subrequests:
-            room = subrequest.first_room(self._mint_room(), now_s)
-            self._add(room)
-            self._place(room, now_s)
+            self._add(subrequest.first_room(self._mint_room(), now_s))
+        while self._place_next(request, now_s):
+            pass
         return request
 
     def abort(self, request_id: str, reason: str) -> None:
@@ -106,7 +111,8 @@ class Dispatcher:
             was_available = worker is not None and worker.available
             if worker := self.roster.update(message, now_s):
                 self._reconcile(worker, now_s)
-                if worker.available and not was_available:
+                opened = self._placement.pacing.window_has_opened
+                if opened or (worker.available and not was_available):
                     self._place_waiting(now_s)
         elif not isinstance(message, Output):
             return False
@@ -115,12 +121,13 @@ class Dispatcher:
             for report in message.reports:
                 if report.room in worker.confirmed_s:
                     self._on_report(worker, self._placement.placed[report.room], report, now_s)
-            if self._retries.end_probation():
+            if self._retries.end_probation() or self._placement.pacing.window_has_opened:
                 self._place_waiting(now_s)
         return True
 
     def tick(self, addresses: Iterable[str], now_s: float) -> None:
         """Call every heartbeat, with the addresses at which workers are said to be."""
+        self.admission.tick(now_s)
         for worker in self.roster.expire(now_s):
             for retry in self._retries.after_silence(worker, self._placement.rooms_on(worker)):
                 self._retry(retry, now_s)
@@ -159,25 +166,35 @@ class Dispatcher:
         self._placement.add(room)
         self._note(RoomEvent(room, "queued"))
 
-    def _place(self, room: Room, now_s: float) -> None:
-        if self._retries.holds_back(room):
+    def _place_next(self, request: Request, now_s: float) -> bool:
+        room = self._placement.next_of(request)
+        return room is not None and self._place(room, now_s)
+
+    def _place(self, room: Room, now_s: float) -> bool:
+        if self._retries.holds_back(room) or self._placement.pacing.holds_back(room):
             room.waiting_since_s = now_s  # It is not waiting for a pool, so no timeout runs.
-        elif self._placement.place(room, now_s):
-            self._retries.on_placed(room)
-            self.path_counts[room.route.path] += 1
-            submit = room.to_submit()
-            self._sends += [Send(worker.info.peer, submit) for worker in room.workers]
-            self._changed[room.request] = None
+            return False
+        if not self._placement.place(room, now_s):
+            return False
+        self._retries.on_placed(room)
+        self.path_counts[room.route.path] += 1
+        submit = room.to_submit()
+        self._sends += [Send(worker.info.peer, submit) for worker in room.workers]
+        self._changed[room.request] = None
+        return True
 
     def _place_waiting(self, now_s: float) -> None:
-        """This visits every waiting room, so call it only when a new place may have opened."""
+        """This visits every waiting request, so call it only when a new place may have opened."""
         self._retries.end_probation()
-        for room in list(self._placement.waiting.values()):
-            self._place(room, now_s)
+        self._placement.pacing.begin_round()
+        turns = deque(sorted(self._placement.waiting, key=lambda each: each.share.priority))
+        while turns:
+            if self._place_next(request := turns.popleft(), now_s):
+                turns.append(request)
 
     def _on_report(self, worker: Worker, room: Room, report: Report, now_s: float) -> None:
         if isinstance(report, Started):
-            self._reach(room, "prefilling")
+            self._reach(room, "transferring" if report.computed else "prefilling")
         elif not isinstance(report, Failure):
             if room.stage != "decoding":
                 self._reach(room, "decoding" if worker is room.decode else "transferring")

@@ -3,16 +3,20 @@
 Contract:
 - A room is `add`ed once, placed at most once, and `remove`d once. To go elsewhere it is replaced
   by a new room, so a late message about the old one can never be taken for news of the new one.
-- Rooms wait in the order in which they were added. `routing.choose` picks their workers.
+- A request's rooms wait in the order in which they were added, but retries first. `pacing` says
+  when the next may go, and `routing.choose` picks its workers.
 - A worker is charged for a room's prompt until that is computed, and for its choices until the
   room is removed.
-- No room waits for longer than `pool_wait_s`. The time in which its pool drains does not count.
+- No room waits for longer than `pool_wait_s`, from when it is its request's next. The time in
+  which it is held back, or its pool drains, does not count.
 """
 
+from collections import OrderedDict
 from collections.abc import Iterator
 
 from kvrelay.frontend.dispatch.admission import pool_is_full
-from kvrelay.frontend.dispatch.request import Room
+from kvrelay.frontend.dispatch.pacing import WINDOW_TOKENS, Pacing
+from kvrelay.frontend.dispatch.request import Request, Room
 from kvrelay.frontend.dispatch.roster import Roster, Worker
 from kvrelay.frontend.dispatch.routing import (
     assign,
@@ -26,14 +30,23 @@ from kvrelay.protocol.messages import ROLES
 
 
 class Placement:
-    def __init__(self, roster: Roster, pool_wait_s: float) -> None:
+    def __init__(
+        self, roster: Roster, pool_wait_s: float, window_tokens: int = WINDOW_TOKENS
+    ) -> None:
         self._roster = roster
         self._pool_wait_s = pool_wait_s
-        self.waiting: dict[int, Room] = {}
+        self.pacing = Pacing(roster, window_tokens)
+        self.waiting: dict[Request, OrderedDict[int, Room]] = {}
         self.placed: dict[int, Room] = {}
 
     def add(self, room: Room) -> None:
-        self.waiting[room.id] = room.request.rooms[room.id] = room.subrequest.latest = room
+        line = self.waiting.setdefault(room.request, OrderedDict())
+        line[room.id] = room.request.rooms[room.id] = room.subrequest.latest = room
+        line.move_to_end(room.id, last=not room.is_retry)
+
+    def next_of(self, request: Request) -> Room | None:
+        line = self.waiting.get(request)
+        return next(iter(line.values())) if line else None
 
     def place(self, room: Room, now_s: float) -> bool:
         """Give a waiting room its workers. False, with nothing changed, if none can take it."""
@@ -42,7 +55,11 @@ class Placement:
         if route is None:
             return False
         room.route = route
-        self.placed[room.id] = self.waiting.pop(room.id)
+        self._stop_waiting(room)
+        if following := self.next_of(request):
+            following.waiting_since_s = now_s
+        self.placed[room.id] = room
+        self.pacing.on_placed(room)
         request.placed += 1
         request.fingerprint = room.workers[0].info.fingerprint
         if room.losses:
@@ -54,15 +71,18 @@ class Placement:
         """Release a room's workers from the part of it that is now done."""
         if room.stage != "prefilling":
             room.workers[0].prompt_tokens.charge(room.id, 0)
-        if room.prefill and room.stage == "decoding":
-            del room.prefill.confirmed_s[room.id]
+        if room.stage == "decoding":
+            self.pacing.on_started(room)
+            if room.prefill:
+                del room.prefill.confirmed_s[room.id]
 
     def remove(self, room: Room) -> list[Worker]:
         """Forget a room. Return the workers that may still have it."""
         del room.request.rooms[room.id]
-        if self.waiting.pop(room.id, None):
+        if not self.placed.pop(room.id, None):
+            self._stop_waiting(room)
             return []
-        del self.placed[room.id]
+        self.pacing.on_started(room)
         room.request.placed -= 1
         holders = []
         for worker in room.workers:
@@ -81,6 +101,7 @@ class Placement:
         for room_id in worker.status.rooms:
             if room_id in worker.confirmed_s:
                 worker.confirmed_s[room_id] = now_s
+                self.pacing.on_confirmed(self.placed[room_id], worker)
             elif room_id not in self.placed:
                 strays.append(room_id)
         return strays
@@ -88,12 +109,18 @@ class Placement:
     def overdue(self, now_s: float) -> Iterator[tuple[Room, ApiError]]:
         """The rooms that have waited for too long, each with the error for its client."""
         draining = {role for role in ROLES if self._roster.is_draining(role)}
-        for room in list(self.waiting.values()):
+        for room in filter(None, map(self.next_of, list(self.waiting))):
             needs = room.needs()
             if not draining.isdisjoint((*needs.roles, *roles_for(self._roster, needs))):
                 room.waiting_since_s = now_s  # A new worker may start only when the drain ends.
             elif now_s - room.waiting_since_s > self._pool_wait_s:
                 yield room, self._why_unplaced(room)
+
+    def _stop_waiting(self, room: Room) -> None:
+        line = self.waiting[room.request]
+        del line[room.id]
+        if not line:
+            del self.waiting[room.request]
 
     def _why_unplaced(self, room: Room) -> ApiError:
         roster, needs = self._roster, room.needs()

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from kvrelay.frontend.errors import ApiError
 from kvrelay.protocol.sampling import Finish, Sampling, Token
+from kvrelay.runtime.tenants import DEFAULT_TENANT
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +37,9 @@ class Prompt:
     cache_salt: str = ""
     home: Home | None = None
     resume: Resume | None = None
+    tenant: str = DEFAULT_TENANT
+    priority: int = 0
+    """Like `tenant`, it is the same for all the prompts of a request."""
 
 
 class Listener(Protocol):

@@ -11,6 +11,7 @@ from typing import Literal, Self
 
 from msgspec.structs import replace
 
+from kvrelay.frontend.dispatch.accounts import Account
 from kvrelay.frontend.dispatch.history import History
 from kvrelay.frontend.dispatch.prompt import Listener, Prompt
 from kvrelay.frontend.dispatch.roster import Worker
@@ -18,7 +19,8 @@ from kvrelay.frontend.dispatch.routing import Requirements, Route
 from kvrelay.frontend.errors import ApiError
 from kvrelay.kv.prefix import Prefix
 from kvrelay.protocol import capabilities
-from kvrelay.protocol.messages import Delta, PromptResult, Submit
+from kvrelay.protocol.messages import Delta, PromptResult, Share, Submit
+from kvrelay.runtime.tenants import DEFAULT_TENANT, Tenant
 from kvrelay.state.records import Departure, RequestRecord, State, SubrequestRecord
 
 _STAGES: tuple[State, ...] = ("queued", "prefilling", "transferring", "decoding")
@@ -31,6 +33,9 @@ class Request:
     deadline_s: float
     size: int
     """How many choices it has, over all its prompts."""
+    account: Account = field(default_factory=lambda: Account(Tenant(DEFAULT_TENANT)))
+    share: Share = field(default_factory=lambda: Share(""))
+    """Admission sets both."""
     subrequests: list["Subrequest"] = field(default_factory=list)
     rooms: dict[int, "Room"] = field(default_factory=dict)
     """Its open rooms, by id."""
@@ -183,6 +188,10 @@ class Room:
     def workers(self) -> list[Worker]:
         return [worker for worker in (self.prefill, self.decode) if worker]
 
+    @property
+    def is_retry(self) -> bool:
+        return self.attempt > 1 or bool(self.generated)
+
     def needs(self) -> Requirements:
         request, prompt = self.request, self.subrequest.prompt
         return Requirements(
@@ -216,8 +225,9 @@ class Room:
             cache_salt=prompt.cache_salt,
             request=f"{self.request.id}-p{self.subrequest.index}",
             trace=self.request.trace,
-            retry=self.attempt > 1 or bool(self.generated),
+            retry=self.is_retry,
             shortcut=self.route.shortcut,
+            share=self.request.share,
         )
 
     def note_answer_cached(self) -> None:
@@ -244,6 +254,7 @@ class Room:
         subrequest = self.subrequest
         if not subrequest.prompt_done:
             subrequest.prompt_done = self.request.answered = True
+            self.request.account.prompt_tokens += len(subrequest.prompt.tokens)
             self.request.listener.on_prompt(subrequest.index, report.cached_tokens, report.scores)
         if subrequest.prompt.sampling.max_tokens == 0:
             subrequest.unfinished.clear()
@@ -263,6 +274,7 @@ class Room:
         due = delta if delta.position == len(accepted) else None
         while due:
             accepted.append(due.token.id)
+            subrequest.request.account.generated_tokens += 1
             # The first token comes from prefill, so only a later one shows that both workers cope.
             if due.position > len(self.generated):
                 self.losses = 0

@@ -2,17 +2,20 @@
 
 import hashlib
 import hmac
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from starlette.requests import Request
+from starlette.types import Scope
 
 from kvrelay.frontend.errors import ApiError
+from kvrelay.runtime.tenants import ADMIN_TENANT, DEFAULT_TENANT, Tenant
 
 _PROBES = frozenset({"/health", "/ready", "/metrics", "/version", "/openapi.json"})
 _PAGE_FILES = frozenset({"/", "/page/{name}"})
 """They hold no data, and a browser must load them before it can ask for a key."""
 _CLIENT_PREFIXES = ("/v1/", "/tokenize", "/detokenize")
 _KEY_DIGEST = "kvrelay.key_digest"
+_TENANT = "kvrelay.tenant"
 
 
 def owner_of(request: Request) -> str:
@@ -21,9 +24,17 @@ def owner_of(request: Request) -> str:
     return hashlib.sha256(b"owner" + digest).hexdigest()[:32] if digest else "anyone"
 
 
+def tenant_of(scope: Scope) -> str:
+    """The name of the tenant whose key admitted a request."""
+    name: str = scope.get(_TENANT, DEFAULT_TENANT)
+    return name
+
+
 class Keys:
-    def __init__(self, api_keys: Sequence[str], admin_keys: Sequence[str]) -> None:
-        self._api = [_digest(key.encode()) for key in api_keys]
+    def __init__(self, tenants: Mapping[str, Tenant], admin_keys: Sequence[str]) -> None:
+        """`tenants` are by API key."""
+        self._names = {_digest(key.encode()): tenant.name for key, tenant in tenants.items()}
+        self._api = list(self._names)
         self._admin = [_digest(key.encode()) for key in admin_keys]
 
     async def check(self, request: Request) -> None:
@@ -40,6 +51,7 @@ class Keys:
         for offered in offers:
             if _among(offered, self._admin) or (for_clients and _among(offered, self._api)):
                 request.scope[_KEY_DIGEST] = offered
+                request.scope[_TENANT] = self._names.get(offered, ADMIN_TENANT)
                 return
         if any(_among(offered, self._api) for offered in offers):
             message = "This route needs an admin key (--admin-key)."

@@ -29,7 +29,7 @@ from kvrelay.state.store import Store
 def create_app(
     settings: FrontendSettings, model: ServedModel, cluster: Cluster, store: Store | None = None
 ) -> FastAPI:
-    keys = Keys(settings.api_key, settings.admin_key)
+    keys = Keys(settings.tenants, settings.admin_key)
     app = FastAPI(
         openapi_url=None,
         dependencies=[Depends(keys.check)],

@@ -19,6 +19,7 @@ from kvrelay.frontend.dispatch.cluster import Cluster
 from kvrelay.frontend.dispatch.prompt import Listener
 from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.generation import Generation, Update, Usage
+from kvrelay.frontend.http.access import tenant_of
 from kvrelay.frontend.http.replies import bytes_response, error_response
 from kvrelay.frontend.text.answer import Answer
 from kvrelay.frontend.text.vocabulary import Vocabulary
@@ -44,6 +45,7 @@ class GenerationResponse(Response):
         await while_connected(receive, self.serve(scope, send))
 
     async def serve(self, scope: Scope, send: Send) -> None:
+        self._generation = self._generation.of_tenant(tenant_of(scope))
         traceparent = Headers(scope=scope).get("traceparent", "")
         # Until generation ends the cluster keeps the deadline. After that nothing else would
         # release the answer of a client that has stopped reading.

@@ -1,5 +1,7 @@
 """The headers that every reply has, and the reply to an error."""
 
+import math
+
 import orjson
 from starlette.responses import Response
 from starlette.types import Scope
@@ -44,7 +46,7 @@ def error_response(error: ApiError, scope: Scope, request_id: str | None = None)
     if error.status == 401:
         response.headers["www-authenticate"] = "Bearer"
     if error.status == 429:
-        response.headers["retry-after"] = "1"
+        response.headers["retry-after"] = str(math.ceil(error.retry_after_s))
     if error.code in _FINAL_CODES:
         response.headers["x-should-retry"] = "false"
     return response

@@ -23,7 +23,7 @@ from kvrelay.frontend.errors import invalid
 from kvrelay.frontend.fields import Json, parse_query
 from kvrelay.frontend.generation import Update
 from kvrelay.frontend.http import openapi
-from kvrelay.frontend.http.access import owner_of
+from kvrelay.frontend.http.access import owner_of, tenant_of
 from kvrelay.frontend.http.body import BodyReader
 from kvrelay.frontend.http.generate import (
     Deferred,
@@ -100,7 +100,8 @@ def add_routes(
     async def start(
         name: str, asked: Asked, head: Head, traceparent: str, scope: Scope, send: Send
     ) -> None:
-        await background.start(name, head, asked.generation, asked.style, traceparent)
+        generation = asked.generation.of_tenant(tenant_of(scope))
+        await background.start(name, head, generation, asked.style, traceparent)
         if asked.stream:
             await stream(name, asked.id, -1, scope, send)
         else:

@@ -62,6 +62,19 @@ class FrontendMetrics(Collector):
         yield from self._counts(self.stats)
         yield from self._times(self.stats)
         yield from self._cluster()
+        yield from self._tenants()
+
+    def _tenants(self) -> Iterator[Metric]:
+        admission = self.dispatcher.admission
+        for name, text in (
+            ("prompt_tokens", "A tenant's prompt tokens."),
+            ("generated_tokens", "A tenant's new tokens."),
+            ("refusals", "Requests over a tenant's own limits."),
+        ):
+            counts = {tenant: getattr(each, name) for tenant, each in admission.accounts.items()}
+            yield counters(f"kvrelay_tenant_{name}", text, "tenant", counts, ())
+        pending = [([tenant], admission.pending_of(tenant)) for tenant in admission.accounts]
+        yield gauges("kvrelay_tenant_pending_choices", "Being answered.", ["tenant"], pending)
 
     def _counts(self, stats: FrontendStats) -> Iterator[Metric]:
         yield counters(

@@ -229,3 +229,4 @@ class SamplingOptions(_Renamable, frozen=True, kw_only=True):
     ignore_eos: bool = False
     skip_special: bool = True
     cache_salt: str = ""
+    priority: int = 0

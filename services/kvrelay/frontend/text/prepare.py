@@ -216,7 +216,7 @@ def _prompt(
         raise invalid(options.param("min_tokens"), problem)
     seed = secrets.randbits(63) if options.seed is None else options.seed % 2**63
     sampling = structs.replace(sampling, max_tokens=max_tokens, seed=seed)
-    return Prompt(tokens, sampling, options.n, options.cache_salt)
+    return Prompt(tokens, sampling, options.n, options.cache_salt, priority=options.priority)
 
 
 def _generation(

@@ -14,6 +14,7 @@ from kvrelay.frontend.fields import (
     Count,
     Fraction,
     Json,
+    Priority,
     RepetitionPenalty,
     StopString,
     Temperature,
@@ -39,6 +40,7 @@ class MessagesBody(HistoryBody, kw_only=True):
     repetition_penalty: RepetitionPenalty = 1.0
     seed: int | None = None
     cache_salt: CacheSalt = ""
+    priority: Priority = 0
 
 
 def needs_grammar(fields: Json) -> bool:
@@ -62,6 +64,7 @@ def parse(model: ServedModel, fields: Json) -> tuple[Generation, Encoder]:
         repetition_penalty=body.repetition_penalty,
         stops=body.stop_sequences,
         cache_salt=body.cache_salt,
+        priority=body.priority,
         params={"stops": "stop_sequences"},
     )
     conversation = conversation_of(body)
