@@ -197,3 +197,17 @@ def test_a_request_alone_has_every_seat_and_its_choices_take_turns_with_a_newcom
     tokens(2)
     shared = tokens(2 * seats)
     assert shared.pop((2, 0)) == 2 * seats and set(shared.values()) == {seats - 1}
+
+
+@pytest.mark.parametrize(("length", "admitted"), [(8, True), (120, False)])
+def test_streams_give_up_blocks_to_a_newcomer_unless_it_would_hold_more(length, admitted):
+    core = worker_core(DECODE, DecodeRole, num_blocks=40)
+    greedy = replace(local_submit(1, (1, 2), max_tokens=99), choices=(0, 1, 2, 3))
+    core.on_message(FRONTEND, greedy, 0.0)
+    while core.scheduler.pool.free:
+        finish(core, core.next_step(0.0))
+    core.on_message(FRONTEND, local_submit(2, (3,) * length, max_tokens=5), 0.0)
+    for _ in range(2):
+        finish(core, core.next_step(0.0))
+    rooms = [each.submit.room for each in core.scheduler.running]
+    assert rooms == [1, 1, 1, 2 if admitted else 1]

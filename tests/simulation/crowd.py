@@ -35,9 +35,9 @@ class Crowd(World):
         scenario.mixed, scenario.noise, scenario.step_s = False, Noise(), STEP_S
         scenario.limits = Limits(self._seats, 16, 8)
         scenario.footprint = Footprint(2, step_tokens=16)
-        scenario.num_blocks = {"prefill": rng.choice((40, 200)), "decode": 1000}
-        scenario.max_waiting = rng.choice((16, UNLIMITED))
-        scenario.window_tokens = rng.choice((3000, UNLIMITED))
+        scenario.num_blocks = {"prefill": 30, "decode": 1000}
+        scenario.max_waiting = rng.choice((16, UNLIMITED, UNLIMITED))
+        scenario.window_tokens = rng.choice((3000, UNLIMITED, UNLIMITED))
         scenario.disaggregate = rng.choice(("auto", "always", "always", "never"))
         self.network = Network(self)
         scenario.tenants = Tenant("a", rng.choice((1, 3))), Tenant("b", rng.choice((1, 3)))
@@ -63,7 +63,7 @@ class Crowd(World):
         """A small request is served at once beside a greedy one, of its own tenant or another."""
         rng = self.rng
         n, length, max_tokens = rng.choice(
-            ((1, 6, LONG_ANSWER), (2 * self._seats, 4, LONG_ANSWER), (1, 40, 1))
+            ((1, 6, LONG_ANSWER), (2 * self._seats, 8, LONG_ANSWER), (1, 40, 1))
         )
         self._ask("a", 60, n, max_tokens, length)
         self.timeline.run_for(rng.uniform(0.5, 2.5))

@@ -212,10 +212,6 @@ def the_oldest_sequences_keep_their_seats(patch):
     patch.setattr(Seats, "in_next_step", lambda self: list(self.running)[: self._count])
 
 
-def no_stream_gives_way_to_a_newcomer(patch):
-    patch.setattr(Seats, "victim_for", lambda *_: None)
-
-
 def waiting_prompts_fill_prefills_pool(patch):
     patch.setattr(Scheduler, "_has_parked_enough", lambda *_: False)
 
@@ -244,7 +240,6 @@ def the_first_token_does_not_wait_for_a_seat(patch):
 CROWD_BUGS = {
     a_full_batch_admits_nobody: "starves",
     the_oldest_sequences_keep_their_seats: "starves",
-    no_stream_gives_way_to_a_newcomer: "starves beside",
     waiting_prompts_fill_prefills_pool: "starves beside",
     each_prompt_counts_as_a_request: "starves",
     weights_are_ignored: "for their weights",

@@ -95,5 +95,5 @@ def test_nobody_starves_in_a_crowd():
 def test_a_planted_unfairness_is_caught(plant, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(Violation, match=CROWD_BUGS[plant]):
-        for seed in range(SEEDS):
+        for seed in range(2 * CROWD_SEEDS):
             simulate_crowd(seed)

@@ -68,6 +68,8 @@ class Scheduler:
         self.seats = Seats(self.max_seqs)
         self.waiting: FairQueue[Sequence] = FairQueue()
         """Sequences with no blocks."""
+        self.resuming: set[Sequence] = set()
+        """Those of them that were preempted."""
         self.running = self.seats.running
         """Sequences with blocks, oldest first."""
         self._places: dict[Sequence, Place] = {}
@@ -118,6 +120,7 @@ class Scheduler:
         """Forget a sequence, wherever it is, and let go of its blocks."""
         self.seats.leave(sequence)
         self.waiting.discard(sequence)
+        self.resuming.discard(sequence)
         self._parked.release(sequence)
         self._places.pop(sequence, None)
         self._claims.pop(sequence, None)
@@ -291,6 +294,7 @@ class Scheduler:
         """Take its blocks, and queue it to be computed again."""
         self.remove(sequence)
         self.preemptions += 1
+        self.resuming.add(sequence)
         self.waiting.add(sequence, sequence.share, Urgency.BEGUN)
 
     def _has_a_just_claim(self) -> bool:
@@ -383,6 +387,7 @@ class Scheduler:
             return False
         self._places[sequence] = self.waiting.place_of(sequence)
         self.waiting.discard(sequence)
+        self.resuming.discard(sequence)
         self.seats.start(sequence)
         self.work.prompt_tokens += len(sequence.tokens)
         self.work.cached_tokens += sequence.computed

@@ -208,7 +208,7 @@ class WorkerCore:
             return "stuck"
         if self._draining:
             return "draining"
-        return "full" if self._waiting() >= self._config.max_waiting else "ready"
+        return "full" if self._waiting() >= self._max_waiting() else "ready"
 
     @property
     def open_rooms(self) -> int:
@@ -230,7 +230,7 @@ class WorkerCore:
             links=self._peers.links(),
             max_running=self.scheduler.max_seqs,
             step_prompt_tokens=self.scheduler.max_prompt_tokens,
-            max_waiting=self._config.max_waiting,
+            max_waiting=self._max_waiting(),
         )
 
     def restart_reason(self, now_s: float) -> str | None:
@@ -251,6 +251,10 @@ class WorkerCore:
     def _waiting(self) -> int:
         return len(self.scheduler.waiting) + self._role.waiting()
 
+    def _max_waiting(self) -> int:
+        """Preempted streams take no places, or one request's choices could fill the queue."""
+        return self._config.max_waiting + len(self.scheduler.resuming)
+
     def _quarantine_hurts(self) -> bool:
         """Whether quarantined blocks are too much of the pool, or are all that rooms wait for."""
         load = self.load()
@@ -264,7 +268,7 @@ class WorkerCore:
         # The frontend sent this before it learnt of the drain. Prefill's first token may already
         # bind the answer to these weights, and in a rollout no other worker may have them.
         begun_elsewhere = submit.prefill not in (None, self.info.peer)
-        return begun_elsewhere and self._waiting() < self._config.max_waiting
+        return begun_elsewhere and self._waiting() < self._max_waiting()
 
     def _on_submit(self, frontend: Peer, submit: Submit, now_s: float) -> None:
         room = submit.room
