@@ -129,7 +129,7 @@ def serve(
     keep_steps: bool = False,
 ) -> Served:
     """Both roles on one runner: the real scheduler, two steps in flight, and no network."""
-    budget = settings.max_num_batched_tokens
+    budget = min(settings.max_num_batched_tokens, runner.model.step_tokens)
     limits = Limits(
         settings.max_num_seqs, budget, budget, runner.model.decoder.spec.long_rope_after
     )

@@ -135,6 +135,9 @@ class ScriptedCluster:
     def max_tokens_that_fit(self, prompt_len: int) -> int | None:
         return self.fits
 
+    def longest_context(self) -> int | None:
+        return None
+
     def fingerprint(self, request_id: str) -> str | None:
         return "scripted"
 

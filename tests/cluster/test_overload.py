@@ -59,6 +59,12 @@ def test_a_request_that_could_never_fit_is_a_400(small, request_):
     assert "KV blocks" in reply.json()["error"]["message"]
 
 
+def test_only_a_context_that_fits_is_offered_and_the_worker_says_why(small):
+    assert small.http.get("/v1/models").json()["data"][0]["max_model_len"] == 384
+    assert small.complete(prompt=prompt(380), max_tokens=4, **ANY)["usage"]["total_tokens"] == 384
+    assert "holds 384 tokens" in small.decode.log and "--kv-blocks 2048" in small.decode.log
+
+
 async def _streams(front, count, statuses):
     async def stream(http):
         body = {"prompt": prompt(20), "max_tokens": 10, "stream": True, **ANY}

@@ -1,8 +1,14 @@
 """The GPUs that `up` may use, found through the CUDA driver: importing torch takes seconds."""
 
 import ctypes
+import math
+from pathlib import Path
 
+from kvrelay.models.config import ModelConfig
 from kvrelay.runtime.errors import StartupError
+
+_WORKING_BYTES = 4 << 30
+"""What a worker needs beside its weights: CUDA, sampling, a short step and a small KV pool."""
 
 
 def usable_gpus(device: str, widest: int) -> range | None:
@@ -20,6 +26,20 @@ def usable_gpus(device: str, widest: int) -> range | None:
             f"GPUs, but CUDA sees {visible}"
         )
     return range(first, first + widest if pinned else visible)
+
+
+def worker_bytes(folder: Path, config: ModelConfig, ranks: int) -> int:
+    """Roughly the least that a worker needs on each GPU. Only a quantized checkpoint is smaller."""
+    in_16_bits = 2 * sum(math.prod(parameter.shape()) for parameter in config.table)
+    stored = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    return min(in_16_bits, stored or in_16_bits) // ranks + _WORKING_BYTES
+
+
+def total_bytes(gpu: int) -> int | None:
+    """The memory of a GPU that `usable_gpus` has given. None if the driver does not say."""
+    driver, device, size = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_size_t()
+    failed = driver.cuDeviceGet(ctypes.byref(device), gpu)
+    return None if failed or driver.cuDeviceTotalMem_v2(ctypes.byref(size), device) else size.value
 
 
 def _count_gpus() -> int:

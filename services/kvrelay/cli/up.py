@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.cli.child import Child, ChildConfig
-from kvrelay.cli.gpus import usable_gpus
+from kvrelay.cli.gpus import total_bytes, usable_gpus, worker_bytes
 from kvrelay.cli.options import environment
 from kvrelay.cli.private_redis import find_redis_server, private_redis
 from kvrelay.cli.settings import LocalSettings
@@ -69,7 +69,11 @@ def run_cluster(settings: LocalSettings, idle_flags: Sequence[str] = ()) -> None
         listen(settings.host, port).close()
     if settings.redis_url:
         asyncio.run(_check_redis(settings.redis_url))
-    fetch_model(settings, layout.ranks.values())
+    checkpoint, config = fetch_model(settings, layout.ranks.values())
+    if layout.gpus:
+        layout = _fit_gpus(
+            settings, layout, worker_bytes(checkpoint, config, layout.ranks["decode"])
+        )
     with tempfile.TemporaryDirectory(prefix="kvrelay-") as folder:
         asyncio.run(_LocalCluster(settings, layout, ports, Path(folder)).run())
 
@@ -96,6 +100,21 @@ def _lay_out(settings: LocalSettings) -> _Layout:
     if planned and gpus and not settings.gpu_budget:
         policy = replace(policy, gpu_budget=max(len(gpus), policy.gpus(sizes)))
     return _Layout(sizes, ranks, gpus, policy)
+
+
+def _fit_gpus(settings: LocalSettings, layout: _Layout, needed_bytes: int) -> _Layout:
+    """Leave out a prefill worker that nobody asked for, if it would have to share and cannot."""
+    assert layout.gpus
+    asked = "prefill" in settings.model_fields_set or settings.disaggregate == "always"
+    if asked or layout.policy.gpus(layout.sizes) <= len(layout.gpus):
+        return layout
+    memory_bytes = total_bytes(layout.gpus.start)
+    if not memory_bytes or 2 * needed_bytes <= settings.gpu_memory_utilization * memory_bytes:
+        return layout
+    log.warning(
+        "a GPU cannot hold two workers, so decode computes the prompts, as with --prefill 0"
+    )
+    return _lay_out(settings.model_copy(update={"prefill": 0}))
 
 
 async def _check_redis(url: str) -> None:

@@ -11,7 +11,7 @@ from kvrelay.kv.layout import KvCache
 from kvrelay.loading.backends import find_device, make_backend
 from kvrelay.loading.checkpoint import fetch_model, tokenizer_digest
 from kvrelay.loading.fingerprint import fingerprint
-from kvrelay.loading.memory import allocate_cache, count_blocks
+from kvrelay.loading.memory import Sizing, allocate_cache, compromises, fit
 from kvrelay.loading.packing import Packer
 from kvrelay.loading.weights import open_weights
 from kvrelay.models.config import ModelCard
@@ -27,6 +27,8 @@ class LoadedModel:
     folder: Path
     card: ModelCard
     context_len: int
+    step_tokens: int
+    """--max-num-batched-tokens, or less if memory is short."""
     decoder: Decoder
     backend: AnyBackend
     cache: KvCache
@@ -34,7 +36,8 @@ class LoadedModel:
     """Equal between workers that can use each other's blocks."""
     tokenizer_digest: str
     description: str
-    """For the log."""
+    compromises: list[str]
+    """Both are for the log."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,12 +64,11 @@ def load_model(settings: EngineSettings, group: RankGroup | None = None) -> Load
     backend = make_backend(settings, device, spec, weights.dtype)
     layout = kv_layout(spec, backend.kv_dtype, settings.block_size, group.shard)
     packer = Packer(settings, backend, weights)
-    fitting = count_blocks(settings, device, config, weights.shapes, packer.bytes_needed, layout)
+    fitting = fit(settings, device, config, weights.shapes, packer.bytes_needed, layout)
     # One block table serves every rank, so their caches must be equally long.
-    blocks = min(group.gather(fitting))
+    rows, blocks = min(group.gather(fitting.step_tokens)), min(group.gather(fitting.blocks))
     try:
         packed, digest = packer.pack()
-        rows = settings.max_num_batched_tokens
         decoder = Decoder(spec, backend, packed, weights.shapes, rows, group.reduce, group.shard)
         cache = allocate_cache(layout, blocks, device)
     except (MemoryError, OSError, torch.OutOfMemoryError) as error:
@@ -79,10 +81,12 @@ def load_model(settings: EngineSettings, group: RankGroup | None = None) -> Load
         folder=folder,
         card=config.card,
         context_len=context_len,
+        step_tokens=rows,
         decoder=decoder,
         backend=backend,
         cache=cache,
         fingerprint=fingerprint(config, digest, weights.dtype, backend.fixed_point, layout),
         tokenizer_digest=tokenizer_digest(folder),
         description=f"{backend.description}{ranks}, {weights.description}",
+        compromises=compromises(settings, Sizing(rows, blocks), layout, context_len),
     )

@@ -1,6 +1,8 @@
-"""How many KV blocks fit beside a model, and their memory."""
+"""How long a step and how many KV blocks fit beside a model, and the blocks' memory."""
 
+from bisect import bisect_right
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 
@@ -24,24 +26,86 @@ _USABLE_SHARE = 0.9
 # workspace, graphs and UCX's buffers; and NCCL's, if there are several ranks.
 _GPU_OVERHEAD_BYTES, _NCCL_BYTES = 3 << 29, 1 << 30
 _SAMPLING_BYTES_PER_LOGIT = 16
+_LEAST_STEP_TOKENS = 512
+"""A shorter step would cost a GPU more speed than its memory is worth."""
+_POOL_PER_ACTIVATIONS = 4
+"""While a context does not fit, a step's activations get no more than the pool over this."""
 
 
-def count_blocks(
+@dataclass(frozen=True, slots=True)
+class Sizing:
+    step_tokens: int
+    blocks: int
+
+
+def fit(
     settings: EngineSettings,
     device: torch.device,
     config: ModelConfig,
     shapes: Mapping[str, Shape],
     weight_bytes: int,
     layout: KvLayout,
-) -> int:
-    """For a rank with these matrices, which have yet to be loaded. May raise StartupError."""
+) -> Sizing:
+    """For a rank with these matrices, which have yet to be loaded. May raise StartupError.
+
+    The step is halved for as long as its activations crowd out the KV pool.
+    """
     ranks, rows = settings.tensor_parallel_size, settings.max_num_batched_tokens
-    activations = rows * sum(width for _, width in buffers(config.spec, shapes))
-    model_bytes = weight_bytes + 4 * (activations + HOST_LOGITS)
+    row_bytes = 4 * sum(width for _, width in buffers(config.spec, shapes))
     if ranks > 2:  # A sum in rank order holds every rank's term.
-        model_bytes += ranks * rows * config.spec.hidden_size * layout.dtype.itemsize
+        row_bytes += ranks * config.spec.hidden_size * layout.dtype.itemsize
+    context_len = config.card.context_len(settings.max_model_len)
+    least_rows = min(rows, max(_LEAST_STEP_TOKENS, settings.max_num_seqs))
+    while True:
+        model_bytes = weight_bytes + rows * row_bytes + 4 * HOST_LOGITS
+        try:
+            blocks = _count_blocks(settings, device, config, layout, rows, model_bytes)
+        except StartupError:
+            if rows == least_rows:
+                raise
+        else:
+            enough = settings.kv_blocks or layout.footprint(rows).most_held(context_len) <= blocks
+            modest = _POOL_PER_ACTIVATIONS * rows * row_bytes <= blocks * layout.block_bytes
+            if enough or modest or rows == least_rows:
+                return Sizing(rows, blocks)
+        rows = max(least_rows, rows // 2)
+
+
+def compromises(
+    settings: EngineSettings, sizing: Sizing, layout: KvLayout, context_len: int
+) -> list[str]:
+    """What a worker gets less of than its settings suggest, and which option would change that."""
+    found, footprint = [], layout.footprint(sizing.step_tokens)
+    if sizing.step_tokens < settings.max_num_batched_tokens:
+        found.append(
+            f"a step takes {sizing.step_tokens} tokens and not --max-num-batched-tokens "
+            f"{settings.max_num_batched_tokens}, to leave memory for the KV pool"
+        )
+    longest = bisect_right(range(1, context_len + 1), sizing.blocks, key=footprint.most_held)
+    if longest < context_len:
+        lacking_bytes = (footprint.most_held(context_len) - sizing.blocks) * layout.block_bytes
+        if settings.kv_blocks or settings.device == "cpu":
+            fix = f"set --kv-blocks {footprint.rows(context_len)}"
+        else:
+            fix = "raise --gpu-memory-utilization or --tensor-parallel-size"
+        found.append(
+            f"the KV pool holds {longest} tokens of a context of {context_len}, and no more is "
+            f"offered. The rest takes {format_bytes(lacking_bytes)}: {fix}, or else lower "
+            "--max-model-len"
+        )
+    return found
+
+
+def _count_blocks(
+    settings: EngineSettings,
+    device: torch.device,
+    config: ModelConfig,
+    layout: KvLayout,
+    step_tokens: int,
+    model_bytes: int,
+) -> int:
     # --kv-blocks counts blocks of all layers, so that it holds as many tokens with any model.
-    footprint = layout.footprint(rows)
+    ranks, footprint = settings.tensor_parallel_size, layout.footprint(step_tokens)
     groups, state_blocks = footprint.groups, footprint.state_blocks
     asked = settings.kv_blocks and settings.kv_blocks * groups + _STATES_BESIDE * state_blocks
     least = 2 * groups + 3 * state_blocks
@@ -126,10 +190,17 @@ def size_gpu_pool(
     blocks = asked or max(least, (allowed_bytes - model_bytes) // block_bytes)
     if model_bytes + blocks * block_bytes <= allowed_bytes:
         return blocks
-    if model_bytes + least * block_bytes > free_bytes:
-        fix = "raise --tensor-parallel-size, lower --max-num-batched-tokens, or use a smaller model"
+    least_bytes = model_bytes + least * block_bytes
+    if least_bytes > total_bytes:
+        fix = "raise --tensor-parallel-size, or use a quantized or smaller model"
+    elif least_bytes > free_bytes:
+        fix = "raise --tensor-parallel-size, or leave the GPU to this worker (`up --prefill 0`)"
+    elif asked:
+        fix = "lower --kv-blocks"
     else:
-        fix = "lower --kv-blocks" if asked else "raise --gpu-memory-utilization"
+        fix = f"raise --gpu-memory-utilization above {least_bytes / total_bytes:.2f}"
+        if 2 * least_bytes > total_bytes:
+            fix += ", which leaves no room for a second worker (`up --prefill 0`)"
     limit = "is free" if allowed_bytes == free_bytes else "is this worker's share"
     raise StartupError(
         f"not enough GPU memory: the model and its working space need {format_bytes(model_bytes)} "

@@ -52,7 +52,7 @@ class Runner:
         self.cache = model.cache
         self.grammars = Grammars(model.folder, model.card)
         ops, vocab_size = model.backend, model.card.vocab_size
-        max_rows = settings.max_num_batched_tokens
+        max_rows = model.step_tokens
         max_seqs = min(settings.max_num_seqs, max_rows)
         self._batcher = Batcher(model.decoder.spec, model.cache, model.context_len, max_seqs)
         self._planner = PickPlanner(vocab_size, max_seqs, self.grammars)

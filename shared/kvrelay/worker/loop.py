@@ -63,7 +63,9 @@ class WorkerLoop:
         # Ranks that have a head of the state in common also have a KV head, but not the reverse.
         heads = (layout.state or layout).model_heads
         self._fanout = Fanout(self.ranks.agents, heads, sends=sends)
-        footprint = layout.footprint(settings.max_num_batched_tokens)
+        footprint = layout.footprint(runner.model.step_tokens)
+        for compromise in runner.model.compromises:
+            log.warning("%s", compromise)
         self._refused: Recent[str, None] = Recent(4096)
         offered = capabilities.offered_by(role_name)
         if problem := runner.grammars.problem:
@@ -91,7 +93,7 @@ class WorkerLoop:
         config = WorkerConfig(
             Limits(
                 settings.max_num_seqs,
-                settings.max_num_batched_tokens,
+                runner.model.step_tokens,
                 max_prompt_tokens,
                 runner.model.decoder.spec.long_rope_after,
             ),

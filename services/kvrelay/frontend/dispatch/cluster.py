@@ -124,6 +124,9 @@ class Cluster:
         longest = [longest_sequence(info) for info in infos]
         return max(1, max(longest) - prompt_len) if longest else None
 
+    def longest_context(self) -> int | None:
+        return self._dispatcher.roster.longest_context()
+
     def fingerprint(self, request_id: str) -> str | None:
         """That of a running request's workers."""
         return self._dispatcher.requests[request_id].fingerprint

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from kvrelay.frontend.dispatch.cache_map import CacheMap
+from kvrelay.kv.footprint import longest_sequence
 from kvrelay.protocol import capabilities
-from kvrelay.protocol.messages import RoleName, Status, WorkerInfo, takes_work
+from kvrelay.protocol.messages import ROLES, RoleName, Status, WorkerInfo, takes_work
 
 log = logging.getLogger(__name__)
 
@@ -137,6 +138,11 @@ class Roster:
 
     def pool(self, role: RoleName) -> list[Worker]:
         return [w for w in self.workers.values() if w.info.role == role and w.compatible]
+
+    def longest_context(self) -> int | None:
+        """The most tokens for which every pool in use has a worker. None if no worker is known."""
+        pools = map(self.pool, ("decode",) if self.disaggregate == "never" else ROLES)
+        return min((max(longest_sequence(w.info) for w in p) for p in pools if p), default=None)
 
     def is_full(self, role: RoleName) -> bool:
         states = {worker.state for worker in self.pool(role)}

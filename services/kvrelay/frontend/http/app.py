@@ -45,12 +45,12 @@ def create_app(
             expose_headers=["*"],
         )
     bodies = BodyReader()
-    card = {
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "kvrelay",
-        "max_model_len": model.context_len,
-    }
+    created = int(time.time())
+
+    def card(name: str) -> dict[str, object]:
+        fits = min(model.context_len, cluster.longest_context() or model.context_len)
+        fixed = {"object": "model", "created": created, "owned_by": "kvrelay"}
+        return {"id": name, **fixed, "max_model_len": fits}
 
     def add_dialect(dialect: Dialect) -> None:
         parse = partial(dialect.parse, model)
@@ -79,13 +79,13 @@ def create_app(
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        cards = [{"id": name} | card for name in model.names]
+        cards = list(map(card, model.names))
         return json_response({"object": "list", "data": cards})
 
     @app.get("/v1/models/{name:path}")
     async def show_model(name: str) -> Response:
         model.check_name(name)
-        return json_response({"id": name} | card)
+        return json_response(card(name))
 
     @app.get("/v1/requests/{request_id}")
     async def show_request(request_id: str) -> Response:
