@@ -46,7 +46,8 @@ frontend:
     port: 8000
     annotations: {}
   resources:
-    requests: {cpu: 500m, memory: 1Gi}
+    # Default memory: twice the setting memory_budget_mb, and at least 384 MiB more than it.
+    requests: {cpu: 500m}
   nodeSelector: {}
   tolerations: []
   # Default: prefer a node that has no frontend yet.

@@ -3,7 +3,6 @@
 import pytest
 
 from kvrelay.frontend import limits
-from kvrelay.frontend.http import body
 from tests.api.scripted import serve
 
 ERROR_KEYS = {"message", "type", "param", "code"}
@@ -41,14 +40,6 @@ def test_a_body_over_the_limit_is_a_413(server, chunked):
     for extra, status in [(b"", 200), (b" ", 413)]:
         sent = iter([content, extra]) if chunked else content + extra
         assert server.http.post("/v1/completions", content=sent).status_code == status
-
-
-def test_the_queue_for_tokenizing_is_bounded_and_short_prompts_skip_it(server, monkeypatch):
-    monkeypatch.setattr(body, "MAX_PREPARING_BYTES", 15_000)
-    assert [server.complete(user="x" * 10_000).status_code for _ in range(2)] == [200, 200]
-    monkeypatch.setattr(body, "MAX_PREPARING_BYTES", 0)
-    assert server.complete(user="x" * 10_000).status_code == 429
-    assert server.complete().status_code == 200
 
 
 def test_json_is_read_whatever_its_content_type(server):

@@ -17,7 +17,7 @@ from kvrelay.frontend.dialects.completions import CompletionBody
 from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.generation import Generation
 from kvrelay.frontend.http import tokenizing
-from kvrelay.frontend.http.body import parse
+from kvrelay.frontend.http.json_body import parse
 from kvrelay.frontend.http.replies import error_response
 from kvrelay.frontend.text.model import ServedModel
 from kvrelay.models.config import read_config

@@ -8,7 +8,7 @@ import pytest
 
 from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.sessions.context import vocabulary_digest
-from kvrelay.frontend.sessions.locks import MAX_HELD_BYTES, SessionLocks
+from kvrelay.frontend.sessions.locks import SessionLocks
 from kvrelay.runtime.settings import FrontendSettings
 from kvrelay.state import sessions
 from kvrelay.state.sessions import LocalSessions, OpenText, RedisSessions, Session
@@ -138,21 +138,16 @@ def test_a_frontend_alone_holds_a_bounded_number(run):
     assert run(table.create("another", session_of()))
 
 
-def test_a_frontend_bounds_the_pieces_that_it_holds_and_their_wait(run):
+def test_a_frontend_bounds_a_pieces_wait(run):
     table = LocalSessions(60)
-    locks = SessionLocks(table, FrontendSettings(max_pending=2, request_timeout_s=0.01))
+    locks = SessionLocks(table, FrontendSettings(request_timeout_s=0.01))
 
     async def main():
         await table.create("s", session_of())
-        with locks.take("s", 1) as first:
+        with locks.take("s") as first:
             await first.wait()
-            with pytest.raises(ApiError, match="overloaded"), locks.take("s", MAX_HELD_BYTES):
-                pass
-            with locks.take("s", 1) as second:
-                with pytest.raises(ApiError, match="overloaded"), locks.take("s", 1):
-                    pass
-                with pytest.raises(ApiError, match="earlier pieces"):
-                    await second.wait()
+            with locks.take("s") as second, pytest.raises(ApiError, match="earlier pieces"):
+                await second.wait()
 
     run(main())
 

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from harness.checkpoints import EOS_TOKEN_ID
 from kvrelay.frontend.dialects import chat
-from kvrelay.frontend.http.body import parse
+from kvrelay.frontend.http.json_body import parse
 from kvrelay.frontend.text.model import ServedModel
 from kvrelay.models.config import read_config
 from kvrelay.runner.grammar import Grammars

@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 
 from kvrelay.frontend.errors import ApiError
-from kvrelay.frontend.http.body import parse
+from kvrelay.frontend.http.json_body import parse
 from kvrelay.frontend.http.tokenizing import tokenize
 from kvrelay.frontend.text.template import ChatTemplate
 from kvrelay.runtime.errors import StartupError

@@ -1,5 +1,6 @@
 """A worker's mask depends on the grammar and the tokens so far, and on nothing else."""
 
+import itertools
 import json
 import random
 import re
@@ -63,7 +64,7 @@ def test_interleaved_answers_get_the_masks_of_a_new_worker(folder, monkeypatch, 
         ids = allowed(grammars, grammar, tokens)
         assert ids == allowed(grammars_of(folder), grammar, tokens)
         tokens.append(generator.choice(ids))
-    assert len(grammars._cursors) <= capacity
+    assert all(len(each.cursors) <= capacity for each in grammars._compiled.values())
 
 
 def test_the_usual_step_reads_one_token(grammars, monkeypatch):
@@ -146,3 +147,17 @@ def test_a_tokenizer_that_llguidance_cannot_read_fails_only_grammars(folder, tmp
     grammars.prepare(RECORDS)
     with pytest.raises(GrammarError, match="tokenizer"):
         allowed(grammars, RECORDS)
+
+
+def test_grammars_that_outgrow_the_budget_are_dropped_and_give_the_same_masks(folder, monkeypatch):
+    ticks = itertools.count()
+    monkeypatch.setattr(grammar_module.time, "thread_time", lambda: next(ticks) / 1000)
+    budget_s, generator = 0.1, random.Random(0)
+    small = Grammars(folder, read_config(folder).card, budget_s * grammar_module.BYTES_PER_CPU_S)
+    large = grammars_of(folder)
+    answers = [(f"start: /.*[aeiou].{{{24 + k}}}/", []) for k in range(4)]
+    for grammar, tokens in answers * 80:
+        ids = allowed(small, grammar, tokens)
+        assert ids == allowed(large, grammar, tokens)
+        tokens.append(generator.choice([i for i in ids if i not in EOS]))
+        assert sum(e.built_s + e.masked_s for e in small._compiled.values()) < 1.1 * budget_s

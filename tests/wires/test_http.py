@@ -17,7 +17,7 @@ from starlette.responses import PlainTextResponse
 from kvrelay.runtime import http
 
 
-def talk(client, answer_after_s=0, app=None):
+def talk(client, answer_after_s=0, app=None, **options):
     async def answer(scope, receive, send):
         while (await receive()).get("more_body"):
             pass
@@ -25,7 +25,7 @@ def talk(client, answer_after_s=0, app=None):
         await PlainTextResponse("answered")(scope, receive, send)
 
     async def run():
-        server = http.HttpServer(app or answer, http.listen("127.0.0.1", 0))
+        server = http.HttpServer(app or answer, http.listen("127.0.0.1", 0), **options)
         serving = asyncio.create_task(server.run())
         reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
         try:
@@ -220,3 +220,60 @@ def test_a_free_port_is_not_handed_out_again_and_can_be_listened_on():
     assert len(set(ports)) == len(ports)
     with http.listen("127.0.0.1", ports[0]) as listener:
         assert listener.getsockname()[1] == ports[0]
+
+
+GET = b"GET / HTTP/1.1\r\n\r\n"
+
+
+async def is_dropped(reader):
+    with contextlib.suppress(ConnectionResetError):
+        return not await reader.read()
+    return True
+
+
+@pytest.mark.parametrize("limit", ["connections", "heads"])
+def test_past_a_limit_the_longest_idle_connection_makes_room(monkeypatch, limit):
+    monkeypatch.setattr(http, "MAX_ARRIVING_HEAD_BYTES", 1500 if limit == "heads" else 10**6)
+    begun = b"GET /" + b"a" * 1000
+
+    async def client(reader, writer):
+        writer.write(GET + begun)
+        await reader.readuntil(b"answered")
+        new_reader, new_writer = await asyncio.open_connection(*writer.get_extra_info("peername"))
+        new_writer.write(begun)
+        assert await is_dropped(reader)
+        new_writer.write(b" HTTP/1.1\r\n\r\n")
+        await new_reader.readuntil(b"answered")
+        new_writer.close()
+
+    talk(client, max_connections=1 if limit == "connections" else 9)
+
+
+def test_a_connection_with_a_request_in_progress_never_makes_room():
+    begun = asyncio.Event()
+
+    async def app(scope, receive, send):
+        begun.set()
+        await PlainTextResponse(await Request(scope, receive).body())(scope, receive, send)
+
+    async def client(reader, writer):
+        writer.write(b"POST / HTTP/1.1\r\ncontent-length: 8\r\n\r\n")
+        await begun.wait()
+        new_reader, new_writer = await asyncio.open_connection(*writer.get_extra_info("peername"))
+        assert await is_dropped(new_reader)
+        new_writer.close()
+        writer.write(b"answered")
+        await reader.readuntil(b"answered")
+
+    talk(client, app=app, max_connections=1)
+
+
+@pytest.mark.parametrize(
+    "sent", [GET * 100, GET[:-2] + b"a:\r\n" * 2000 + b"\r\n"], ids=["requests", "headers"]
+)
+def test_too_many_headers_or_pipelined_requests_are_refused(sent):
+    async def client(reader, writer):
+        writer.write(sent)
+        return await reader.readline()
+
+    assert b" 400 " in talk(client)

@@ -11,8 +11,9 @@ settings:
 
 frontend:
   replicas: 1
+  settings: {memory_budget_mb: 128}
   resources:
-    requests: {cpu: 250m, memory: 512Mi}
+    requests: {cpu: 250m}
 prefill:
   resources:
     requests: {cpu: "1", memory: 2Gi}

@@ -6,6 +6,7 @@ http/       the routes, and a generation's time on its connection
 dialects/   a file for each API: it parses a body and encodes events
 text/       conversations to tokens, and tokens to events
 generation  the request and its events, in no API's terms
+memory      the budget that all requests draw on
 sessions/   a context that is sent in pieces
 stored/     stored responses, and those that outlive their frontend
 dispatch/   sends prompts to workers, and hears their tokens

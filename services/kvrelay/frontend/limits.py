@@ -6,6 +6,11 @@ MAX_FETCHED_BYTES = 64 * 2**20
 MAX_NESTING = 64
 MAX_BRACKETS = 2**18
 """Parsing holds the GIL, and millions of tiny arrays would hold it for seconds."""
+MAX_COMMAS = 2**22
+MAX_STRINGS = 2**19
+"""Likewise for numbers, and for strings and keys."""
+MAX_BATCH_TOKENS = 2**22
+"""Of all prompts of a request together."""
 MAX_CHOICES = 2048
 """Prompts times n."""
 MAX_N = 128
@@ -39,10 +44,11 @@ MAX_ECHO_CHARS = 2**25
 MAX_TOKENIZE_TOKENS = 2**20
 """/tokenize goes beyond the context, since clients use it to decide where to cut a text."""
 
-MAX_PREPARING_BYTES = 256 * 2**20
-"""The bodies, of all requests together, that wait for a thread."""
-GRAMMAR_CHARGE_BYTES = 2**16
-"""The least that a body counts for there if it may need a grammar."""
+CONNECTION_BYTES = 2**15
+"""The least that a request draws on the memory budget. As many connections as fit may be open."""
+BODY_SILENCE_S = 30.0
+BODY_TIMEOUT_S = 300.0
+"""A body may pause for the first, and must have arrived within the second."""
 MAX_UNREAD_ENTRIES = 32768
 MAX_UNREAD_ENTRIES_PER_CHOICE = 256
 """A stream may fall behind by the sum of these two. A token and each top logprob are an entry."""

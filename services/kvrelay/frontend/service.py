@@ -4,11 +4,13 @@ import asyncio
 import gc
 import logging
 import socket
+import sys
 
 import uvloop
 
 from kvrelay.frontend.dispatch.cluster import Cluster
 from kvrelay.frontend.http.app import create_app
+from kvrelay.frontend.limits import CONNECTION_BYTES
 from kvrelay.frontend.stored.background import Background
 from kvrelay.frontend.telemetry.metrics import count_responses
 from kvrelay.frontend.text.model import ServedModel
@@ -38,13 +40,16 @@ async def _serve(own_id: str, settings: FrontendSettings, listener: socket.socke
     model = ServedModel.load(settings)
     cluster = Cluster(own_id, settings, model.tokenizer_digest, store)
     app = create_app(settings, model, cluster, store)
-    server = HttpServer(count_responses(app, cluster.stats), listener)
+    connections = settings.memory_budget_bytes // CONNECTION_BYTES
+    server = HttpServer(count_responses(app, cluster.stats), listener, connections)
     responses: Background = app.state.background
     shared = store is not None and settings.response_store_mb > 0
     stop = stop_signal()
     gc.freeze()
     # Each open stream holds a few young objects. Below this, many streams mean many collections.
     gc.set_threshold(50_000)
+    # Beside a thread that prepares a body, the loop waits this long after each system call.
+    sys.setswitchinterval(0.0002)
     async with asyncio.TaskGroup() as tasks:
         background = tasks.create_task(cluster.run())
         serving = tasks.create_task(server.run())

@@ -5,6 +5,8 @@ only spare the usual step from reading them all again.
 """
 
 import threading
+import time
+from collections import OrderedDict
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -17,15 +19,25 @@ from kvrelay.loading.tokenizer import tokenizer_json
 from kvrelay.models.config import ModelCard
 from kvrelay.protocol.sampling import Sampling
 from kvrelay.runtime.recent import Recent
+from kvrelay.runtime.settings import DEFAULT_MEMORY_BUDGET_MB
 from kvrelay.scheduling.step import Draw
 
 MAX_COMPILED = 256
 MAX_CURSORS = 1024
 """More than the sequences of a step. Beyond it, each step would read all its tokens again."""
+BYTES_PER_CPU_S = 400 * 2**20
+"""llguidance builds a lexer's states as it meets them, and does not tell their size. So a grammar
+is charged for its time, at twice the rate at which the fastest-growing regex that we know grows."""
+_IDLE_S = 2.0
+_REBUILD_FACTOR = 4
+"""A grammar in use is dropped only once its masks took this many times what rebuilding takes."""
 
 # Verbose errors would quote the grammar and the answer. Precomputing walks the vocabulary, which
-# the frontend's trial of the grammar has not timed.
-_LIMITS = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
+# the frontend's trial of the grammar has not timed. A whole vocabulary needs more fuel than the
+# trial's single bytes, which get the default.
+_LIMITS = LLParserLimits(
+    verbose_errors=False, precompute_large_lexemes=False, step_lexer_fuel=2_000_000
+)
 _NO_FORCING = '%llguidance {"no_forcing": true}\n'
 _DEAD_END = "no token continues it"
 
@@ -34,20 +46,47 @@ class GrammarError(Exception):
     """No token can be drawn, here or on any other worker."""
 
 
+class _Compiled:
+    """A grammar's matchers. They share one lexer, whose memory is freed only with them all."""
+
+    def __init__(self, start: LLMatcher, built_s: float) -> None:
+        self.start = start
+        """It has read no token, and is only ever copied."""
+        self.cursors: Recent[tuple[int, ...], LLMatcher] = Recent(MAX_CURSORS)
+        """Tokens -> a matcher that has read them."""
+        self.built_s, self.masked_s = built_s, 0.0
+        """CPU time spent on compiling and on reading whole answers, and on everything else."""
+        self.used_at_s = time.monotonic()
+
+    def advance(self, tokens: tuple[int, ...]) -> LLMatcher:
+        """Take a matcher out of the cache, so that a failure leaves no half-moved one there."""
+        if (matcher := self.cursors.pop(tokens, None)) is not None:
+            return matcher
+        if (matcher := self.cursors.pop(tokens[:-1], None)) is not None:
+            return _read(matcher, tokens[-1:])
+        started_s = time.thread_time()
+        matcher = _read(self.start.deep_copy(), tokens)
+        spent_s = time.thread_time() - started_s
+        self.built_s, self.masked_s = self.built_s + spent_s, self.masked_s - spent_s
+        return matcher
+
+
 class Grammars:
     """`allowed` belongs to one thread at a time. The rest may be called on any."""
 
-    def __init__(self, folder: Path, card: ModelCard) -> None:
+    def __init__(
+        self, folder: Path, card: ModelCard, budget_bytes: int = DEFAULT_MEMORY_BUDGET_MB * 2**20
+    ) -> None:
         """`folder` is the checkpoint's."""
         self._vocab_size = card.vocab_size
         self._eos = card.eos_token_ids
         # Not left until it is needed: it holds the GIL for long enough to miss heartbeats.
         self._tokenizer = _read_tokenizer(folder / "tokenizer.json", card.vocab_size, self._eos)
         self._lock = threading.Lock()
-        self._compiled: Recent[str, LLMatcher] = Recent(MAX_COMPILED)
-        """Matchers that have read no token. They are only ever copied."""
-        self._cursors: Recent[tuple[str, tuple[int, ...]], LLMatcher] = Recent(MAX_CURSORS)
-        """(grammar, tokens) -> a matcher that has read those tokens."""
+        self._compiled: OrderedDict[str, _Compiled] = OrderedDict()
+        """The one that was used longest ago comes first."""
+        self._budget_s = budget_bytes / BYTES_PER_CPU_S
+        self._unchecked_s = 0.0
 
     @property
     def problem(self) -> str | None:
@@ -72,22 +111,21 @@ class Grammars:
         if tokens and tokens[-1] in self._eos:
             mask, may_end = np.zeros(self._vocab_size, np.bool_), True
         else:
-            matcher = self._advance(grammar, tokens)
-            mask = self._mask(matcher)
+            compiled = self._find(grammar) or self._compile(grammar)
+            matcher, mask = self._next(compiled, tokens)
             if "lexer" in matcher.get_error():
                 # Copies share a lexer and its budget, which another request may have used up.
-                matcher = _read(self._compile(grammar).deep_copy(), tokens)
-                mask = self._mask(matcher)
+                compiled = self._compile(grammar)
+                matcher, mask = self._next(compiled, tokens)
             if self._forces_wrong_token(matcher, mask):
                 unforced = _NO_FORCING + grammar
-                fresh = (self._find(unforced) or self._compile(unforced)).deep_copy()
-                mask = self._mask(_read(fresh, tokens))
+                mask = self._next(self._find(unforced) or self._compile(unforced), tokens)[1]
             if matcher.is_error():
                 cause = matcher.get_error().partition("\n")[0]
                 cause = _DEAD_END if cause.startswith("NoExtension") else cause
                 raise GrammarError(f"the grammar cannot go on: {cause:.200}")
             if not matcher.is_stopped():
-                self._cursors[grammar, tokens] = matcher
+                compiled.cursors[tokens] = matcher
             may_end = matcher.is_accepting()
         if may_end:
             mask[[*self._eos, *sampling.stop_token_ids]] = True
@@ -95,13 +133,39 @@ class Grammars:
             raise GrammarError(f"the grammar cannot go on: {_DEAD_END}")
         return mask
 
-    def _advance(self, grammar: str, tokens: tuple[int, ...]) -> LLMatcher:
-        """Take a matcher out of the cache, so that a failure leaves no half-moved one there."""
-        if (matcher := self._cursors.pop((grammar, tokens), None)) is not None:
-            return matcher
-        if (matcher := self._cursors.pop((grammar, tokens[:-1]), None)) is not None:
-            return _read(matcher, tokens[-1:])
-        return _read((self._find(grammar) or self._compile(grammar)).deep_copy(), tokens)
+    def _next(
+        self, compiled: _Compiled, tokens: tuple[int, ...]
+    ) -> tuple[LLMatcher, NDArray[np.bool_]]:
+        started_s = time.thread_time()
+        matcher = compiled.advance(tokens)
+        mask = self._mask(matcher)
+        spent_s = time.thread_time() - started_s
+        compiled.masked_s += spent_s
+        self._unchecked_s += spent_s
+        if self._unchecked_s > self._budget_s / 64:
+            self._unchecked_s = 0.0
+            self._trim()
+        return matcher, mask
+
+    def _trim(self) -> None:
+        """Drop grammars until the rest fit: idle ones, and then those that have grown most.
+
+        A grammar that is dropped while in use is built again, and gives the same masks.
+        """
+        with self._lock:
+            held, idle_before_s = self._compiled.items(), time.monotonic() - _IDLE_S
+            excess_s = sum(each.built_s + each.masked_s for _, each in held) - self._budget_s
+            if excess_s <= 0:
+                return
+            idle = [grammar for grammar, each in held if each.used_at_s < idle_before_s]
+            grown = sorted(
+                (-each.masked_s, grammar)
+                for grammar, each in held
+                if each.masked_s > _REBUILD_FACTOR * each.built_s
+            )
+            for grammar in (*idle, *(grammar for _, grammar in grown)):
+                if excess_s > 0 and (dropped := self._compiled.pop(grammar, None)):
+                    excess_s -= dropped.built_s + dropped.masked_s
 
     def _mask(self, matcher: LLMatcher) -> NDArray[np.bool_]:
         """The tokens that continue the text."""
@@ -118,19 +182,25 @@ class Grammars:
         """
         return np.count_nonzero(mask) == 1 and not matcher.validate_tokens([int(mask.argmax())])
 
-    def _find(self, grammar: str) -> LLMatcher | None:
+    def _find(self, grammar: str) -> _Compiled | None:
         with self._lock:
-            if grammar in self._compiled:
+            if compiled := self._compiled.get(grammar):
                 self._compiled.move_to_end(grammar)
-            return self._compiled.get(grammar)
+                compiled.used_at_s = time.monotonic()
+            return compiled
 
-    def _compile(self, grammar: str) -> LLMatcher:
+    def _compile(self, grammar: str) -> _Compiled:
         if isinstance(self._tokenizer, str):
             raise GrammarError(f"grammars do not work with this tokenizer: {self._tokenizer:.200}")
+        started_s = time.thread_time()
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        compiled = _Compiled(matcher, time.thread_time() - started_s)
         with self._lock:
-            self._compiled[grammar] = matcher
-        return matcher
+            self._compiled[grammar] = compiled
+            if len(self._compiled) > MAX_COMPILED:
+                self._compiled.popitem(last=False)
+        self._trim()
+        return compiled
 
 
 def _read(matcher: LLMatcher, tokens: tuple[int, ...]) -> LLMatcher:

@@ -50,7 +50,7 @@ class Runner:
         """Load the model, unless it is given, and warm it up; or raise StartupError."""
         self.model = model = loaded or load_model(settings)
         self.cache = model.cache
-        self.grammars = Grammars(model.folder, model.card)
+        self.grammars = Grammars(model.folder, model.card, settings.memory_budget_bytes)
         ops, vocab_size = model.backend, model.card.vocab_size
         max_rows = model.step_tokens
         max_seqs = min(settings.max_num_seqs, max_rows)

@@ -22,6 +22,13 @@ UNREAD_TIMEOUT_S = 300
 KEEP_ALIVE_S = 75
 """Longer than clients and proxies keep an idle connection, so that they close it first."""
 MAX_HEAD_BYTES = 256 * 1024
+MAX_HEADERS = 1024
+HEADER_BYTES = 128
+"""What a header takes in memory beyond its text."""
+MAX_ARRIVING_HEAD_BYTES = 32 * 2**20
+"""Of all connections together."""
+MAX_PIPELINED = 64
+MAX_CONNECTIONS = 4096
 HEAD_TIMEOUT_S = KEEP_ALIVE_S
 """For a request's line and headers. Proxies open connections well before they use them."""
 TICK_S = 1
@@ -130,6 +137,77 @@ class _BoundedHead(_NoUpgrade):
         self._head_timer, self._head_bytes = None, 0
 
 
+class _Crowd:
+    """A server's connections. Past a limit, the one that has been between requests longest goes.
+
+    No key has been checked on such a connection, so refusing the newest would let anyone lock
+    everyone out.
+    """
+
+    def __init__(self, max_connections: int) -> None:
+        self._max_connections = max_connections
+        self.open: set[asyncio.Transport] = set()
+        self.idle: dict[asyncio.Transport, None] = {}
+        self._heads: dict[asyncio.Transport, int] = {}
+        """The bytes of each head that is arriving."""
+        self._head_bytes = 0
+
+    def join(self, transport: asyncio.Transport) -> None:
+        self.open.add(transport)
+        self.idle[transport] = None
+        if len(self.open) > self._max_connections:
+            self._drop(next(iter(self.idle)))
+
+    def note_head(self, transport: asyncio.Transport, size_bytes: int) -> None:
+        self._head_bytes += size_bytes - self._heads.get(transport, 0)
+        self._heads[transport] = size_bytes
+        while self._head_bytes > MAX_ARRIVING_HEAD_BYTES:
+            self._drop(next(iter(self._heads)))
+
+    def note_busy(self, transport: asyncio.Transport) -> None:
+        self.idle.pop(transport, None)
+        self._head_bytes -= self._heads.pop(transport, 0)
+
+    def leave(self, transport: asyncio.Transport) -> None:
+        self.note_busy(transport)
+        self.open.discard(transport)
+
+    def _drop(self, transport: asyncio.Transport) -> None:
+        self.leave(transport)
+        transport.abort()
+
+
+class _Counted(_BoundedHead):
+    def __init__(self, crowd: _Crowd, **uvicorns: Any) -> None:
+        super().__init__(**uvicorns)
+        self._crowd = crowd
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._crowd.join(transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._crowd.leave(self.transport)
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._head_timer and not self.transport.is_closing():
+            size_bytes = self._head_bytes + HEADER_BYTES * len(self.headers or ())
+            self._crowd.note_head(self.transport, size_bytes)
+
+    def on_headers_complete(self) -> None:
+        if len(self.headers) > MAX_HEADERS or len(self.pipeline) >= MAX_PIPELINED:
+            raise httptools.HttpParserError
+        self._crowd.note_busy(self.transport)
+        super().on_headers_complete()
+
+    def on_response_complete(self) -> None:
+        if not self.pipeline and self.transport in self._crowd.open:
+            self._crowd.idle[self.transport] = None
+        super().on_response_complete()
+
+
 class _Gatherer:
     """Holds a turn's parts and writes them all at the next, each connection's as one chunk.
 
@@ -155,14 +233,14 @@ class _Gatherer:
                 transport.write(b"%x\r\n%b\r\n" % (len(part), part))
 
 
-class _Streaming(_BoundedHead):
+class _Streaming(_Counted):
     """Writes tokens without ASGI's `send`, which has to wake a task for each.
 
     docs/performance.md has the measured gain, which is the reason to rely on uvicorn's internals.
     """
 
-    def __init__(self, gatherer: _Gatherer, **uvicorns: Any) -> None:
-        super().__init__(**uvicorns)
+    def __init__(self, crowd: _Crowd, gatherer: _Gatherer, **uvicorns: Any) -> None:
+        super().__init__(crowd, **uvicorns)
         self._gatherer = gatherer
 
     def on_headers_complete(self) -> None:
@@ -199,12 +277,16 @@ class _Uvicorn(uvicorn.Server):
 
 
 class HttpServer:
-    def __init__(self, app: ASGIApp, listener: socket.socket) -> None:
+    def __init__(
+        self, app: ASGIApp, listener: socket.socket, max_connections: int = MAX_CONNECTIONS
+    ) -> None:
         self._listener = listener
         self.port: int = listener.getsockname()[1]
         config = uvicorn.Config(
             app,
-            http=cast("type[_Streaming]", partial(_Streaming, _Gatherer())),
+            http=cast(
+                "type[_Streaming]", partial(_Streaming, _Crowd(max_connections), _Gatherer())
+            ),
             lifespan="off",
             ws="none",
             log_config=None,

@@ -11,6 +11,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from kvrelay.runtime.tenants import Tenant, tenants_by_key
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_MEMORY_BUDGET_MB = 512
 
 _MULTIPLES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -65,10 +66,16 @@ class ServiceSettings(BaseSettings):
     """A peer that is silent for this long counts as lost."""
     drain_timeout_s: float = Field(120, ge=0)
     """After SIGTERM, how long to go on with running requests."""
+    memory_budget_mb: int = Field(DEFAULT_MEMORY_BUDGET_MB, ge=64)
+    """What requests hold in a process: a frontend's bodies and answers, a worker's grammars."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe messages to log."""
     log_format: Literal["text", "json"] = "text"
     """json writes one object per line, with the request and room where there is one."""
+
+    @property
+    def memory_budget_bytes(self) -> int:
+        return self.memory_budget_mb * 2**20
 
     @field_validator("max_model_len", mode="before")
     @classmethod

@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
+import orjson
 from msgspec import Meta, Struct, field, structs
 
 from kvrelay.frontend import limits
@@ -360,11 +361,13 @@ class ChatEncoder(choices.ChoicesEncoder):
         return {"index": index, "id": call_id, "type": kind, kind: {"name": name} | part}
 
     def _logprobs(self, tokens: Sequence[Token]) -> Json:
-        content = [
+        entries = (
             self._logprob(token.id, token.logprob)
             | {"top_logprobs": [self._logprob(*rival) for rival in token.top[: self._alternatives]]}
             for token in tokens
-        ]
+        )
+        # As objects, a long answer's would take six times the memory, and hold the GIL to encode.
+        content = [orjson.Fragment(orjson.dumps(e)) if len(tokens) > 1 else e for e in entries]
         return {"content": content, "refusal": None}
 
     def _logprob(self, token_id: int, logprob: float | None) -> Json:

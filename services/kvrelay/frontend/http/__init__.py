@@ -1,7 +1,8 @@
 """The frontend's HTTP side.
 
 app       the routes, behind the keys of `access`
-body      reads a body as JSON, and picks the thread that parses it
+claims    gives a request its claim on the memory budget
+body      receives a body, and picks which of the `lanes` parses it, with `json_body`
 generate  submits a Generation, writes its reply, and watches for a disconnect
 replies   the headers that every reply has; `request_ids` logs refusals and callers' ids
 openapi   describes the routes

@@ -17,9 +17,11 @@ from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.http import openapi, page, pools, responses, sessions, tokenizing, workers
 from kvrelay.frontend.http.access import Keys
 from kvrelay.frontend.http.body import BodyReader
+from kvrelay.frontend.http.claims import Claims
 from kvrelay.frontend.http.generate import GenerationResponse
 from kvrelay.frontend.http.replies import bytes_response, error_response, json_response
 from kvrelay.frontend.http.request_ids import RequestIds
+from kvrelay.frontend.memory import MemoryBudget
 from kvrelay.frontend.text.model import ServedModel
 from kvrelay.runtime.settings import FrontendSettings
 from kvrelay.state.records import RequestRecord
@@ -35,6 +37,7 @@ def create_app(
         dependencies=[Depends(keys.check)],
         exception_handlers={ApiError: _refuse, HTTPException: _no_route, Exception: _crash},
     )
+    app.add_middleware(Claims, MemoryBudget(settings.memory_budget_bytes))
     app.add_middleware(RequestIds)
     if settings.allowed_origins:
         app.add_middleware(
@@ -117,7 +120,7 @@ def create_app(
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return bytes_response(cluster.metrics(), CONTENT_TYPE_LATEST)
+        return bytes_response(cluster.metrics(), CONTENT_TYPE_LATEST, claimed=False)
 
     sessions.add_routes(app, settings, model, cluster, store, bodies)
     app.state.background = responses.add_routes(app, settings, model, cluster, store, bodies)

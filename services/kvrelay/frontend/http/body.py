@@ -1,44 +1,35 @@
-"""Read a request's body as JSON, within limits and without holding up other streams."""
+"""Receive a request's body and prepare it, within its tenant's share of memory and threads."""
 
 import asyncio
-import codecs
 import contextlib
-import json
-import re
 import zlib
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import msgspec
-import orjson
 from starlette.requests import ClientDisconnect, Request
 
-from kvrelay.frontend.errors import ApiError, invalid
-from kvrelay.frontend.fields import Json, check_nesting
+from kvrelay.frontend import limits
+from kvrelay.frontend.errors import ApiError
+from kvrelay.frontend.fields import Json
+from kvrelay.frontend.http.claims import claim_of
+from kvrelay.frontend.http.json_body import measure, parse
+from kvrelay.frontend.http.lanes import Lane
 from kvrelay.frontend.http.request_ids import note_body
-from kvrelay.frontend.limits import (
-    GRAMMAR_CHARGE_BYTES,
-    MAX_BODY_BYTES,
-    MAX_BRACKETS,
-    MAX_PREPARING_BYTES,
-)
+from kvrelay.frontend.memory import Claim
+from kvrelay.frontend.text.windows import WINDOW_CHARS
 
 _T = TypeVar("_T")
 _INLINE_BYTES = 4096
-"""About a millisecond of tokenizing. Bodies this small never queue behind big ones."""
-_DIAGNOSE_BYTES = 2**20
-_HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
-_LONE_SURROGATE = re.compile(b"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
-_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+"""About a millisecond of tokenizing. Bodies this small never queue."""
+_LIGHT_BYTES = 2**18
+"""Bodies up to this size never queue behind larger ones."""
 
 
 class BodyReader:
     def __init__(self) -> None:
-        self._tokenizing = ThreadPoolExecutor(4, thread_name_prefix="tokenize")
-        self._compiling = ThreadPoolExecutor(4, thread_name_prefix="compile")
+        self._light, self._heavy = Lane("tokenize", 4), Lane("tokenize-long", 2)
+        self._compiling = Lane("compile", 4)
         """Threads of their own, so that slow grammars hold up no request that has none."""
-        self._preparing_bytes = 0
 
     async def read(
         self,
@@ -46,150 +37,136 @@ class BodyReader:
         prepare: Callable[[Json], _T],
         needs_grammar: Callable[[Json], bool] | None = None,
         fetch: Callable[[Json], Awaitable[int]] | None = None,
+        *,
+        keeps_fields: bool = False,
     ) -> _T:
         """Return `prepare` of the body's fields. It may run on another thread.
 
         `fetch` first gets whatever the unchecked fields refer to, and returns its size in bytes.
+        With `keeps_fields`, the result holds on to them, as one with a grammar does to its schemas.
         """
-        body = await _receive(request)
-        coding = request.headers.get("content-encoding", "").lower()
-        if coding in ("gzip", "x-gzip", "deflate"):
-            body = await self._run(self._tokenizing, len(body), _inflate, body)
-        elif coding not in ("", "identity"):
-            message = f"The Content-Encoding {coding!r:.40} is not supported. Use gzip, or none."
-            raise ApiError(415, message, code="unsupported_encoding")
-        size, small = len(body), len(body) <= _INLINE_BYTES
-        fields = parse(body) if small else await self._run(self._tokenizing, size, parse, body)
-        note_body(request.scope, fields)
-        if fetch:
-            size += await fetch(fields)
-            small = size <= _INLINE_BYTES
-        if needs_grammar and needs_grammar(fields):
-            size = max(size, GRAMMAR_CHARGE_BYTES)
-            return await self._run(self._compiling, size, prepare, fields)
-        return (
-            prepare(fields) if small else await self._run(self._tokenizing, size, prepare, fields)
-        )
+        claim = claim_of(request.scope)
+        body = await _receive(request, claim)
+        # A long body takes one turn for all its steps, or many would wait half prepared.
+        async with contextlib.AsyncExitStack() as turn:
+            heavy = False
 
-    async def _run(
-        self, threads: ThreadPoolExecutor, size: int, work: Callable[[Any], _T], argument: object
-    ) -> _T:
-        if self._preparing_bytes + size > MAX_PREPARING_BYTES:
-            message = "Too many long prompts and grammars wait to be prepared."
-            raise ApiError(429, message, code="overloaded")
-        self._preparing_bytes += size
-        try:
-            return await asyncio.wrap_future(threads.submit(work, argument))
-        finally:
-            self._preparing_bytes -= size
+            async def note_size(size_bytes: int) -> None:
+                nonlocal heavy
+                if size_bytes > _LIGHT_BYTES and not heavy:
+                    await turn.enter_async_context(self._heavy.turn(claim.tenant))
+                    heavy = True
+
+            if _is_compressed(request):
+                # Only a long one needs a thread to tell that it is long.
+                if len(body) > _LIGHT_BYTES or (plain := _inflate(body, _LIGHT_BYTES)) is None:
+                    await note_size(limits.MAX_BODY_BYTES)
+                    claim.hold("body", len(body) + limits.MAX_BODY_BYTES)
+                    plain = await self._heavy.run(_inflate, body, limits.MAX_BODY_BYTES)
+                if plain is None:
+                    raise _too_large()
+                body = plain
+            size = len(body)
+            await note_size(size)
+            fields_bytes = await self._heavy.run(measure, body) if heavy else measure(body)
+            claim.hold("body", _capped(claim, size + fields_bytes))
+            if heavy:
+                fields = await self._heavy.run(parse, body)
+            elif size > _INLINE_BYTES:
+                async with self._light.turn(claim.tenant):
+                    fields = await self._light.run(parse, body)
+            else:
+                fields = parse(body)
+            del body
+            note_body(request.scope, fields)
+            if fetch and (fetched_bytes := await fetch(fields)):
+                size, fields_bytes = size + fetched_bytes, fields_bytes + 4 * fetched_bytes
+                claim.hold("body", _capped(claim, fields_bytes))
+                await note_size(size)
+
+            compiles = bool(needs_grammar and needs_grammar(fields))
+            if size <= _INLINE_BYTES and not compiles:
+                prepared = prepare(fields)
+            else:
+                lane = self._heavy if heavy else self._compiling if compiles else self._light
+                if not heavy:
+                    await turn.enter_async_context(lane.turn(claim.tenant))
+                claim.hold("body", _capped(claim, 3 * fields_bytes + _tokenizing_bytes(size)))
+                prepared = await lane.run(prepare, fields)
+        claim.hold("body", _capped(claim, fields_bytes) if keeps_fields or compiles else 0)
+        return prepared
+
+    async def work(self, claim: Claim, size_bytes: int, work: Callable[[], _T]) -> _T:
+        """Run more of a request's preparation, which goes through this much text."""
+        lane = self._heavy if size_bytes > _LIGHT_BYTES else self._light
+        async with lane.turn(claim.tenant):
+            claim.hold("preparing", _capped(claim, _tokenizing_bytes(size_bytes)))
+            try:
+                return await lane.run(work)
+            finally:
+                claim.hold("preparing", 0)
 
 
-async def _receive(request: Request) -> bytearray:
-    declared = int(request.headers.get("content-length", 0))
-    body = bytearray()
-    if declared <= MAX_BODY_BYTES:
-        try:
+def _tokenizing_bytes(text_bytes: int) -> int:
+    """If each byte is a token: a window in the library, a prompt's list, and a batch's tuples."""
+    return (
+        400 * min(text_bytes, 4 * WINDOW_CHARS)
+        + 56 * min(text_bytes, limits.MAX_TOKENIZE_TOKENS)
+        + 8 * min(text_bytes, limits.MAX_BATCH_TOKENS)
+    )
+
+
+def _capped(claim: Claim, size_bytes: int) -> int:
+    """Estimates assume the worst, which must not keep a legal body out of a server with room."""
+    return min(size_bytes, claim.budget.total_bytes * 2 // 5)
+
+
+async def _receive(request: Request, claim: Claim) -> bytes | bytearray:
+    held = int(request.headers.get("content-length", 0))
+    if held > limits.MAX_BODY_BYTES:
+        raise _too_large()
+    claim.hold("body", held)
+    body, now_s = bytearray(), asyncio.get_running_loop().time
+    deadline_s = now_s() + limits.BODY_TIMEOUT_S
+    try:
+        async with asyncio.timeout(limits.BODY_SILENCE_S) as timeout:
             async for chunk in request.stream():
                 body += chunk
-                if len(body) > MAX_BODY_BYTES:
-                    break
-            else:
-                return body
-        except ClientDisconnect:
-            raise ApiError(400, "The connection closed before the body ended.") from None
-    raise _too_large()
+                if len(body) > limits.MAX_BODY_BYTES:
+                    raise _too_large()
+                if len(body) > held:
+                    claim.hold("body", len(body))
+                if len(body) != held:
+                    timeout.reschedule(min(now_s() + limits.BODY_SILENCE_S, deadline_s))
+    except ClientDisconnect:
+        raise ApiError(400, "The connection closed before the body ended.") from None
+    except TimeoutError:
+        raise ApiError(408, "The body arrived too slowly.", code="slow_body") from None
+    return body
 
 
-def _inflate(packed: bytearray) -> bytearray:
-    """It never holds more than the limit, however much the bytes stand for."""
+def _is_compressed(request: Request) -> bool:
+    coding = request.headers.get("content-encoding", "").lower()
+    if coding not in ("gzip", "x-gzip", "deflate", "", "identity"):
+        message = f"The Content-Encoding {coding!r:.40} is not supported. Use gzip, or none."
+        raise ApiError(415, message, code="unsupported_encoding")
+    return coding not in ("", "identity")
+
+
+def _inflate(packed: bytes | bytearray, most_bytes: int) -> bytes | None:
+    """None if there are more than `most_bytes`, which is all that it ever holds."""
     inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # With gzip's header, or with zlib's.
     try:
-        body = inflater.decompress(packed, MAX_BODY_BYTES + 1)
+        body = inflater.decompress(packed, most_bytes + 1)
     except zlib.error as error:
         raise ApiError(400, f"The body does not match its Content-Encoding: {error}") from None
-    if len(body) > MAX_BODY_BYTES:
-        raise _too_large()
+    if len(body) > most_bytes:
+        return None
     if not inflater.eof or inflater.unused_data:
         raise ApiError(400, "The compressed body is cut short, or has bytes after its end.")
-    return bytearray(body)
+    return body
 
 
 def _too_large() -> ApiError:
-    return ApiError(413, f"The body is over {MAX_BODY_BYTES} bytes.", code="request_too_large")
-
-
-def _check_utf8(body: bytes | bytearray) -> None:
-    """Name the true cause where JSON's parser would blame a character. UTF-16 is full of NULs."""
-    try:
-        if "\0" not in body.decode()[:4]:
-            return
-    except UnicodeDecodeError:
-        pass
-    hint = "Convert it from UTF-16 or another encoding, or declare its Content-Encoding."
-    raise ApiError(400, f"The body is not UTF-8 text. {hint}") from None
-
-
-def parse(body: bytes | bytearray) -> Json:
-    """Every number in the result is finite, and every string can be encoded as UTF-8."""
-    if body.startswith(codecs.BOM_UTF8):
-        body = body.removeprefix(codecs.BOM_UTF8)
-    if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
-        raise ApiError(400, f"The body has more than {MAX_BRACKETS} opening brackets and braces.")
-    try:
-        fields = _loads(body)
-    except orjson.JSONDecodeError as error:
-        _check_utf8(body)
-        if name := _field_at_fault(body):
-            raise invalid(name, f"not valid JSON: {error}") from None
-        raise ApiError(400, f"The body is not valid JSON: {error}") from None
-    if not isinstance(fields, dict):
-        raise ApiError(400, "The body must be a JSON object.")
-    for name, value in fields.items():
-        check_nesting(value, name)
-    return fields
-
-
-def _loads(body: bytes | bytearray) -> Any:
-    """A conversation's history comes back with every turn, so its flaws are mended."""
-    try:
-        fields = orjson.loads(body)
-    except orjson.JSONDecodeError as error:
-        # A JavaScript client that cuts an emoji leaves a lone surrogate. In a plain prompt it
-        # stays an error: the other half may be in a session's next piece.
-        body = _LONE_SURROGATE.sub(rb"\\ufffd", body.replace(b"\\\\", rb"\u005c"))
-        try:
-            fields = orjson.loads(body)
-        except orjson.JSONDecodeError:
-            raise error from None
-        if not (isinstance(fields, dict) and fields.keys() & {"messages", "input"}):
-            raise
-    # orjson rounds an integer of more than 64 bits, which a past call's arguments may hold.
-    if isinstance(fields, dict) and "messages" in fields and _has_long_number(body):
-        with contextlib.suppress(msgspec.DecodeError, RecursionError):
-            fields["messages"] = msgspec.json.decode(body, type=_History).messages
-    return fields
-
-
-def _has_long_number(body: bytes | bytearray) -> bool:
-    return b"0" * 19 in body.translate(_DIGITS_AS_ZEROS)
-
-
-class _History(msgspec.Struct):
-    messages: Any
-
-
-def _field_at_fault(body: bytes | bytearray) -> str | None:
-    """Find the field with a NaN or a lone surrogate, which lenient encoders write.
-
-    orjson gives only an offset. The standard parser accepts both, but is slow on a big body.
-    """
-    if len(body) > _DIAGNOSE_BYTES:
-        return None
-    with contextlib.suppress(ValueError, RecursionError):
-        fields = json.loads(body)
-        for name, value in fields.items() if isinstance(fields, dict) else ():
-            try:
-                orjson.loads(json.dumps(value))
-            except orjson.JSONDecodeError:
-                return str(name) if name.isidentifier() else None
-    return None
+    message = f"The body is over {limits.MAX_BODY_BYTES} bytes."
+    return ApiError(413, message, code="request_too_large")

@@ -20,7 +20,8 @@ from kvrelay.frontend.dispatch.prompt import Listener
 from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.generation import Generation, Update, Usage
 from kvrelay.frontend.http.access import tenant_of
-from kvrelay.frontend.http.replies import bytes_response, error_response
+from kvrelay.frontend.http.claims import claim_of
+from kvrelay.frontend.http.replies import bytes_response, error_response, send_response
 from kvrelay.frontend.text.answer import Answer
 from kvrelay.frontend.text.vocabulary import Vocabulary
 from kvrelay.runtime.http import WRITE_SOON
@@ -63,6 +64,7 @@ class GenerationResponse(Response):
         with contextlib.suppress(TimeoutError):
             async with read_timeout:
                 try:
+                    answer.draw_on(claim_of(scope))
                     await self._submit(answer, traceparent)
                     if stream:
                         await self._send_stream(answer, send, scope.get(WRITE_SOON))
@@ -206,14 +208,6 @@ async def start_stream(request_id: str, send: Send) -> None:
         (b"x-request-id", request_id.encode()),
     ]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
-
-
-async def send_response(response: Response, send: Send) -> None:
-    status, headers = response.status_code, response.raw_headers
-    await send({"type": "http.response.start", "status": status, "headers": headers})
-    await send({"type": "http.response.body", "body": response.body, "more_body": True})
-    # A send waits until earlier ones have drained, so the request is released only after that.
-    await send({"type": "http.response.body", "body": b""})
 
 
 async def _disconnect(receive: Receive) -> None:

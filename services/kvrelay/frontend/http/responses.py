@@ -25,13 +25,13 @@ from kvrelay.frontend.generation import Update
 from kvrelay.frontend.http import openapi
 from kvrelay.frontend.http.access import owner_of, tenant_of
 from kvrelay.frontend.http.body import BodyReader
+from kvrelay.frontend.http.claims import claim_of
 from kvrelay.frontend.http.generate import (
     Deferred,
     GenerationResponse,
-    send_response,
     start_stream,
 )
-from kvrelay.frontend.http.replies import bytes_response, json_response
+from kvrelay.frontend.http.replies import bytes_response, json_response, send_response
 from kvrelay.frontend.sessions.context import vocabulary_digest
 from kvrelay.frontend.stored.background import Background, not_background
 from kvrelay.frontend.stored.log import Ending, Head
@@ -90,7 +90,9 @@ def add_routes(
             asked = body.parse(model, fields, fetched.open())
             return asked, head_of(asked) if asked.store and budget_bytes else None
 
-        asked, head = await bodies.read(request, prepare, body.needs_grammar, fetch)
+        asked, head = await bodies.read(
+            request, prepare, body.needs_grammar, fetch, keeps_fields=True
+        )
         name = _name(request, asked.id)
         if head and asked.background:
             traceparent = request.headers.get("traceparent", "")
@@ -101,7 +103,7 @@ def add_routes(
         name: str, asked: Asked, head: Head, traceparent: str, scope: Scope, send: Send
     ) -> None:
         generation = asked.generation.of_tenant(tenant_of(scope))
-        await background.start(name, head, generation, asked.style, traceparent)
+        await background.start(claim_of(scope), name, head, generation, asked.style, traceparent)
         if asked.stream:
             await stream(name, asked.id, -1, scope, send)
         else:
@@ -109,7 +111,7 @@ def add_routes(
             await send_response(_json(queued, asked.id), send)
 
     async def stream(name: str, response_id: str, after: int, scope: Scope, send: Send) -> None:
-        async with contextlib.aclosing(background.events(name, after)) as events:
+        async with contextlib.aclosing(background.events(name, after, claim_of(scope))) as events:
             await _send_events(response_id, events, send)
 
     @app.get("/v1/responses/{response_id}")

@@ -1,6 +1,5 @@
 """The routes of sessions. Until a piece commits, the stored session is untouched."""
 
-import asyncio
 import re
 from functools import partial
 
@@ -15,6 +14,7 @@ from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.generation import Generation
 from kvrelay.frontend.http import openapi
 from kvrelay.frontend.http.body import BodyReader
+from kvrelay.frontend.http.claims import claim_of
 from kvrelay.frontend.http.generate import Deferred, GenerationResponse
 from kvrelay.frontend.http.replies import json_response
 from kvrelay.frontend.sessions import context
@@ -81,17 +81,21 @@ def add_routes(
     )
     async def add_input(session_id: str, request: Request) -> Response:
         parse = partial(context.Piece.parse, model)
-        piece = await bodies.read(request, parse, completions.DIALECT.needs_grammar)
+        piece = await bodies.read(
+            request, parse, completions.DIALECT.needs_grammar, keeps_fields=True
+        )
         return Deferred(partial(serve_piece, _checked(session_id), piece))
 
     async def serve_piece(session_id: str, piece: context.Piece, scope: Scope, send: Send) -> None:
-        with locks.take(session_id, piece.size_bytes) as lock:
+        with locks.take(session_id) as lock:
             session = await lock.wait()
             if session.vocabulary != digest:
                 message = "The session was made for a model with another vocabulary."
                 raise ApiError(409, message, code="session_incompatible")
+            size_bytes = piece.size_bytes + len(session.token_ids)
+            size_bytes += len(session.open_text.text) if session.open_text else 0
             extend = partial(context.extend, model, session, piece)
-            extended, generation, encoder = await asyncio.to_thread(extend)
+            extended, generation, encoder = await bodies.work(claim_of(scope), size_bytes, extend)
             response = _PieceResponse(
                 cluster, model.vocabulary, generation, encoder, lock, extended
             )

@@ -3,15 +3,15 @@
 from typing import Annotated
 
 from msgspec import Meta
-from tokenizers import Encoding
 
 from kvrelay.frontend.dialects.chat import parse_conversation
 from kvrelay.frontend.errors import invalid
 from kvrelay.frontend.fields import Body, Json
-from kvrelay.frontend.limits import MAX_TOKENIZE_TOKENS
+from kvrelay.frontend.limits import MAX_BODY_BYTES, MAX_TOKENIZE_TOKENS
 from kvrelay.frontend.text.model import ServedModel
 from kvrelay.frontend.text.prepare import check_token_ids, encode_chat
 from kvrelay.frontend.text.quoting import Unmarked
+from kvrelay.frontend.text.windows import Tokens
 
 
 class TokenizeBody(Body, kw_only=True):
@@ -31,7 +31,7 @@ def tokenize(model: ServedModel, fields: Json) -> Json:
     model.check_name(body.model)
     if (body.prompt is None) == (fields.get("messages") is None):
         raise invalid("prompt", "give either it or messages")
-    encoding: Encoding | Unmarked | None
+    encoding: Tokens | Unmarked | None
     if body.prompt is not None:
         param, add_special = "prompt", body.add_special_tokens
         encoding = model.vocabulary.encode(
@@ -53,4 +53,6 @@ def detokenize(model: ServedModel, fields: Json) -> Json:
     body = DetokenizeBody.parse(fields)
     model.check_name(body.model)
     check_token_ids(body.tokens, len(model.vocabulary.token_bytes), "tokens")
+    if sum(len(model.vocabulary.token_bytes[each]) for each in body.tokens) > MAX_BODY_BYTES:
+        raise invalid("tokens", f"their text is over {MAX_BODY_BYTES} bytes")
     return {"prompt": model.vocabulary.decode(body.tokens, skip_special=body.skip_special_tokens)}

@@ -22,11 +22,9 @@ from kvrelay.frontend.generation import Generation
 from kvrelay.frontend.text.grammar import grammar_for
 from kvrelay.frontend.text.model import ServedModel
 from kvrelay.frontend.text.prepare import too_long
+from kvrelay.frontend.text.vocabulary import ANCHOR
 from kvrelay.state.records import SubrequestRecord
 from kvrelay.state.sessions import KeepOutput, OpenText, Session
-
-_ANCHOR = "\U0010ffff"
-"""No text holds this code point, so no tokenizer has learnt to merge it with a neighbour."""
 
 
 class SessionBody(Body, kw_only=True):
@@ -146,7 +144,7 @@ def _encode(model: ServedModel, before: Sequence[int], run: OpenText) -> tuple[i
     vocabulary, anchor = model.vocabulary, ""
     # SentencePiece puts a space before a text's first word. In mid-context an anchor takes it.
     if vocabulary.strips_first_space and any(vocabulary.plain_bytes[each] for each in before):
-        anchor = _ANCHOR
+        anchor = ANCHOR
     skip = len(vocabulary.encode(anchor, add_special=False, limit=16) or ())
     encoding = vocabulary.encode(
         anchor + run.text, add_special=run.add_special_tokens, limit=model.context_len + skip

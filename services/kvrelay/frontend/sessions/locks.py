@@ -23,8 +23,6 @@ from kvrelay.state.sessions import (
 )
 from kvrelay.state.store import LEASE_S, StoreError, StoreFull
 
-MAX_HELD_BYTES = 256 * 2**20
-"""The pieces, of all sessions together, that one frontend holds."""
 _MIN_POLL_S = 0.01
 _RENEW_S = 0.25
 
@@ -154,28 +152,19 @@ class SessionLocks:
         self._settings = settings
         self._local_queues: WeakValueDictionary[str, _LocalQueue] = WeakValueDictionary()
         self._keepers: set[asyncio.Task[None]] = set()
-        self._held_pieces = self._held_bytes = 0
 
     @contextlib.contextmanager
-    def take(self, session_id: str, piece_bytes: int) -> Iterator[SessionLock]:
+    def take(self, session_id: str) -> Iterator[SessionLock]:
         """Join a session's queue, and leave it at the end of the block."""
-        crowded = self._held_pieces >= self._settings.max_pending
-        if crowded or self._held_bytes + piece_bytes > MAX_HELD_BYTES:
-            message = "The server is overloaded: too many pieces of sessions are pending."
-            raise ApiError(429, message, code="overloaded")
         lock = SessionLock(
             self._table, session_id, self._local_queues.setdefault(session_id, _LocalQueue())
         )
         keeper = asyncio.create_task(lock.keep_ticket(self._settings.request_timeout_s))
         self._keepers.add(keeper)
         keeper.add_done_callback(self._keepers.discard)
-        self._held_pieces += 1
-        self._held_bytes += piece_bytes
         try:
             yield lock
         finally:
-            self._held_pieces -= 1
-            self._held_bytes -= piece_bytes
             lock.end()
 
 

@@ -22,12 +22,14 @@ from kvrelay.frontend.dialects.responses.encoder import failed_state
 from kvrelay.frontend.dispatch.cluster import Cluster
 from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.generation import Generation
+from kvrelay.frontend.memory import Claim
 from kvrelay.frontend.stored import log
 from kvrelay.frontend.stored.keeper import RENEW_S, Copy, Keeper, Lease, Order
 from kvrelay.frontend.stored.log import Ending, Head, Plan, Style
 from kvrelay.frontend.stored.run import Run, no_room
 from kvrelay.frontend.stored.shelf import not_found, storage_errors, unreachable
 from kvrelay.frontend.stored.transcript import Transcript
+from kvrelay.frontend.text.backlog import admitted_bytes
 from kvrelay.frontend.text.vocabulary import Vocabulary
 from kvrelay.state.responses import LEASE_S, ResponseTable
 from kvrelay.state.store import StoreError
@@ -38,6 +40,8 @@ _BUSY_S = 0.02
 """The pause between exchanges while anyone reads here. Tokens gather meanwhile."""
 _IDLE_S = 0.5
 """How often an idle frontend looks for leases that have lapsed."""
+_READER_COPIES = 8
+"""A reader holds a log as bytes, as values and as events."""
 _CLAIMS_AT_ONCE = 64
 _CANCEL_WAIT_S = 3 * LEASE_S
 """Enough for a dead holder's successor to end the response."""
@@ -92,14 +96,20 @@ class Background:
     # From the HTTP side.
 
     async def start(
-        self, name: str, head: Head, generation: Generation, style: Style, traceparent: str
+        self,
+        claim: Claim,
+        name: str,
+        head: Head,
+        generation: Generation,
+        style: Style,
+        traceparent: str,
     ) -> None:
         """Return once the response is on workers and stored. After ApiError, it is neither."""
         generation = generation.fitted(self._cluster.max_tokens_that_fit)
         head = structs.replace(head, plan=Plan(self._digest, generation, style))
         lease = self._keeper.create(name, log.line(head))
         run = self._new_run(lease, head, b"")
-        self._check_readers()
+        claim.hold("answer", admitted_bytes(generation))
         try:
             await self._cluster.submit(head.id, generation.prompts, run, traceparent)
         except BaseException:
@@ -107,16 +117,18 @@ class Background:
             raise
         task = asyncio.create_task(_forever())
         task.add_done_callback(lambda _: self._cluster.release(head.id))
+        kept = claim.hand_over()
+        task.add_done_callback(lambda _: kept.release())
         self._held[lease] = _Held(task, run)
         self._keeper.hold(lease)
         with self._following(name) as copy:
             await self._grown(copy, 0)
 
-    async def events(self, name: str, starting_after: int) -> AsyncGenerator[bytes]:
+    async def events(self, name: str, starting_after: int, claim: Claim) -> AsyncGenerator[bytes]:
         """A response's events as they come. ApiError can come only before the first bytes."""
-        self._check_readers()
         with self._following(name) as copy:
             await self._grown(copy, 0)
+            claim.hold("answer", _READER_COPIES * len(copy.data))
             head, at = await asyncio.to_thread(log.read_head, bytes(copy.data))
             if head.plan is None:
                 raise not_background("stream")
@@ -146,11 +158,6 @@ class Background:
                     await self._grown(copy, len(copy.data))
 
     # Readers.
-
-    def _check_readers(self) -> None:
-        if self._readers >= self._max_pending:
-            message = f"The server is overloaded: {self._readers} responses are being read."
-            raise ApiError(429, message, code="overloaded")
 
     @contextlib.contextmanager
     def _following(self, name: str) -> Iterator[Copy]:

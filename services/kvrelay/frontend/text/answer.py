@@ -5,15 +5,24 @@ streamed and a whole reply are made of the same updates, which is why they agree
 """
 
 import asyncio
+import logging
 from collections.abc import Callable
+from copy import copy
 
 from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.generation import End, Event, Generation, Text, Update, Usage
 from kvrelay.frontend.limits import MAX_UNREAD_ENTRIES, MAX_UNREAD_ENTRIES_PER_CHOICE
+from kvrelay.frontend.memory import Claim
+from kvrelay.frontend.text import backlog
 from kvrelay.frontend.text.formats import OutputParser, has_reasoning, markers_of
 from kvrelay.frontend.text.stops import AnswerStops, SpecialStops, StopMatcher
 from kvrelay.frontend.text.vocabulary import Detokenizer, Vocabulary
 from kvrelay.protocol.sampling import Finish, Token
+
+log = logging.getLogger(__name__)
+
+_CLAIM_STEP_ENTRIES = 256
+"""The queue grows by this, and by 16 for each choice, before its claim is renewed."""
 
 WriteNow = Callable[[Update], bool]
 """Sends an update to the client, or returns False if it cannot now. Must not block or raise."""
@@ -32,7 +41,14 @@ class _Choice:
         "stops",
     )
 
-    def __init__(self, generation: Generation, prompt_index: int, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self,
+        generation: Generation,
+        prompt_index: int,
+        vocabulary: Vocabulary,
+        first: "_Choice | None",
+    ) -> None:
+        """`first` is the generation's first choice, whose tables of stops the others share."""
         prompt, markup = generation.prompts[prompt_index], generation.markup
         echoes = generation.echoes
         markers = markers_of(markup) if markup else frozenset()
@@ -48,11 +64,26 @@ class _Choice:
         self.stops: StopMatcher | SpecialStops | None = None
         self.answer_stops: AnswerStops | None = None
         self.stand_ins: dict[int, str] = {}
-        if generation.stops:
+        if first is not None:
+            self._share_stops(first)
+        elif generation.stops:
             self._add_stops(generation, vocabulary, markers)
         self.parser = OutputParser(markup) if markup else None
         self.min_tokens = prompt.sampling.min_tokens
         self.chars = len(echoes[prompt_index].text) if echoes else 0
+
+    def sibling(self, generation: Generation) -> "_Choice":
+        """Another choice of the same prompt, made without reading the prompt again."""
+        other = copy(self)
+        other.detokenizer = self.detokenizer.copy()
+        other.parser = OutputParser(generation.markup) if generation.markup else None
+        other._share_stops(self)
+        return other
+
+    def _share_stops(self, first: "_Choice") -> None:
+        self.stops = first.stops and first.stops.fork()
+        self.answer_stops = first.answer_stops and first.answer_stops.fork()
+        self.stand_ins = first.stand_ins
 
     def _add_stops(
         self, generation: Generation, vocabulary: Vocabulary, markers: frozenset[str]
@@ -91,14 +122,18 @@ class Answer:
         self._stream = stream
         self._when_ended = when_ended
         prompts = generation.prompts
-        self._choices = [
-            _Choice(generation, prompt_index, vocabulary)
-            for prompt_index in range(len(prompts))
-            for _ in range(self._n)
-        ]
+        self._choices: list[_Choice] = []
+        for index in range(len(prompts)):
+            choice = _Choice(generation, index, vocabulary, self._choices[0] if index else None)
+            self._choices += [choice, *(choice.sibling(generation) for _ in range(1, self._n))]
         self._queue: list[Update] = []
         self._token_entries = self._echo_entries = 0
         self._max_entries = MAX_UNREAD_ENTRIES + MAX_UNREAD_ENTRIES_PER_CHOICE * len(self._choices)
+        self._claim: Claim | None = None
+        self._admitted_bytes = 0
+        self._claimed_entries = self._step = _CLAIM_STEP_ENTRIES + 16 * len(self._choices)
+        self._merged_updates = self._merged_entries = 0
+        """How many updates at the queue's start are merged, and how many entries they were."""
         self._ready = False
         """Whether `take` would return at once."""
         self._wakeup: asyncio.Future[None] | None = None
@@ -109,6 +144,11 @@ class Answer:
         )
         self.ended = False
         self.error: ApiError | None = None
+
+    def draw_on(self, claim: Claim) -> None:
+        """From now on the request fails with the claim's ApiError if it outgrows its share."""
+        self._claim, self._admitted_bytes = claim, backlog.admitted_bytes(self._generation)
+        claim.hold("answer", self._admitted_bytes)
 
     async def take(self, write_now: WriteNow | None = None) -> tuple[list[Update], int]:
         """Wait for any update if streaming, else for the end. Return the queue and its entries.
@@ -135,6 +175,12 @@ class Answer:
 
     def on_prompt(self, prompt_index: int, cached_tokens: int, scores: tuple[Token, ...]) -> None:
         self.usage.cached_tokens[prompt_index] = cached_tokens
+        try:
+            self._add_prompt(prompt_index, scores)
+        except Exception as fault:
+            raise _failed(fault) from None
+
+    def _add_prompt(self, prompt_index: int, scores: tuple[Token, ...]) -> None:
         prompt, echoes = self._generation.prompts[prompt_index], self._generation.echoes
         ends = prompt.sampling.max_tokens == 0
         ranked = scores if prompt.sampling.rank_prompt else ()
@@ -161,38 +207,43 @@ class Answer:
             self._wake_reader()
 
     def on_token(self, prompt_index: int, choice: int, token: Token, finish: Finish | None) -> bool:
-        if self._token_entries >= self._max_entries and self._stream:
-            raise ApiError(408, "The client fell too far behind its stream.", code="slow_reader")
+        if self._token_entries >= self._claimed_entries:
+            self._make_room()
         index = prompt_index * self._n + choice
         state, counts = self._choices[index], self.usage.generated_tokens
         generated = counts[index] = counts[index] + 1
 
-        text = "" if finish == "stop" else state.detokenizer.add(token.id)
-        if finish is not None:
-            text += state.detokenizer.flush()
-        offset = state.chars
-        state.chars += len(text)
-        stop_string = None
-        if state.stops is not None and generated > state.min_tokens:
-            if token.id in state.stand_ins and finish != "stop":
-                text += state.stand_ins[token.id]
-            text, stop_string = state.stops.feed(text, last=finish is not None)
-            if stop_string:
-                finish = "stop"
+        try:
+            text = "" if finish == "stop" else state.detokenizer.add(token.id)
+            if finish is not None:
+                text += state.detokenizer.flush()
+            offset = state.chars
+            state.chars += len(text)
+            stop_string = None
+            if state.stops is not None and generated > state.min_tokens:
+                if token.id in state.stand_ins and finish != "stop":
+                    text += state.stand_ins[token.id]
+                text, stop_string = state.stops.feed(text, last=finish is not None)
+                if stop_string:
+                    finish = "stop"
 
-        parser, end = state.parser, finish and End(finish, stop_string)
-        cut_here = stop_string is not None
-        if parser is None:
-            events: list[Event] = [Text(text)] if text else []
-        else:
-            events = parser.feed(text, last=finish is not None, cut=cut_here or finish == "length")
-            if parser.finished or (parser.called and finish == "stop"):
-                end, cut_here = End("calls", stop_string), cut_here or parser.finished
-            if state.answer_stops is not None:
-                active = generated > state.min_tokens
-                events, stopped = state.answer_stops.feed(events, last=bool(end), active=active)
-                if stopped:
-                    end, cut_here = stopped, True
+            parser, end = state.parser, finish and End(finish, stop_string)
+            cut_here = stop_string is not None
+            if parser is None:
+                events: list[Event] = [Text(text)] if text else []
+            else:
+                events = parser.feed(
+                    text, last=finish is not None, cut=cut_here or finish == "length"
+                )
+                if parser.finished or (parser.called and finish == "stop"):
+                    end, cut_here = End("calls", stop_string), cut_here or parser.finished
+                if state.answer_stops is not None:
+                    active = generated > state.min_tokens
+                    events, stopped = state.answer_stops.feed(events, last=bool(end), active=active)
+                    if stopped:
+                        end, cut_here = stopped, True
+        except Exception as fault:
+            raise _failed(fault) from None
         if end:
             events.append(end)
 
@@ -213,7 +264,32 @@ class Answer:
         self._wake_reader()
         self._when_ended()
 
+    def _make_room(self) -> None:
+        entries = self._token_entries
+        self._claimed_entries = entries + self._step
+        if self._stream:
+            if entries >= self._max_entries:
+                raise ApiError(
+                    408, "The client fell too far behind its stream.", code="slow_reader"
+                )
+            self._claimed_entries = min(self._claimed_entries, self._max_entries)
+        elif not (self._with_tokens or self._echo_entries):
+            self._queue[self._merged_updates :] = backlog.merged(
+                self._queue[self._merged_updates :]
+            )
+            self._merged_updates, self._merged_entries = len(self._queue), entries
+        if self._claim:
+            size_bytes = backlog.MERGED_TOKEN_BYTES * self._merged_entries
+            size_bytes += backlog.ENTRY_BYTES * (self._claimed_entries - self._merged_entries)
+            self._claim.hold("answer", self._admitted_bytes + size_bytes)
+
     def _wake_reader(self) -> None:
         if self._wakeup and not self._wakeup.done():
             self._wakeup.set_result(None)
         self._ready, self._write_now = True, None
+
+
+def _failed(fault: Exception) -> ApiError:
+    """Any other exception would escape the cluster's callback, and stop the frontend."""
+    log.error("cannot read an answer", exc_info=fault)
+    return ApiError(500, "The server failed to read the model's answer.", code="generation_failed")

@@ -154,7 +154,7 @@ def _escape_regex(pattern: str, flags: str) -> str:
     return f"/{''.join(parts)}/{flags}"
 
 
-@lru_cache(4096)
+@lru_cache(512)
 def _escape_atom(atom: str) -> str:
     """`atom` matches one character. llguidance says which, since its syntax is not Python's."""
     if len(atom) == 1 and atom not in _NEEDS_ESCAPE:

@@ -8,6 +8,7 @@ stack, so what it survives is safe for workers. It runs this file as a script, t
 import contextlib
 import hashlib
 import json
+import random
 import re
 import resource
 import signal
@@ -16,6 +17,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
@@ -23,6 +25,11 @@ MAX_COMPILE_S = 0.4
 """Of CPU time. A worker compiles before it takes a room, which after 1.5 s would count as lost."""
 _STACK_BYTES = 2**21
 _MAX_VERDICTS = 4096
+_MAX_VERDICT_CHARS = 2048
+_WALK_BYTES = 192
+_REPEATED_GROUP = re.compile(r"\)[{*+]")
+_PATTERN = re.compile(r'"pattern":("(?:[^"\\]++|\\.)*+")')
+_TOO_AMBIGUOUS = "it is too complex: a regex can match the same text in too many ways"
 
 _Child = subprocess.Popen[bytes]
 
@@ -103,12 +110,31 @@ class ByteVocabulary:
 def _serve() -> None:
     tokenizer = LLTokenizer(TokenizerWrapper(ByteVocabulary(sys.argv[1:])))
     limits = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
+    start = partial(LLMatcher, tokenizer, log_level=0, limits=limits)
     for line in sys.stdin.buffer:
         signal.setitimer(signal.ITIMER_PROF, MAX_COMPILE_S)
-        matcher = LLMatcher(tokenizer, json.loads(line), log_level=0, limits=limits)
+        matcher = start(grammar := json.loads(line))
         matcher.compute_bitmask()
+        if not (problem := matcher.get_error()):
+            signal.setitimer(signal.ITIMER_PROF, MAX_COMPILE_S)
+            # A walk through the whole grammar would seldom reach a property's pattern.
+            patterns = filter(_REPEATED_GROUP.search, dict.fromkeys(_PATTERN.findall(grammar)))
+            alone = (start(f'start: %json {{"type":"string","pattern":{p}}}') for p in patterns)
+            if _runs_out(matcher) or any(map(_runs_out, alone)):
+                problem = _TOO_AMBIGUOUS
         signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(matcher.get_error()), flush=True)
+        print(json.dumps(problem[:_MAX_VERDICT_CHARS]), flush=True)
+
+
+def _runs_out(matcher: LLMatcher) -> bool:
+    """Whether writing some text exhausts llguidance, which builds a regex's states as it goes."""
+    generator = random.Random(0)
+    for _ in range(0 if matcher.is_error() else _WALK_BYTES):
+        biases = matcher.compute_logit_bias()
+        allowed = [byte for byte in range(256) if biases[byte]]
+        if not (allowed and matcher.consume_token(generator.choice(allowed))):
+            return matcher.get_error().startswith(("lexer error", "Too many items"))
+    return False
 
 
 if __name__ == "__main__":

@@ -2,8 +2,10 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import unquote
 
 import orjson
 
@@ -44,6 +46,7 @@ def json_rule(output: JsonOutput) -> str:
     for each in schemas:
         _adapt(each, lenient=lenient)
         _check_constants([each.get("const"), each.get("enum")], param)
+    _check_references(own, schemas, param)
     _close_objects(schemas)
     spacing = {"whitespace_flexible": False} if output.compact else {"whitespace_pattern": _GAP}
     own["x-guidance"] = {"lenient": lenient, **spacing}
@@ -92,13 +95,55 @@ def alternatives(schema: object, root: Json) -> list[Json]:
         elif isinstance(options := each.get("anyOf") or each.get("oneOf"), list):
             waiting += options
         elif isinstance(reference := each.get("$ref"), str):
-            target: object = root
-            for key in reference.split("/")[1:]:
-                target = target.get(key) if isinstance(target, dict) else None
-            waiting.append(target)
+            waiting.append(_target(root, reference))
         else:
             found.append(each)
     return found
+
+
+def _check_references(root: Json, schemas: list[Json], param: str) -> None:
+    """Refuse a schema that is defined only by itself. llguidance would stop where its value starts.
+
+    A schema is sound once each of its unions, `allOf` parts and `$ref` has a sound member.
+    """
+    known = {id(each) for each in schemas}
+    anchors = {f"#{each['$anchor']}": each for each in schemas if "$anchor" in each}
+    unmet: dict[int, set[int]] = {}
+    """A schema -> the numbers of its requirements that have no sound member yet."""
+    waiting: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    for each in schemas:
+        needs = [each[word] for word in ("anyOf", "oneOf") if isinstance(each.get(word), list)]
+        needs += [[part] for part in each["allOf"]] if isinstance(each.get("allOf"), list) else []
+        if isinstance(reference := each.get("$ref"), str):
+            needs.append([anchors.get(reference) or _target(root, reference)])
+        unmet[id(each)] = set()
+        for number, members in enumerate(needs):
+            if members and all(id(member) in known for member in members):
+                unmet[id(each)].add(number)
+                for member in members:
+                    waiting[id(member)].append((id(each), number))
+    sound = [key for key, numbers in unmet.items() if not numbers]
+    for key in sound:
+        for other, number in waiting[key]:
+            if number in unmet[other]:
+                unmet[other].remove(number)
+                sound += [] if unmet[other] else [other]
+    if len(sound) < len(unmet):
+        raise invalid(param, "a $ref leads only back to itself, so no value fits it")
+
+
+def _target(root: Json, reference: str) -> object:
+    """What a reference such as `#/$defs/a` points to, or None."""
+    base, *keys = unquote(reference).split("/")
+    target: Any = root if base == "#" else None
+    for key in keys:
+        if isinstance(target, list) and re.fullmatch("[0-9]{1,9}", key) and int(key) < len(target):
+            target = target[int(key)]
+        elif isinstance(target, dict):
+            target = target.get(key.replace("~1", "/").replace("~0", "~"))
+        else:
+            return None
+    return target
 
 
 def _check_constants(value: object, param: str) -> None:

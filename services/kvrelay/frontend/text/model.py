@@ -26,6 +26,8 @@ class ServedModel:
     context_len: int
     vocab_size: int
     """The model's, which may differ from the tokenizer's."""
+    token_ids: tuple[int, ...]
+    """0 to vocab_size. Prompts share these objects, and so take 8 bytes a token and not 36."""
     tokenizer_digest: str
     eos_token_ids: tuple[int, ...]
     sampling_defaults: Mapping[str, float]
@@ -48,6 +50,7 @@ class ServedModel:
             names=settings.model_names,
             context_len=config.context_len(settings.max_model_len),
             vocab_size=config.vocab_size,
+            token_ids=tuple(range(size)),
             tokenizer_digest=tokenizer_digest(folder),
             eos_token_ids=tuple(sorted(vocabulary.eos_token_ids.union(config.eos_token_ids))),
             sampling_defaults=_as_fields(defaults),

@@ -8,13 +8,13 @@ import secrets
 from collections.abc import Sequence
 
 from msgspec import structs
-from tokenizers import Encoding
 
 from kvrelay.frontend.dispatch.prompt import Prompt
 from kvrelay.frontend.errors import ApiError, invalid
 from kvrelay.frontend.generation import Echo, Generation, Markup
 from kvrelay.frontend.limits import (
     MAX_BATCH_GRAMMAR_BYTES,
+    MAX_BATCH_TOKENS,
     MAX_CHOICES,
     MAX_ECHO_CHARS,
     MAX_ECHO_ENTRIES,
@@ -26,6 +26,7 @@ from kvrelay.frontend.text.model import ServedModel
 from kvrelay.frontend.text.quoting import Unmarked
 from kvrelay.frontend.text.token_lists import restrict
 from kvrelay.frontend.text.vocabulary import Detokenizer
+from kvrelay.frontend.text.windows import Tokens
 from kvrelay.protocol.sampling import Sampling
 
 _MIN_MIN_P = 1e-30
@@ -50,7 +51,7 @@ def prepare_chat(
     return structs.replace(generation, new_turn=conversation.ending != "continue_last")
 
 
-def encode_chat(model: ServedModel, conversation: Conversation) -> Encoding | Unmarked | None:
+def encode_chat(model: ServedModel, conversation: Conversation) -> Tokens | Unmarked | None:
     """The prompt of `prepare_chat`, even past the context. None past MAX_TOKENIZE_TOKENS."""
     text = model.template.render(conversation, model.quoter).text
     add_special = conversation.add_special_tokens
@@ -72,7 +73,7 @@ def prepare_completion(
             problem = f"its grammar's bytes times the prompts is over {MAX_BATCH_GRAMMAR_BYTES}"
             raise invalid(completion.output.param, problem)
 
-    prompts, echoes, prompt_tokens = [], [], 0
+    prompts, echoes, prompt_tokens, echo_chars = [], [], 0, 0
     for index, source in enumerate(completion.prompts):
         which = f"prompt {index}" if count > 1 else "the prompt"
         if not source:
@@ -86,15 +87,18 @@ def prepare_completion(
         prompts.append(_prompt(model, options, sampling, tokens, param, which))
         kept = prompts[-1].tokens
         prompt_tokens += len(kept)
+        if prompt_tokens > max(MAX_BATCH_TOKENS, model.context_len):
+            raise invalid(param, f"the prompts have more than {MAX_BATCH_TOKENS} tokens together")
         _check_reported(options, prompt_tokens * options.n, echo=completion.echo)
         if completion.echo:
             if encoding is None or len(kept) < len(tokens):
                 echoes.append(_echo_tokens(model, kept))
             else:
                 echoes.append(_echo_text(str(source), encoding))
-    if sum(len(echo.text) for echo in echoes) * options.n > MAX_ECHO_CHARS:
-        problem = f"prompt characters times n is over {MAX_ECHO_CHARS}"
-        raise invalid(completion.param("echo"), problem)
+            echo_chars += len(echoes[-1].text)
+            if echo_chars * options.n > MAX_ECHO_CHARS:
+                problem = f"prompt characters times n is over {MAX_ECHO_CHARS}"
+                raise invalid(completion.param("echo"), problem)
     return _generation(model, options, prompts, echoes, None)
 
 
@@ -174,7 +178,7 @@ def _encode(
     add_special: bool,
     param: str,
     which: str,
-) -> Encoding:
+) -> Tokens:
     limit = model.context_len
     if options.truncate_prompt_tokens:
         limit = max(limit, MAX_TOKENIZE_TOKENS)
@@ -200,10 +204,11 @@ def _prompt(
         if room is None:
             room = max(options.default_max_tokens or 1, options.min_tokens)
         tokens = tokens[-(keep if keep > 0 else max(1, model.context_len - room)) :]
-    check_token_ids(tokens, model.vocab_size, param)
     left, max_tokens = model.context_len - len(tokens), options.max_tokens
     if left < (0 if max_tokens == 0 else 1):
         raise too_long(model, param, f"{which} has {len(tokens)}, which leaves none for an answer")
+    check_token_ids(tokens, model.vocab_size, param)
+    tokens = tuple(map(model.token_ids.__getitem__, tokens))
     if max_tokens is None:
         max_tokens = min(left, max(options.default_max_tokens or left, options.min_tokens))
     elif max_tokens > left:
@@ -239,7 +244,7 @@ def _generation(
     )
 
 
-def _echo_text(text: str, encoding: Encoding) -> Echo:
+def _echo_text(text: str, encoding: Tokens) -> Echo:
     """Echo the client's own characters, which a tokenizer may have normalised or dropped."""
     offsets, reached = [], 0
     for start, end in encoding.offsets:

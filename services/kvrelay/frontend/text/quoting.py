@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tokenizers import Encoding
+from kvrelay.frontend.text.windows import Tokens
 
 _T = TypeVar("_T")
 _MARK = "\U0010ffff"
@@ -45,7 +45,7 @@ class Quoter:
 class Unmarked:
     """The tokens of a quoted text, less those of the marks. It reads like an Encoding."""
 
-    encoding: Encoding
+    encoding: Tokens
     text: str
 
     @property

@@ -1,7 +1,9 @@
 """Find stop strings in a text that arrives token by token."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
+from copy import copy
+from typing import Self
 
 from msgspec import structs
 
@@ -11,27 +13,52 @@ _SURROGATES = range(0xD800, 0xE000)
 
 
 class StopMatcher:
-    """Holds back any ending that could still become a stop string, so that none leaks."""
+    """Holds back any ending that could still become a stop string, so that none leaks.
 
-    __slots__ = ("_held", "_keep_stop", "_stops")
+    A character costs a binary search or two, however many stops there are and whatever is held.
+    """
+
+    __slots__ = ("_backwards", "_held", "_keep_stop", "_last_chars", "_stops")
 
     def __init__(self, stops: tuple[str, ...], *, keep_stop: bool) -> None:
         """`stops` is sorted and has no empty string."""
         self._stops = stops
         self._keep_stop = keep_stop
         self._held = ""
+        self._last_chars = frozenset(stop[-1] for stop in stops)
+        self._backwards: list[str] = []
+        """The stops reversed and sorted, less those that end with another."""
+        for backwards in sorted(stop[::-1] for stop in stops):
+            if not (self._backwards and backwards.startswith(self._backwards[-1])):
+                self._backwards.append(backwards)
+
+    def fork(self) -> Self:
+        """For another choice. It shares the tables."""
+        return copy(self)
 
     def feed(self, new: str, *, last: bool) -> tuple[str, str | None]:
         """Return the text that is now safe to send, and the stop string if one has ended it."""
         text = self._held + new
-        # Of the stop strings that the new text completes, the one that starts first wins.
-        found = [(text.find(stop), stop) for stop in self._stops if stop in text]
-        if found:
-            start, stop = min(found)
+        if not self._last_chars.isdisjoint(new) and self._completes_stop(text, len(new)):
+            # Of the stop strings that the new text completes, the one that starts first wins.
+            held = len(self._held)
+            found = ((text.find(stop, max(0, held - len(stop))), stop) for stop in self._stops)
+            start, stop = min(each for each in found if each[0] >= 0)
             return text[: start + len(stop) if self._keep_stop else start], stop
         safe = len(text) if last else self._first_open_position(text)
         self._held = text[safe:]
         return text[:safe], None
+
+    def _completes_stop(self, text: str, new_chars: int) -> bool:
+        backwards = text[::-1]
+        for skipped in range(new_chars):
+            if backwards[skipped] in self._last_chars:
+                ending = backwards[skipped:]
+                # No entry starts with another, so only the one before `ending` can start it.
+                rank = bisect_right(self._backwards, ending)
+                if rank and ending.startswith(self._backwards[rank - 1]):
+                    return True
+        return False
 
     def _first_open_position(self, text: str) -> int:
         # A position that is ruled out is sent and never tried again, so the work is linear.
@@ -43,7 +70,16 @@ class StopMatcher:
         return len(text)
 
 
-class SpecialStops:
+class _Wrapper:
+    _matcher: StopMatcher
+
+    def fork(self) -> Self:
+        other = copy(self)
+        other._matcher = self._matcher.fork()
+        return other
+
+
+class SpecialStops(_Wrapper):
     """A StopMatcher for stops that spell special tokens, which the text leaves out.
 
     Such a token is fed as a lone surrogate, which no decoded text holds.
@@ -73,7 +109,7 @@ class SpecialStops:
         return text + stop * self._keep_stop, stop
 
 
-class AnswerStops:
+class AnswerStops(_Wrapper):
     """Applies stops to events, and so passes over reasoning and the markers around it."""
 
     def __init__(self, stops: tuple[str, ...], *, keep_stop: bool) -> None:

@@ -6,6 +6,7 @@ cannot flush a broken last character.
 """
 
 import codecs
+import io
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,11 +18,12 @@ from tokenizers import Encoding, pre_tokenizers
 from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.text.formats import MARKERS
 from kvrelay.frontend.text.tokenizer import load_tokenizer
+from kvrelay.frontend.text.windows import WINDOW_CHARS, Tokens, encode_in_windows
 from kvrelay.runtime.errors import StartupError
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_CUT_SLACK_TOKENS = 256
-"""Cutting a text changes only the tokens of its last word, which are far fewer than this."""
+ANCHOR = "\U0010ffff"
+"""No text holds this code point, so no tokenizer has learnt to merge it with a neighbour."""
 
 
 class Vocabulary:
@@ -77,20 +79,24 @@ class Vocabulary:
         ids = {i for text in texts for i in self._encode(text, False).ids}
         return tuple(sorted(i for i in ids if self.token_bytes[i] and not self.plain_bytes[i]))
 
-    def encode(self, text: str, *, add_special: bool, limit: int) -> Encoding | None:
+    def encode(self, text: str, *, add_special: bool, limit: int) -> Tokens | None:
         """Return None if there are more than `limit` tokens, at a cost that `limit` bounds."""
-        chars = 8 * (limit + _CUT_SLACK_TOKENS)
-        while chars < len(text):
-            if len(self._encode(text[:chars], False)) > limit + _CUT_SLACK_TOKENS:
-                return None
-            chars *= 2
         # A text that has been through a chat template spells its BOS itself.
-        if self._bos and text.encode().startswith(self.token_bytes[self._bos[0]]):
+        if self._bos and text.startswith(self.token_bytes[self._bos[0]].decode(errors="replace")):
             add_special = False
-        encoding = self._encode(text, add_special)
-        if add_special and self._appended:
-            encoding.truncate(len(encoding) - self._appended)
-        return encoding if len(encoding) <= limit else None
+
+        def encode(part: str, first: bool) -> Encoding:
+            encoding = self._encode(part, add_special and first)
+            if add_special and first and self._appended:
+                encoding.truncate(len(encoding) - self._appended)
+            return encoding
+
+        if len(text) > WINDOW_CHARS:
+            # SentencePiece puts a space before a text's first word. Later, an anchor takes it.
+            anchor = ANCHOR if self.strips_first_space else ""
+            return encode_in_windows(text, encode, self._tokenizer.id_to_token, anchor, limit)
+        tokens: Tokens = encode(text, True)
+        return tokens if len(tokens) <= limit else None
 
     def _encode(self, text: str, add_special: bool) -> Encoding:
         # Unlike encode, encode_batch releases the GIL.
@@ -98,7 +104,10 @@ class Vocabulary:
 
     def decode(self, token_ids: Sequence[int], *, skip_special: bool) -> str:
         decoder = Detokenizer(self, (), skip_special=skip_special)
-        return "".join(map(decoder.add, token_ids)) + decoder.flush()
+        text = io.StringIO()
+        for token_id in token_ids:  # Not `map`, whose list of parts would be ten times the text.
+            text.write(decoder.add(token_id))
+        return text.getvalue() + decoder.flush()
 
     def label(self, token_id: int) -> str:
         """A token's name in logprobs. Part of a character is spelled as OpenAI spells it."""
@@ -117,7 +126,7 @@ class BareVocabulary(Vocabulary):
         self.token_bytes = self.plain_bytes = [b" %d" % i for i in range(model_vocab_size)]
         self.added_tokens, self.marker_tokens = {}, {}
 
-    def encode(self, text: str, *, add_special: bool, limit: int) -> Encoding | None:
+    def encode(self, text: str, *, add_special: bool, limit: int) -> Tokens | None:
         message = "The model has no tokenizer.json: send prompts to /v1/completions as token ids."
         raise ApiError(400, message, param="prompt")
 
@@ -143,6 +152,12 @@ class Detokenizer:
         # A prompt of token ids may end inside a character, at most three bytes into it.
         tail = b"".join(vocabulary.token_bytes[token_id] for token_id in prompt[-3:])
         self._pending = tail[codecs.utf_8_decode(tail, "replace", False)[1] :]
+
+    def copy(self) -> "Detokenizer":
+        other = object.__new__(Detokenizer)
+        other._bytes, other._pending = self._bytes, self._pending
+        other._strip_space = self._strip_space
+        return other
 
     def skips(self, token_id: int) -> bool:
         return not self._bytes[token_id]
