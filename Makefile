@@ -8,7 +8,7 @@ LOWEST := build/lowest
 COMPILE_BYTECODE := $(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 PYTEST := $(BIN)/pytest --dist loadgroup --no-loadscope-reorder
 
-.PHONY: install run test test-fast test-lowest lint format chaos upgrade-check gpu-check image clean
+.PHONY: install run test test-fast test-lowest lint format chaos fuzz upgrade-check gpu-check image clean
 
 install: $(INSTALLED)
 	@scripts/provide-redis.sh .venv
@@ -56,6 +56,9 @@ format: install
 
 chaos: install
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+fuzz: install
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 # Upgrades a running cluster from the release at OLD_REF, which installs itself under build/.
 OLD_REF ?= fd3192e

@@ -17,7 +17,7 @@ from kvrelay.frontend.dialects.completions import CompletionBody
 from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.generation import Generation
 from kvrelay.frontend.http import tokenizing
-from kvrelay.frontend.http.json_body import parse
+from kvrelay.frontend.http.json_body import measure, parse
 from kvrelay.frontend.http.replies import error_response
 from kvrelay.frontend.text.model import ServedModel
 from kvrelay.models.config import read_config
@@ -160,9 +160,9 @@ def test_a_body_that_is_not_a_json_object_is_refused(body):
     assert caught.value.status == 400
 
 
-def test_a_swarm_of_tiny_arrays_is_refused_before_it_is_parsed(model):
+def test_a_swarm_of_tiny_arrays_is_refused_before_it_is_parsed():
     with pytest.raises(ApiError, match="brackets"):
-        completion(model, unknown=[[]] * limits.MAX_BRACKETS)
+        measure(b'{"unknown":[%b[]]}' % (b"[]," * limits.MAX_BRACKETS))
 
 
 def test_null_is_the_default_and_fields_that_ask_for_nothing_are_accepted(model):

@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from harness import abusers
 from harness.checkpoints import write_tiny_checkpoint
 from harness.cluster import Cluster
 from kvrelay.loading.checkpoint import locate
@@ -47,6 +48,7 @@ def parse_options():
     add("--faults", type=int, default=100, help="5 or more (%(default)s)")
     add("--clients", type=int, default=12, help="requests in flight (%(default)s)")
     add("--seed", type=int, default=0, help="of the requests and the faults (%(default)s)")
+    add("--abuse-s", type=float, default=3, help="beside each abusive client (%(default)s)")
     model = parser.add_mutually_exclusive_group().add_argument
     model("--model", help="a name or a folder (a tiny random model)")
     model("--family", choices=VARIANTS, default="llama", metavar="NAME", help="of the tiny model")
@@ -68,6 +70,23 @@ def rounds(requests, enough):
             if number and enough.is_set():
                 return
             yield Call(request, f"round {number}")
+
+
+def abuse(site, ports, requests, options):
+    """The calls that were made beside each abusive client. It has no other key than theirs."""
+    calls = {}
+    for name in (each for each in abusers.ABUSERS if options.abuse_s and each != "parser-fault"):
+        with abusers.running(name, site.front.service.port) as statuses:
+            until_s = time.monotonic() + options.abuse_s
+            due = itertools.takewhile(lambda _, end_s=until_s: time.monotonic() < end_s, requests)
+            with Clients(*ports, (Call(each, name) for each in due), options.clients) as clients:
+                pass
+        calls[name] = clients.ended
+        print(
+            f"abuse by {name}: it got {dict(statuses)}, and others {len(calls[name])} answers",
+            flush=True,
+        )
+    return calls
 
 
 def run(site, options):
@@ -92,10 +111,14 @@ def run(site, options):
             enough.set()
 
     site.wait_until_whole()
+    # After the faults, whose pauses and memory are judged against a calm cluster's.
+    abused = abuse(site, ports, itertools.cycle(requests), options)
     with contextlib.suppress(AssertionError):  # The verdict counts what is left.
         site.front.wait_until_idle()
     workers = site.front.workers()
-    return Run(calm.ended, reference_retries, clients.ended, outcomes, workers, memory_bytes)
+    return Run(
+        calm.ended, reference_retries, clients.ended, outcomes, workers, memory_bytes, abused
+    )
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """What a chaos run saw, and whether that keeps the promises."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import median
 
 RESUME_S = 3.0
@@ -22,6 +22,8 @@ class Run:
     """As /workers lists them once all is quiet."""
     memory_bytes: list[dict[str, int]]
     """Of the processes that last, after each fault."""
+    abused: dict[str, list] = field(default_factory=dict)
+    """By abusive client, the calls that were made beside it."""
 
 
 def judge(run):
@@ -37,13 +39,16 @@ def _reference(run):
 
 def _answers(run):
     expected = {call.request.number: call.digest for call in run.reference}
-    errors = [f"request {call.request.number}: {call.error}" for call in run.calls if call.error]
+    calls = [(f"request {call.request.number}", call) for call in run.calls]
+    for abuser, own in run.abused.items():
+        calls += [(f"request {call.request.number} beside {abuser}", call) for call in own]
+    errors = [f"{name}: {call.error}" for name, call in calls if call.error]
     changed = [
-        f"request {call.request.number}"
-        for call in run.calls
+        name
+        for name, call in calls
         if not call.error and call.digest != expected[call.request.number]
     ]
-    yield not changed, f"changed answers: {len(changed)} of {len(run.calls)}{_some(changed)}"
+    yield not changed, f"changed answers: {len(changed)} of {len(calls)}{_some(changed)}"
     yield not errors, f"client errors: {len(errors)}{_some(errors)}"
 
 

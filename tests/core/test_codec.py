@@ -96,6 +96,10 @@ def test_damaged_bytes_are_a_message_or_a_refusal(frame, at, cut, junk):
 @seeded
 @given(st.sampled_from([(PREFILL, PrefillRole), (DECODE, DecodeRole)]), st.lists(altered()))
 def test_a_worker_with_an_open_room_takes_any_messages(who, frames):
+    feed_worker(who, frames)
+
+
+def feed_worker(who, frames):
     core = worker_core(*who)
     for sender, message in itertools.chain([(FRONTEND, SAMPLES[1])], _decoded(frames)):
         core.on_message(sender, message, 0.0)
@@ -109,6 +113,10 @@ def test_a_worker_with_an_open_room_takes_any_messages(who, frames):
 @seeded
 @given(st.lists(altered()))
 def test_a_frontend_with_an_open_room_takes_any_messages(frames):
+    feed_frontend(frames)
+
+
+def feed_frontend(frames):
     dispatcher = Dispatcher(
         "words", DispatchConfig(3, 10, 1.5, 60, 60), itertools.count(1).__next__
     )

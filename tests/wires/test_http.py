@@ -277,3 +277,17 @@ def test_too_many_headers_or_pipelined_requests_are_refused(sent):
         return await reader.readline()
 
     assert b" 400 " in talk(client)
+
+
+def test_the_body_of_a_refused_request_is_dropped_at_a_pace(monkeypatch):
+    paced = []
+    monkeypatch.setattr(http._Crowd, "discard_delay_s", lambda _, n, now_s: paced.append(n) or 0)
+
+    async def client(reader, writer):
+        writer.write(b"POST / HTTP/1.1\r\ncontent-length: 1000000\r\n\r\n")
+        await reader.readuntil(b"refused")
+        writer.write(b"x" * 1_000_000 + GET)
+        await reader.readuntil(b"refused")
+
+    talk(client, app=PlainTextResponse("refused"))
+    assert sum(paced) > 500_000

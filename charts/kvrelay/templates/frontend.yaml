@@ -31,9 +31,9 @@
             preStop:
               exec:
                 command: [sleep, {{ quote $unrouteSeconds }}]
-          {{- $budget := int (default 512 (default .Values.settings.memory_budget_mb $own.settings.memory_budget_mb)) }}
+          {{- $budget := int (default 512 (default (.Values.settings).memory_budget_mb ($own.settings).memory_budget_mb)) }}
           {{- $needed := dict "memory" (printf "%dMi" (add $budget (max $budget 384))) }}
-          resources: {{ toJson (merge (deepCopy $own.resources) (dict "requests" $needed)) }}
+          resources: {{ toJson (merge (deepCopy (default dict $own.resources)) (dict "requests" $needed)) }}
           securityContext:
             {{- include "kvrelay.confined" . | nindent 12 }}
           volumeMounts:

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -127,7 +128,7 @@ def _local_folder(model: str) -> Path | None:
 
 def _require(model: str, files: list[Path]) -> None:
     for file in files:
-        if not file.is_file():
+        if not os.path.isfile(file):
             hint = ": only safetensors weights are supported" if file.name == _UNSHARDED else ""
             raise StartupError(f"model {model} has no {file.name}{hint}")
 

@@ -25,7 +25,9 @@ def read_json(file: Path, *, optional: bool = False) -> dict[str, Any]:
     if optional and not file.is_file():
         return {}
     try:
-        content = json.loads(read_text(file), parse_constant=str)
+        content = json.loads(text := read_text(file), parse_constant=str)
+        if "\\ud" in text.lower():
+            json.dumps(content, ensure_ascii=False).encode()  # Raises on half a surrogate pair.
     except (ValueError, RecursionError) as error:
         raise StartupError(f"{file} is invalid: {error}") from error
     if not isinstance(content, dict):

@@ -27,6 +27,8 @@ HEADER_BYTES = 128
 """What a header takes in memory beyond its text."""
 MAX_ARRIVING_HEAD_BYTES = 32 * 2**20
 """Of all connections together."""
+DISCARD_BYTES_PER_S = 128 * 2**20
+"""For the bodies of all refused requests. Many clients read no reply until they have sent all."""
 MAX_PIPELINED = 64
 MAX_CONNECTIONS = 4096
 HEAD_TIMEOUT_S = KEEP_ALIVE_S
@@ -151,6 +153,7 @@ class _Crowd:
         self._heads: dict[asyncio.Transport, int] = {}
         """The bytes of each head that is arriving."""
         self._head_bytes = 0
+        self._discarded_until_s = 0.0
 
     def join(self, transport: asyncio.Transport) -> None:
         self.open.add(transport)
@@ -163,6 +166,12 @@ class _Crowd:
         self._heads[transport] = size_bytes
         while self._head_bytes > MAX_ARRIVING_HEAD_BYTES:
             self._drop(next(iter(self._heads)))
+
+    def discard_delay_s(self, size_bytes: int, now_s: float) -> float:
+        """How long a connection waits for its next turn, after this much was read and dropped."""
+        start_s = max(now_s, self._discarded_until_s)
+        self._discarded_until_s = start_s + size_bytes / DISCARD_BYTES_PER_S
+        return self._discarded_until_s - now_s
 
     def note_busy(self, transport: asyncio.Transport) -> None:
         self.idle.pop(transport, None)
@@ -195,6 +204,15 @@ class _Counted(_BoundedHead):
         if self._head_timer and not self.transport.is_closing():
             size_bytes = self._head_bytes + HEADER_BYTES * len(self.headers or ())
             self._crowd.note_head(self.transport, size_bytes)
+        elif self.cycle and self.cycle.response_complete and not self.transport.is_closing():
+            # Unpaced, the loop would read megabytes from each such connection in one turn.
+            self.flow.pause_reading()
+            delay_s = self._crowd.discard_delay_s(len(data), self.loop.time())
+            self.loop.call_later(delay_s, self._resume)
+
+    def _resume(self) -> None:
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
 
     def on_headers_complete(self) -> None:
         if len(self.headers) > MAX_HEADERS or len(self.pipeline) >= MAX_PIPELINED:

@@ -27,8 +27,8 @@ _LIGHT_BYTES = 2**18
 
 class BodyReader:
     def __init__(self) -> None:
-        self._light, self._heavy = Lane("tokenize", 4), Lane("tokenize-long", 2)
-        self._compiling = Lane("compile", 4)
+        self._light, self._heavy = Lane("tokenize", 5), Lane("tokenize-long", 2)
+        self._compiling = Lane("compile", 5)
         """Threads of their own, so that slow grammars hold up no request that has none."""
 
     async def read(
@@ -56,6 +56,8 @@ class BodyReader:
                 if size_bytes > _LIGHT_BYTES and not heavy:
                     await turn.enter_async_context(self._heavy.turn(claim.tenant))
                     heavy = True
+                    if await request.is_disconnected():
+                        raise ApiError(400, "The connection closed while its body waited.")
 
             if _is_compressed(request):
                 # Only a long one needs a thread to tell that it is long.

@@ -129,7 +129,7 @@ def _check_references(root: Json, schemas: list[Json], param: str) -> None:
                 unmet[other].remove(number)
                 sound += [] if unmet[other] else [other]
     if len(sound) < len(unmet):
-        raise invalid(param, "a $ref leads only back to itself, so no value fits it")
+        raise invalid(param, "no text can match it: a $ref leads only back to itself")
 
 
 def _target(root: Json, reference: str) -> object:

@@ -52,7 +52,7 @@ class _Window:
 
 
 class _Joined:
-    def __init__(self, name_of: Callable[[int], str]) -> None:
+    def __init__(self, name_of: Callable[[int], str | None]) -> None:
         self._name_of = name_of
         self._ids, self._starts, self._ends = array("i"), array("i"), array("i")
         self._reached = -1
@@ -69,7 +69,7 @@ class _Joined:
 
     @property
     def tokens(self) -> list[str]:
-        names = {token_id: self._name_of(token_id) for token_id in set(self._ids)}
+        names = {token_id: self._name_of(token_id) or "" for token_id in set(self._ids)}
         return [names[token_id] for token_id in self._ids]
 
     @property
@@ -83,7 +83,7 @@ class _Joined:
 def encode_in_windows(
     text: str,
     encode: Callable[[str, bool], Encoding],
-    name_of: Callable[[int], str],
+    name_of: Callable[[int], str | None],
     anchor: str,
     limit: int,
 ) -> Tokens | None:
