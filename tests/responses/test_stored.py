@@ -3,16 +3,21 @@
 import asyncio
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import openai
 import pytest
 from openai.types.responses import ResponseItemList
 
+from kvrelay.frontend.dialects.responses import body
 from kvrelay.frontend.errors import ApiError
+from kvrelay.frontend.memory import Claim, MemoryBudget
 from kvrelay.frontend.stored import log
-from kvrelay.frontend.stored.shelf import Stored
+from kvrelay.frontend.stored.background import Background
+from kvrelay.frontend.stored.shelf import Stored, head_of, name_of
 from kvrelay.frontend.stored.transcript import Transcript
-from tests.api.scripted import forever, serve, wait_until
+from kvrelay.state.response_tables import LocalResponses
+from tests.api.scripted import ScriptedCluster, forever, serve, wait_until
 from tests.responses.api import WEATHER, Api, checked_stream, outline, parse_events, read_events
 
 RECORDED = Path(__file__).parent / "recorded"
@@ -206,3 +211,34 @@ def test_a_response_in_the_first_format_gives_the_events_that_it_gave(model):
 def test_a_later_or_damaged_response_is_refused_with_the_cause(old, new, cause):
     with pytest.raises(ApiError, match=cause):
         Stored.read((RECORDED / "response-v1.jsonl").read_bytes().replace(old, new))
+
+
+def test_a_takeover_keeps_its_tenant_and_draws_on_the_memory_budget(model):
+    vocabulary, table = model.served.vocabulary, LocalResponses(60, 2**20)
+    asked = body.parse(model.served, {"input": "Hi", "priority": 2}, body.Earlier(None, {}))
+    generation, name = asked.generation.of_tenant("search"), name_of("owner", asked.id)
+
+    def frontend():
+        cluster, memory = ScriptedCluster(), MemoryBudget(2**20)
+        cluster.after_step, cluster.stats = forever, SimpleNamespace(takeovers=0)
+        return Background(table, cluster, vocabulary, "digest", 8, memory), cluster, memory
+
+    async def until(condition):
+        async with asyncio.timeout(30):
+            while not condition():
+                await asyncio.sleep(0.002)
+
+    async def run():
+        (first, _, memory), (second, cluster, later_memory) = frontend(), frontend()
+        claim = Claim(memory, "search")
+        await first.start(claim, name, head_of(asked), generation, asked.style, "")
+        free_bytes = memory.free_bytes
+        await first.hand_back()
+        second.take_over(enabled=True)
+        await until(lambda: cluster.submitted)
+        assert (cluster.last_prompts[0].tenant, cluster.last_prompts[0].priority) == ("search", 2)
+        assert later_memory.free_bytes == free_bytes < 2**20
+        await second.hand_back()
+        await until(lambda: memory.free_bytes == later_memory.free_bytes == 2**20)
+
+    asyncio.run(run())

@@ -37,7 +37,8 @@ def create_app(
         dependencies=[Depends(keys.check)],
         exception_handlers={ApiError: _refuse, HTTPException: _no_route, Exception: _crash},
     )
-    app.add_middleware(Claims, MemoryBudget(settings.memory_budget_bytes))
+    memory = MemoryBudget(settings.memory_budget_bytes)
+    app.add_middleware(Claims, memory)
     app.add_middleware(RequestIds)
     if settings.allowed_origins:
         app.add_middleware(
@@ -123,7 +124,9 @@ def create_app(
         return bytes_response(cluster.metrics(), CONTENT_TYPE_LATEST, claimed=False)
 
     sessions.add_routes(app, settings, model, cluster, store, bodies)
-    app.state.background = responses.add_routes(app, settings, model, cluster, store, bodies)
+    app.state.background = responses.add_routes(
+        app, settings, model, cluster, store, bodies, memory
+    )
     workers.add_routes(app, cluster)
     pools.add_routes(app, cluster, store, bodies)
     page.add_routes(app, model, cluster)

@@ -32,6 +32,7 @@ from kvrelay.frontend.http.generate import (
     start_stream,
 )
 from kvrelay.frontend.http.replies import bytes_response, json_response, send_response
+from kvrelay.frontend.memory import MemoryBudget
 from kvrelay.frontend.sessions.context import vocabulary_digest
 from kvrelay.frontend.stored.background import Background, not_background
 from kvrelay.frontend.stored.log import Ending, Head
@@ -65,6 +66,7 @@ def add_routes(
     cluster: Cluster,
     store: Store | None,
     bodies: BodyReader,
+    memory: MemoryBudget,
 ) -> Background:
     ttl_s, budget_bytes = settings.response_ttl_s, settings.response_store_mb * 2**20
     table: ResponseTable = LocalResponses(ttl_s, budget_bytes)
@@ -72,7 +74,7 @@ def add_routes(
         table = RedisResponses(store, ttl_s, budget_bytes)
     shelf, vocabulary = Shelf(table), model.vocabulary
     digest = vocabulary_digest(vocabulary.token_bytes)
-    background = Background(table, cluster, vocabulary, digest, settings.max_pending)
+    background = Background(table, cluster, vocabulary, digest, settings.max_pending, memory)
 
     @app.post("/v1/responses", openapi_extra=openapi.takes(body.ResponseBody))
     async def create_response(request: Request) -> Response:

@@ -22,7 +22,7 @@ from kvrelay.frontend.dialects.responses.encoder import failed_state
 from kvrelay.frontend.dispatch.cluster import Cluster
 from kvrelay.frontend.errors import ApiError
 from kvrelay.frontend.generation import Generation
-from kvrelay.frontend.memory import Claim
+from kvrelay.frontend.memory import Claim, MemoryBudget
 from kvrelay.frontend.stored import log
 from kvrelay.frontend.stored.keeper import RENEW_S, Copy, Keeper, Lease, Order
 from kvrelay.frontend.stored.log import Ending, Head, Plan, Style
@@ -63,11 +63,12 @@ class Background:
         vocabulary: Vocabulary,
         digest: str,
         max_pending: int,
+        memory: MemoryBudget,
     ) -> None:
         """`digest` is that of `vocabulary`."""
         self._table, self._cluster = table, cluster
         self._vocabulary, self._digest = vocabulary, digest
-        self._max_pending = max_pending
+        self._max_pending, self._memory = max_pending, memory
         self._keeper = Keeper(secrets.token_hex(8), 2 * limits.KEEP_ALIVE_S)
         self._held: dict[Lease, _Held] = {}
         self._readers = 0
@@ -193,12 +194,13 @@ class Background:
     async def _resume(self, lease: Lease) -> None:
         """Runs until the lease is dropped."""
 
-        def replay(data: bytes) -> tuple[str, Run]:
+        def replay(data: bytes) -> tuple[str, Generation, Run]:
             head, at = log.read_head(data)
-            return head.id, self._new_run(lease, head, data[at:])
+            assert head.plan
+            return head.id, head.plan.generation, self._new_run(lease, head, data[at:])
 
         try:
-            request_id, run = await asyncio.to_thread(replay, bytes(lease.copy.data))
+            request_id, generation, run = await asyncio.to_thread(replay, bytes(lease.copy.data))
         except log.LaterFormat:
             self._keeper.give_up(lease)  # For a frontend of that release.
             return
@@ -210,18 +212,21 @@ class Background:
         self._held[lease].run = run
         self._cluster.stats.takeovers += 1
         logger.info("took over %s", request_id)
+        claim = Claim(self._memory, generation.prompts[0].tenant)
         try:
-            await self._submit_again(request_id, run)
+            await self._submit_again(request_id, run, claim, admitted_bytes(generation))
             await _forever()
         finally:
+            claim.release()
             self._cluster.release(request_id)
 
-    async def _submit_again(self, request_id: str, run: Run) -> None:
+    async def _submit_again(self, request_id: str, run: Run, claim: Claim, size_bytes: int) -> None:
         """The response was admitted once, so it waits out an overload."""
         if run.prompt is None:
             run.on_end(None)
         while run.prompt and not run.ended:
             try:
+                claim.hold("answer", size_bytes)
                 await self._cluster.submit(request_id, [run.prompt], run)
                 return
             except ApiError as error:
