@@ -16,6 +16,7 @@ from kvrelay.frontend.errors import ApiError
 from kvrelay.prefill.role import PrefillRole
 from kvrelay.protocol.actions import Linked, Send
 from kvrelay.protocol.messages import (
+    NO_TOKEN_LEFT,
     Delta,
     Failure,
     Grant,
@@ -223,3 +224,15 @@ def test_decode_grants_a_retry_before_new_rooms():
     core.next_step(0.0)
     sent = [action.message for action in core.take_actions() if isinstance(action, Send)]
     assert [grant.room for grant in sent if isinstance(grant, Grant)] == [3, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("reason", "status", "code"),
+    [(NO_TOKEN_LEFT, 400, "no_token_left"), ("the logits are NaN", 500, "generation_failed")],
+)
+def test_only_rules_that_leave_no_token_are_the_client_s_fault(reason, status, code):
+    frontend = Frontend(PREFILL, DECODE)
+    frontend.submit()
+    frontend.report(DECODE, Failure(1, "error", reason))
+    (request,) = frontend.dispatcher.requests.values()
+    assert (request.error.status, request.error.code) == (status, code)

@@ -143,6 +143,10 @@ class PromptResult(_Tagged, frozen=True, tag="Opening"):
     """The first token of each choice."""
 
 
+NO_TOKEN_LEFT = "every token is forbidden"
+"""A Failure's reason if the request's own rules contradict each other. Frontends compare it."""
+
+
 class Failure(_Tagged, frozen=True):
     room: RoomId
     kind: Literal["error", "lost", "declined"]

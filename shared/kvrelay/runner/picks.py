@@ -27,6 +27,7 @@ from kvrelay.kernels.sampling import (
     Picked,
     Picks,
 )
+from kvrelay.protocol.messages import NO_TOKEN_LEFT
 from kvrelay.protocol.sampling import MIN_LOGPROB, Sampling, Token
 from kvrelay.runner.batch import Batch, failure, indices
 from kvrelay.runner.grammar import GrammarError, Grammars
@@ -35,7 +36,7 @@ from kvrelay.scheduling.step import Chunk, ChunkResult, Draw
 
 ERRORS = {
     NOT_FINITE: "the model's logits are not finite (NaN or infinity)",
-    ALL_FORBIDDEN: "every token is forbidden",
+    ALL_FORBIDDEN: NO_TOKEN_LEFT,
 }
 
 

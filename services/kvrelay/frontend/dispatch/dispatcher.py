@@ -21,6 +21,7 @@ from kvrelay.frontend.dispatch.roster import Disaggregate, Roster, Worker
 from kvrelay.frontend.errors import ApiError
 from kvrelay.protocol.actions import Send
 from kvrelay.protocol.messages import (
+    NO_TOKEN_LEFT,
     Abort,
     Failure,
     Message,
@@ -208,8 +209,7 @@ class Dispatcher:
             elif stopped and room.decode:
                 self._sends += [Send(room.decode.info.peer, Abort(room.id, c)) for c in stopped]
         elif report.kind == "error":
-            message = f"Prompt {room.subrequest.index} failed: {report.reason}."
-            self._fail(room.subrequest, ApiError(500, message, code="generation_failed"))
+            self._fail(room.subrequest, _error_for(room.subrequest.index, report.reason))
         else:
             self._retry(self._retries.after_failure(worker, room, report, now_s), now_s)
 
@@ -288,3 +288,12 @@ class Dispatcher:
         for room in list(request.rooms.values()):
             self._close(RoomEvent(room, room.subrequest.outcome or outcome, room.subrequest.reason))
         self._end(request)
+
+
+def _error_for(prompt_index: int, reason: str) -> ApiError:
+    """What a client is told when a worker has failed its prompt for good."""
+    message = f"Prompt {prompt_index} failed: {reason}"
+    if reason == NO_TOKEN_LEFT:
+        message += " by allowed_token_ids, bad_words, min_tokens and the output format together."
+        return ApiError(400, message, code="no_token_left")
+    return ApiError(500, f"{message}.", code="generation_failed")
