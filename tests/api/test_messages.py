@@ -315,3 +315,9 @@ def test_a_client_that_leaves_releases_its_request(server, client):
         request_id = next(iter(stream)).message.id
     wait_until(lambda: request_id in server.cluster.released)
     assert request_id not in server.cluster.ended
+
+
+def test_priority_reaches_the_cluster(running_server):
+    running_server.cluster.reset()
+    assert post(running_server, priority=-3, max_tokens=1).status_code == 200
+    assert running_server.cluster.last_prompts[0].priority == -3

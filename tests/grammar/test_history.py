@@ -178,3 +178,16 @@ def test_a_given_template_may_start_with_a_bom_but_must_read_the_messages(build,
         file.write_text(text)
         with pytest.raises(StartupError, match="no chat template"):
             ChatTemplate(tmp_path, str(file))
+
+
+@every_family
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_long_integer_in_a_tool_s_schema_keeps_its_digits(family_model, name, choice):
+    long, model = 123456789012345678901, family_model(name)
+
+    def prompt(number):
+        at = {"type": "integer", "maximum": number, "default": number}
+        tools = [tool("look", {"type": "object", "properties": {"at": at}})]
+        return model.prompt(tools=tools, tool_choice=choice)
+
+    assert prompt(long) == prompt(7654321).replace("7654321", str(long))

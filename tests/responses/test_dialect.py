@@ -298,3 +298,18 @@ def test_bad_input_is_refused_by_name(api, fields, param):
 
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, param), reply.text
     assert not api.cluster.submitted
+
+
+def test_a_long_integer_in_a_tool_keeps_its_digits(api):
+    long = 123456789012345678901
+    tools = [WEATHER | {"parameters": {"type": "object", "properties": {"a": {"default": long}}}}]
+    api.say("Hi")
+    assert api.both(tools=tools)["tools"] == tools
+    assert str(long) in api.prompt
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_priority_reaches_the_cluster(api, background):
+    api.say("Hi")
+    api.streamed(priority=-3, background=background)
+    assert api.cluster.last_prompts[0].priority == -3

@@ -83,10 +83,12 @@ def _loads(body: bytes | bytearray) -> Any:
             raise error from None
         if not (isinstance(fields, dict) and fields.keys() & {"messages", "input"}):
             raise
-    # orjson rounds an integer of more than 64 bits, which a past call's arguments may hold.
-    if isinstance(fields, dict) and "messages" in fields and _has_long_number(body):
+    # orjson rounds an integer of more than 64 bits, and these fields' numbers reach the prompt.
+    exact = fields.keys() & _Prompted.__struct_fields__ if isinstance(fields, dict) else ()
+    if exact and _has_long_number(body):
         with contextlib.suppress(msgspec.DecodeError, RecursionError):
-            fields["messages"] = msgspec.json.decode(body, type=_History).messages
+            prompted = msgspec.json.decode(body, type=_Prompted)
+            fields |= {name: getattr(prompted, name) for name in exact}
     return fields
 
 
@@ -94,8 +96,9 @@ def _has_long_number(body: bytes | bytearray) -> bool:
     return b"0" * 19 in body.translate(_DIGITS_AS_ZEROS)
 
 
-class _History(msgspec.Struct):
-    messages: Any
+class _Prompted(msgspec.Struct):
+    messages: Any = None
+    tools: Any = None
 
 
 def _field_at_fault(body: bytes | bytearray) -> str | None:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import orjson
+import msgspec
 from msgspec import structs
 
 from kvrelay.frontend.dialects import completions, openai
@@ -87,7 +87,7 @@ class Piece:
         # Compiled now, on the grammar threads, so that `extend` finds the verdict cached and does
         # not block a thread that streams need.
         grammar_for(model, openai.output_format(body))
-        size_bytes = len(orjson.dumps(fields))
+        size_bytes = len(msgspec.json.encode(fields))
         return cls(fields, source, body.add_special_tokens, body.cache_salt, size_bytes)
 
 

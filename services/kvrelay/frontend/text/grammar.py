@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-import orjson
+import msgspec
 from msgspec import structs
 
 from kvrelay.frontend.errors import ApiError, invalid
@@ -47,7 +47,7 @@ def grammar_for(
 def _too_many(tools: ToolUse) -> bool:
     """Whether their schemas would come near a limit. Unlike a clock, this never varies."""
     schemas = [tool.schema for tool in tools.allowed]
-    if len(orjson.dumps(schemas)) > MAX_GRAMMAR_BYTES:
+    if len(msgspec.json.encode(schemas)) > MAX_GRAMMAR_BYTES:
         return True
     return sum(map(count_subschemas, schemas)) > MAX_BOUND_SUBSCHEMAS
 

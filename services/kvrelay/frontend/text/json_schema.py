@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
+import msgspec
 import orjson
 
 from kvrelay.frontend.errors import invalid
@@ -32,7 +33,7 @@ _REGEX_ATOM = re.compile(r"(\(\?<?[=!]|\\[bBk1-9])|\\.|\[(?:\\.|[^]\\])*+\]?")
 def json_rule(output: JsonOutput) -> str:
     """The right side of a Lark rule, on one line."""
     schema, param, lenient = output.schema, output.param, output.lenient
-    text = schema.encode() if isinstance(schema, str) else orjson.dumps(schema)
+    text = schema.encode() if isinstance(schema, str) else msgspec.json.encode(schema)
     if len(text) > MAX_GRAMMAR_BYTES:
         raise invalid(param, f"it is over {MAX_GRAMMAR_BYTES} bytes")
     try:
@@ -50,7 +51,7 @@ def json_rule(output: JsonOutput) -> str:
     _close_objects(schemas)
     spacing = {"whitespace_flexible": False} if output.compact else {"whitespace_pattern": _GAP}
     own["x-guidance"] = {"lenient": lenient, **spacing}
-    return f"%json {orjson.dumps(own).decode()}"
+    return f"%json {msgspec.json.encode(own).decode()}"
 
 
 def arguments_schema(tool: Tool) -> Json:
@@ -62,14 +63,15 @@ def arguments_schema(tool: Tool) -> Json:
     return schema
 
 
-def moved_to(pointer: str, schema: Json) -> orjson.Fragment:
+def moved_to(pointer: str, schema: Json) -> msgspec.Raw:
     """The schema for a place within another. Its references to its own root move with it."""
-    text = orjson.dumps({key: value for key, value in schema.items() if key != "$id"}).decode()
-    return orjson.Fragment(re.sub(r'"\$ref":"#(?=[/"])', rf"\g<0>{pointer}", text))
+    own = {key: value for key, value in schema.items() if key != "$id"}
+    text = msgspec.json.encode(own).decode()
+    return msgspec.Raw(re.sub(r'"\$ref":"#(?=[/"])', rf"\g<0>{pointer}", text))
 
 
 def without_patterns(schema: Json) -> Json:
-    copy: Json = orjson.loads(orjson.dumps(schema))
+    copy: Json = orjson.loads(msgspec.json.encode(schema))
     for each in list(_subschemas(copy)):
         each.pop("pattern", None)
     return copy

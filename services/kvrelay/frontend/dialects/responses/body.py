@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
 
-import orjson
+import msgspec
 from msgspec import Meta, Struct, structs
 
 from kvrelay.frontend import limits
@@ -141,7 +141,7 @@ def parse(model: ServedModel, fields: Json, earlier: Earlier) -> Asked:
         id=response_id,
         generation=prepare_chat(model, conversation, options),
         style=Style(toolbox.callees, "reasoning.encrypted_content" in body.include),
-        fields=orjson.dumps(_fixed_fields(response_id, model, body, fields)),
+        fields=msgspec.json.encode(_fixed_fields(response_id, model, body, fields)),
         input=history,
         stream=body.stream,
         store=body.store,

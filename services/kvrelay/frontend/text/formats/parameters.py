@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-import orjson
+import msgspec
 
 from kvrelay.frontend.errors import invalid
 from kvrelay.frontend.fields import Json
@@ -49,7 +49,7 @@ def listed_parameters(tool: Tool) -> list[Parameter] | None:
 def value_rule(tool: Tool, parameter: Parameter | None) -> str:
     """The right side of a rule for a parameter's value as JSON. With None, for any value."""
     schema = parameter.schema if parameter else {}
-    if b'"$ref"' in orjson.dumps(schema):
+    if b'"$ref"' in msgspec.json.encode(schema):
         place = "/$defs/arguments"
         whole = moved_to(place, tool.schema)
         schema = {"anyOf": [moved_to(place, schema)], "$defs": {"arguments": whole}}
