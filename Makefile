@@ -2,13 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 LOWEST := build/lowest
+MARKS := not exhaustive
 
 # Pip would do this on one core, and like pip it passes over files that are not for this Python.
 # With LAZY_BYTECODE=1 the first import does it instead, which needs a writable .venv.
 COMPILE_BYTECODE := $(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 PYTEST := $(BIN)/pytest --dist loadgroup --no-loadscope-reorder
 
-.PHONY: install run test test-fast test-lowest lint format chaos fuzz upgrade-check gpu-check image clean
+.PHONY: install run test test-all test-fast test-lowest lint format chaos fuzz upgrade-check gpu-check image clean
 
 install: $(INSTALLED)
 	@scripts/provide-redis.sh .venv
@@ -27,11 +28,14 @@ run: install
 # For example: make test ARGS="tests/core -k codec"
 test: install
 	@scripts/provide-tools.sh .venv
-	$(PYTEST) --numprocesses 3 $(ARGS)
+	$(PYTEST) --numprocesses 3 -m "$(MARKS)" $(ARGS)
+
+test-all:
+	$(MAKE) test MARKS=
 
 # No service, download or long computation: see tests/support/tiers.py.
 test-fast: $(INSTALLED)
-	$(PYTEST) --numprocesses 2 -m "not cluster and not slow" $(ARGS)
+	$(PYTEST) --numprocesses 2 -m "not (cluster or slow or exhaustive)" $(ARGS)
 
 # The tests, with each dependency at its lower bound. Those versions shadow the ones in .venv,
 # whose huggingface_hub names a pytest plugin that the older one lacks.

@@ -36,7 +36,9 @@ def site(tmp_path_factory, tiny_model):
     ):
         site.redis_url = url
         site.prefill, site.decode = site.start("prefill"), site.start("decode")
-        site.front = site.frontend("admin-key", api_key="old-key, new-key", admin_key="admin-key")
+        site.front = site.frontend(
+            "admin-secret", api_key="old-key, new-key", admin_key="admin-secret"
+        )
         site.front.wait_for_pools(prefill=1, decode=1)
         yield site
 
@@ -125,5 +127,5 @@ def test_logs_hold_no_prompts_or_secrets(site):
 
     wait_until(lambda: "failed" in site.front.service.log, "the failure to be logged")
     logs = "".join(service.log for service in site.services)
-    for private in ("private thought", SECRET, "p4ss", "old-key", "admin-key"):
+    for private in ("private thought", SECRET, "p4ss", "old-key", "admin-secret"):
         assert private not in logs

@@ -8,6 +8,7 @@ from harness.reference import Reference
 from harness.requests import prompt
 from tests.support.families import VARIANTS
 from tests.support.formats import write_format
+from tests.support.tiers import exhaustive
 
 
 def check_greedy(reference, tokens, answer, logprobs):
@@ -23,22 +24,35 @@ def check_greedy(reference, tokens, answer, logprobs):
         assert comparison.other_experts <= 2
 
 
-RANKS = {"qwen3_moe": (2, 1), "mixtral": (1, 2), "gpt_oss": (2, 1), "gemma3": (1, 2)}
-RANKS |= {"qwen3.5": (2, 1), "qwen3.5 experts": (1, 2)}
-"""Of prefill and of decode, where they are not 1."""
-
-
 @pytest.mark.parametrize(
-    "variant", ["granite", "smollm3 window", "phi3 longrope", "qwen3 yarn", "granitemoe", *RANKS]
+    ("variant", "ranks"),
+    [
+        ("phi3 longrope", (1, 1)),
+        ("gpt_oss", (2, 1)),
+        ("qwen3.5 experts", (1, 2)),
+        exhaustive("granite", (1, 1)),
+        exhaustive("smollm3 window", (1, 1)),
+        exhaustive("qwen3 yarn", (1, 1)),
+        exhaustive("granitemoe", (1, 1)),
+        exhaustive("qwen3_moe", (2, 1)),
+        exhaustive("mixtral", (1, 2)),
+        exhaustive("gemma3", (1, 2)),
+        exhaustive("qwen3.5", (2, 1)),
+    ],
+    ids=str,
 )
-def test_logprobs_after_a_handoff_are_those_of_transformers(tmp_path, empty_database, variant):
+def test_logprobs_after_a_handoff_are_those_of_transformers(
+    tmp_path, empty_database, variant, ranks
+):
     family, config = VARIANTS[variant]
     folder = write_tiny_checkpoint(tmp_path / "model", family, **config)
-    check_handoff(tmp_path, empty_database(), folder, Reference(folder), RANKS.get(variant, (1, 1)))
+    check_handoff(tmp_path, empty_database(), folder, Reference(folder), ranks)
 
 
 @pytest.mark.parametrize(
-    ("name", "ranks"), [("fp8 blocks", (2, 1)), ("mxfp4", (1, 1)), ("gptq desc_act", (1, 1))]
+    ("name", "ranks"),
+    [("mxfp4", (1, 1)), exhaustive("fp8 blocks", (2, 1)), exhaustive("gptq desc_act", (1, 1))],
+    ids=str,
 )
 def test_a_quantized_checkpoint_has_the_logprobs_of_its_weights(
     tmp_path, empty_database, name, ranks

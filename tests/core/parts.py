@@ -29,10 +29,11 @@ def status(peer, *, rooms=(), ping_s=0.0, state="ready", budget=2, **details):
     return Status(ping_s, info(peer, **details), state, load, rooms)
 
 
-def worker_core(peer, role, *, num_blocks=1000, prompt_tokens=8, step_tokens=32, **footprint):
-    config = WorkerConfig(
-        Limits(8, step_tokens, prompt_tokens), 100, heartbeat_timeout_s=1.5, step_timeout_s=10
-    )
+def worker_core(
+    peer, role, *, num_blocks=1000, prompt_tokens=8, step_tokens=32, slow_steps=False, **footprint
+):
+    limits = Limits(8, step_tokens, prompt_tokens, slow_steps=slow_steps)
+    config = WorkerConfig(limits, 100, heartbeat_timeout_s=1.5, step_timeout_s=10)
     own = replace(info(peer, num_blocks=num_blocks), step_tokens=step_tokens, **footprint)
     return WorkerCore(own, b"", config, role)
 

@@ -199,6 +199,19 @@ def test_a_request_alone_has_every_seat_and_its_choices_take_turns_with_a_newcom
     assert shared.pop((2, 0)) == 2 * seats and set(shared.values()) == {seats - 1}
 
 
+def test_a_stream_that_resumes_does_not_wait_for_a_seat():
+    core = worker_core(DECODE, DecodeRole)
+    seats = core.scheduler.max_seqs
+    for room in range(seats + 1):
+        core.on_message(FRONTEND, local_submit(room, (1, 2), max_tokens=99), 0.0)
+    resumed = replace(local_submit(99, (1, 2), max_tokens=99), generated=(3,))
+    finish(core, core.next_step(0.0))
+    core.on_message(FRONTEND, resumed, 0.0)
+    for _ in range(4):
+        finish(core, core.next_step(0.0))
+    assert {each.room for each in reports(core) if isinstance(each, Delta)} == {*range(seats), 99}
+
+
 @pytest.mark.parametrize(("length", "admitted"), [(8, True), (120, False)])
 def test_streams_give_up_blocks_to_a_newcomer_unless_it_would_hold_more(length, admitted):
     core = worker_core(DECODE, DecodeRole, num_blocks=40)

@@ -1,8 +1,20 @@
 """What goes into a step, and what is planned while one is in flight."""
 
+import pytest
+
 from kvrelay.decode.role import DecodeRole
-from kvrelay.protocol.messages import Delta, PromptResult
-from tests.core.parts import DECODE, DRAWN, FRONTEND, finish, local_submit, reports, worker_core
+from kvrelay.protocol.messages import Delta, Offer, PromptResult
+from tests.core.parts import (
+    DECODE,
+    DRAWN,
+    FRONTEND,
+    PREFILL,
+    finish,
+    handoff_submit,
+    local_submit,
+    reports,
+    worker_core,
+)
 
 STOP = 9
 
@@ -24,6 +36,15 @@ def test_a_second_step_is_planned_before_the_first_is_read_and_never_a_third():
     assert (second.start, second.follows, second.draws[0].position) == (4, 0, 2)
     assert len(second.blocks) == len(first.blocks) + 1
     assert core.next_step(0.0) is None
+
+
+@pytest.mark.parametrize("slow_steps", [False, True])
+def test_a_slow_step_is_not_planned_ahead_of_a_stream_that_is_joining(slow_steps):
+    core = streaming(slow_steps=slow_steps)
+    core.on_message(FRONTEND, handoff_submit(2), 0.0)
+    core.on_message(PREFILL, Offer(2), 0.0)
+    assert core.next_step(0.0)
+    assert (core.next_step(0.0) is None) == slow_steps
 
 
 def test_a_step_carries_the_answer_so_far_only_if_the_sampling_reads_it():

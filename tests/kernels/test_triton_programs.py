@@ -29,6 +29,7 @@ def python(*arguments, **variables):
 @pytest.mark.parametrize("capability", ["80", "90"])
 def test_triton_kernels_compile_once_for_batches_of_any_size(capability, tmp_path):
     variables = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    variables["DISABLE_PTXAS_OPT"] = "1"  # Nothing below depends on it, and it takes long.
     done = python("-m", "tests.kernels.compiling", capability, **variables)
     assert done.returncode == 0, done.stderr
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
@@ -79,11 +80,11 @@ def gpu_check(monkeypatch, capsys):
 def test_triton_gpu_check_fails_on_a_wrong_kernel_and_skips_the_handoff_without_nixl(
     gpu_check, monkeypatch
 ):
-    monkeypatch.setattr("kvrelay.kernels.triton.rowwise.silu_mul", lambda x, out: out.zero_())
+    monkeypatch.setattr("kvrelay.kernels.triton.rowwise.gelu_mul", lambda x, out: out.zero_())
     monkeypatch.setitem(sys.modules, "nixl", None)
     code, output = gpu_check("--rehearse", "--only", "kernels", "handoff")
     assert code == 1
-    assert "FAILED  kernels: activation" in output
+    assert "FAILED  kernels: GELU" in output
     assert "NIXL is not installed" in output
     assert "1 failed, 1 skipped" in output
 

@@ -60,7 +60,7 @@ def test_logprobs_are_those_of_transformers_and_the_same_in_any_batch(written, n
         assert comparison.other_experts <= 2
     assert score(native, TOKENS[:8], 1) == scores[:7]
     # This worker only maps what the first has packed.
-    crowd = (whole_prompt(random_tokens(9, seed=1), (0,)),)
+    crowd = (whole_prompt(random_tokens(9, seed=1), (0, 1)),)
     assert score(start(folder, threads=2), TOKENS, 13, crowd) == scores
 
 

@@ -90,7 +90,7 @@ class Scenario:
         self.num_blocks["decode"] += rng.choice((0, 4)) * state_blocks
         long_rope_after = rng.randint(2, 16) if rng.random() < 0.15 else None
         seqs, prompt_tokens = rng.choice((1, 2, 4, 8)), rng.randint(2, step_tokens)
-        self.limits = Limits(seqs, step_tokens, prompt_tokens, long_rope_after)
+        self.limits = Limits(seqs, step_tokens, prompt_tokens, long_rope_after, seqs == 2)
         self.step_s = rng.choice((0.005, 0.02, 0.05))
         self.max_attempts = UNLIMITED if self.weather == "storm" else rng.randint(1, 3)
         self.max_waiting = rng.choice((2, UNLIMITED, UNLIMITED, UNLIMITED))

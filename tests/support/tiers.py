@@ -6,6 +6,9 @@ soon as it reaches for one of those things, so the mark cannot be forgotten.
 
 A `slow` test takes more than a few seconds. One with "triton" in its id gets that mark,
 since Triton's kernels are interpreted or compiled. Others are marked by hand.
+
+An `exhaustive` test is one more costly case of something that another test checks, such as a
+further family through a cluster. `make test` leaves those out, and `make test-all` runs them.
 """
 
 import contextlib
@@ -24,6 +27,11 @@ CLUSTER_FIXTURES = {"empty_database", "redis", "workers"}
 SERVICE_COMMANDS = {"up", "serve", "frontend", "prefill", "decode", "operator"}
 SYSTEM_PROGRAMS = {"redis-server", "valkey-server", "docker", "ip", "chromium", "node"}
 """Beside those that scripts/ puts next to Python. Playwright's driver is `node`."""
+
+
+def exhaustive(*values):
+    """A case of a parametrized test."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 def derived_marks(item):

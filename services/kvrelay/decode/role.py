@@ -111,7 +111,8 @@ class DecodeRole:
 
     def advance(self, now_s: float) -> None:
         self._intake.grant()
-        self._engine.scheduler.streams_joining = self._intake.transferring() > 0
+        joining = self._intake.has_offers() or self._intake.transferring() > 0
+        self._engine.scheduler.streams_joining = joining
 
     def repeat(self, now_s: float) -> None:
         self._intake.repeat(now_s)

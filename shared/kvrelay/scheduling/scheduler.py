@@ -39,6 +39,9 @@ class Limits:
     long_rope_after: int | None = None
     """A LongRoPE model rotates every key of a longer sequence differently. So a sequence that
     grows past this length is computed again, as after a preemption."""
+    slow_steps: bool = False
+    """Whether a step takes far longer than planning it, as on a CPU. None is then planned ahead
+    while streams are joining, which would keep them waiting for one more."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -320,6 +323,8 @@ class Scheduler:
     def _prepare_to_plan_ahead(self) -> bool:
         """False if the next step must wait for those in flight."""
         if len(self._flights) > 1 or self._has_a_just_claim():
+            return False
+        if self.streams_joining and self._limits.slow_steps:
             return False
         return self._grow_ahead() or self._fills_a_step_ahead()
 

@@ -3,6 +3,9 @@
 A request gets in while a seat is free, or while it holds less than its fair share of them. Then
 there can be more sequences than a step has rows, and they take turns, again by fair shares. So a
 newcomer need not wait for another's answers to end, and those slow down but do not stop.
+
+A stream that resumes from a lost worker or frontend gets in regardless, since its client waits in
+the middle of an answer.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -66,7 +69,8 @@ class Seats:
                     continue
                 share = sequence.share
                 unblocked = blocker is None or self.held.outranks(share, blocker.share, 0)
-                if unblocked and self.held.has_room(share, 1, self._count):
+                seated = sequence.submit.generated or self.held.has_room(share, 1, self._count)
+                if unblocked and seated:
                     yield sequence
                     blocker = sequence
                 if not self.held.of_request(share):

@@ -65,7 +65,7 @@ class Sequence:
     def urgency(self) -> Urgency:
         if self.prompt_done:
             return Urgency.BEGUN
-        return Urgency.RETRY if self.submit.retry else Urgency.NEW
+        return Urgency.RETRY if self.submit.retry or self.submit.generated else Urgency.NEW
 
     @property
     def backlog(self) -> int:

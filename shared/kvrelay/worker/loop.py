@@ -96,6 +96,7 @@ class WorkerLoop:
                 runner.model.step_tokens,
                 max_prompt_tokens,
                 runner.model.decoder.spec.long_rope_after,
+                slow_steps=settings.device == "cpu",
             ),
             max_waiting=settings.max_waiting,
             heartbeat_timeout_s=settings.heartbeat_timeout_s,

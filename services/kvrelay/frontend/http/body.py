@@ -30,6 +30,8 @@ class BodyReader:
         self._light, self._heavy = Lane("tokenize", 5), Lane("tokenize-long", 2)
         self._compiling = Lane("compile", 5)
         """Threads of their own, so that slow grammars hold up no request that has none."""
+        self._receiving = asyncio.Lock()
+        """Long bodies pass it one chunk at a time, so a turn of the loop does not read them all."""
 
     async def read(
         self,
@@ -46,7 +48,7 @@ class BodyReader:
         With `keeps_fields`, the result holds on to them, as one with a grammar does to its schemas.
         """
         claim = claim_of(request.scope)
-        body = await _receive(request, claim)
+        body = await _receive(request, claim, self._receiving)
         # A long body takes one turn for all its steps, or many would wait half prepared.
         async with contextlib.AsyncExitStack() as turn:
             heavy = False
@@ -123,7 +125,7 @@ def _capped(claim: Claim, size_bytes: int) -> int:
     return min(size_bytes, claim.budget.total_bytes * 2 // 5)
 
 
-async def _receive(request: Request, claim: Claim) -> bytes | bytearray:
+async def _receive(request: Request, claim: Claim, turns: asyncio.Lock) -> bytes | bytearray:
     held = int(request.headers.get("content-length", 0))
     if held > limits.MAX_BODY_BYTES:
         raise _too_large()
@@ -139,6 +141,9 @@ async def _receive(request: Request, claim: Claim) -> bytes | bytearray:
                 if len(body) > held:
                     claim.hold("body", len(body))
                 if len(body) != held:
+                    if len(body) > _LIGHT_BYTES:
+                        async with turns:
+                            await asyncio.sleep(0)
                     timeout.reschedule(min(now_s() + limits.BODY_SILENCE_S, deadline_s))
     except ClientDisconnect:
         raise ApiError(400, "The connection closed before the body ended.") from None
