@@ -17,6 +17,7 @@ from kvrelay.kernels.triton.delta_net import TritonStates, delta_net
 from kvrelay.kernels.triton.paging import Plan, TritonPaging
 from kvrelay.kernels.triton.sampler import TritonSampler
 from kvrelay.kernels.triton.stream import Stream
+from kvrelay.kernels.triton.trials import tuner_for
 from kvrelay.kv.layout import KvCache
 
 # Decode attention splits contexts until it has about this many programs for each processor.
@@ -47,6 +48,7 @@ class TritonBackend:
         self.asynchronous = True
         self.fixed_point: FixedPoint | None = None
         self.stream = Stream(device)
+        self.tuner = tuner_for(device)
         self._deterministic = deterministic
         self.add_rms_norm = rowwise.add_rms_norm
         self.silu_mul = rowwise.silu_mul
