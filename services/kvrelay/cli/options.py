@@ -16,6 +16,7 @@ from kvrelay.runtime.settings import (
     EngineSettings,
     FrontendSettings,
     ServiceSettings,
+    ServingSettings,
     WorkerSettings,
 )
 
@@ -23,7 +24,7 @@ S = TypeVar("S", bound=BaseSettings)
 
 PREFIX = "KVRELAY_"
 _PANELS: dict[str, type[BaseSettings]] = {
-    "Common": ServiceSettings,
+    "Common": ServingSettings,
     "Engine": EngineSettings,
     "Frontend": FrontendSettings,
     "Worker": WorkerSettings,

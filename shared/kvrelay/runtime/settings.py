@@ -37,7 +37,7 @@ Port = Annotated[int, Field(ge=0, le=65535)]
 
 
 class ServiceSettings(BaseSettings):
-    """What frontends and workers have in common."""
+    """What every service has."""
 
     model_config = SettingsConfigDict(
         env_prefix="KVRELAY_",
@@ -66,16 +66,10 @@ class ServiceSettings(BaseSettings):
     """A peer that is silent for this long counts as lost."""
     drain_timeout_s: float = Field(120, ge=0)
     """After SIGTERM, how long to go on with running requests."""
-    memory_budget_mb: int = Field(DEFAULT_MEMORY_BUDGET_MB, ge=64)
-    """What requests hold in a process: a frontend's bodies and answers, a worker's grammars."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe messages to log."""
     log_format: Literal["text", "json"] = "text"
     """json writes one object per line, with the request and room where there is one."""
-
-    @property
-    def memory_budget_bytes(self) -> int:
-        return self.memory_budget_mb * 2**20
 
     @field_validator("max_model_len", mode="before")
     @classmethod
@@ -86,7 +80,18 @@ class ServiceSettings(BaseSettings):
         return None if text in ("auto", "-1") else value
 
 
-class FrontendSettings(ServiceSettings):
+class ServingSettings(ServiceSettings):
+    """What frontends and workers have, and the operator does not."""
+
+    memory_budget_mb: int = Field(DEFAULT_MEMORY_BUDGET_MB, ge=64)
+    """What requests hold in a process: a frontend's bodies and answers, a worker's grammars."""
+
+    @property
+    def memory_budget_bytes(self) -> int:
+        return self.memory_budget_mb * 2**20
+
+
+class FrontendSettings(ServingSettings):
     port: Port = 8000
     """The HTTP port."""
     served_model_name: Lines = []
@@ -148,7 +153,7 @@ class FrontendSettings(ServiceSettings):
         return [_DEFAULT_PORT.sub(r"\1\2", each.lower().removesuffix("/")) for each in origins]
 
 
-class EngineSettings(ServiceSettings):
+class EngineSettings(ServingSettings):
     """What `up` passes on to its workers."""
 
     device: str = Field("cpu", pattern=r"^(cpu|cuda(:\d+)?)$")
