@@ -123,8 +123,10 @@ def test_a_character_that_the_prompt_leaves_unfinished_stays_out_of_a_grammars_a
 
 
 def test_a_dead_end_is_one_final_error_that_the_client_raises(pools):
-    items = [{"enum": [1, 2]}, {"$ref": "#/$defs/never"}]
-    schema = {"type": "array", "prefixItems": items, "minItems": 2, "$defs": {"never": items[1]}}
+    # The frontend refuses such a loop of pointers, but does not follow an $id.
+    never = {"$id": "urn:never", "$ref": "urn:never"}
+    items = [{"enum": [1, 2]}, {"$ref": "urn:never"}]
+    schema = {"type": "array", "prefixItems": items, "minItems": 2, "$defs": {"never": never}}
     request = TINY | {"prompt": "a", "max_tokens": 200, "extra_body": {"guided_json": schema}}
 
     texts = []

@@ -178,7 +178,7 @@ def test_a_commit_never_misreports_what_it_did(run, reply_lost, passed, code, ke
 
     async def commit():
         await table.create("s", session_of())
-        with SessionLocks(table, FrontendSettings()).take("s", 1) as lock:
+        with SessionLocks(table, FrontendSettings()).take("s") as lock:
             await lock.wait()
             try:
                 return await lock.commit(session_of(1))
