@@ -16,7 +16,6 @@ from kvrelay.runtime.settings import (
     EngineSettings,
     FrontendSettings,
     ServiceSettings,
-    ServingSettings,
     WorkerSettings,
 )
 
@@ -24,7 +23,7 @@ S = TypeVar("S", bound=BaseSettings)
 
 PREFIX = "KVRELAY_"
 _PANELS: dict[str, type[BaseSettings]] = {
-    "Common": ServingSettings,
+    "Common": ServiceSettings,
     "Engine": EngineSettings,
     "Frontend": FrontendSettings,
     "Worker": WorkerSettings,
