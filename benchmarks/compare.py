@@ -41,6 +41,7 @@ class Server(msgspec.Struct, forbid_unknown_fields=True, dict=True):
     ready: str = "/health"
     pause: bool = True
     needs: list[str] = []
+    same_answers_as: str | None = None
     bench: dict[str, object] = {}
 
     def __post_init__(self):
@@ -146,7 +147,8 @@ def read_plan(path, only):
     labels, ports = [s.label for s in plan.server], {s.port for s in plan.server}
     if not len(labels) == len(set(labels)) == len(ports):
         raise StartupError(f"{path}: each server needs a label and a port of its own")
-    if unknown := set(only) - set(labels):
+    references = {server.same_answers_as for server in plan.server} - {None}
+    if unknown := {*only, *references} - set(labels):
         raise StartupError(f"{path} has no server {unknown.pop()!r}; it has {labels}")
     chosen = []
     for server in plan.server:
@@ -171,6 +173,27 @@ def target(server, common, overrides):
     return Target(server.label, server.url, settings, server.awake)
 
 
+def answers_agree(results, label, other):
+    """Says how two servers' answers to the same text compare. None in common is no agreement."""
+    ours, theirs = (
+        [
+            pair
+            for s in results.servers
+            if s.label == name
+            for r in s.runs
+            for pair in r.answers.items()
+        ]
+        for name in (label, other)
+    )
+    pairs = [(one, two) for key, one in ours for same, two in theirs if key == same]
+    differing = [(one, two) for one, two in pairs if one != two]
+    print(f"{label}: {len(pairs) - len(differing)} of {len(pairs)} answers equal those of {other}")
+    for one, two in differing:
+        at = next(at for at in range(len(one) + 1) if one[at : at + 1] != two[at : at + 1])
+        print(f"  from character {at}: {one[at : at + 40]!r}, not {two[at : at + 40]!r}")
+    return bool(pairs) and not differing
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("servers", help="the TOML file")
@@ -191,7 +214,11 @@ def main():
     outputs = Outputs(options.output, options.plot)
     results = Results.of_files(options.load)
     with supervising(servers, Path(options.servers).resolve().parent, interrupts):
-        return run_session(targets, results, outputs, interrupts, leave_out=True)
+        status = run_session(targets, results, outputs, interrupts, leave_out=True)
+    agreed = [
+        answers_agree(results, s.label, s.same_answers_as) for s in servers if s.same_answers_as
+    ]
+    return status or int(not all(agreed))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,13 @@
 """A small OpenAI-compatible server. A request's `max_tokens` can choose how it goes wrong.
 
-python tests/bench/mock.py PORT
+python tests/bench/mock.py PORT [WORD]
 """
 
 import asyncio
 import contextlib
 import itertools
 import json
+import operator
 import os
 import sys
 import threading
@@ -15,19 +16,22 @@ from aiohttp import web
 
 REFUSED, ERROR_EVENT, CUT_OFF, SHORT, NO_USAGE, HANGS, GARBLED, CRASHES = range(901, 909)
 TOKENS_PER_CHUNK = 3
+CHAT_TOKENS, CHAT_DRAFTS = 5, 2
 
 
 def _shared(one, other):
-    return len(list(itertools.takewhile(bool, map(int.__eq__, one, other))))
+    return len(list(itertools.takewhile(bool, map(operator.eq, one, other))))
 
 
 class Mock:
-    def __init__(self, key=None):
-        self.key = key
+    def __init__(self, key=None, word="abc"):
+        """A chat's answer is `word`, `CHAT_TOKENS` times. A token is a word of a message."""
+        self.key, self.word = key, word
         self.bodies, self.open, self.most_open = [], 0, 0
         self.app = web.Application()
         self.app.router.add_get("/v1/models", self._models)
         self.app.router.add_post("/v1/completions", self._complete)
+        self.app.router.add_post("/v1/chat/completions", self._chat)
 
     async def _models(self, request):
         if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
@@ -46,6 +50,29 @@ class Mock:
             return await self._stream(request, body["max_tokens"], max(seen, default=0))
         finally:
             self.open -= 1
+
+    async def _chat(self, request):
+        """Like a server that caches prompts, and not its answers."""
+        body = await request.json()
+        body["prompt"] = [word for each in body["messages"] for word in each["content"].split()]
+        cached = max((_shared(body["prompt"], each["prompt"]) for each in self.bodies), default=0)
+        self.bodies.append(body)
+        deltas = [
+            {"role": "assistant", "content": ""},
+            *[{"content": f"{self.word} "}] * CHAT_TOKENS,
+        ]
+        usage = {
+            "prompt_tokens": len(body["prompt"]),
+            "completion_tokens": CHAT_TOKENS,
+            "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"accepted_prediction_tokens": CHAT_DRAFTS},
+        }
+        reply = web.StreamResponse()
+        await reply.prepare(request)
+        for event in (*({"choices": [{"delta": delta}]} for delta in deltas), {"usage": usage}):
+            await reply.write(f"data: {json.dumps(event)}\n\n".encode())
+            await asyncio.sleep(0.001)
+        return reply
 
     async def _stream(self, request, tokens, cached):
         reply = web.StreamResponse()
@@ -97,4 +124,5 @@ def serving(**options):
 
 
 if __name__ == "__main__":
-    web.run_app(Mock().app, host="127.0.0.1", port=int(sys.argv[1]), handler_cancellation=True)
+    app = Mock(None, *sys.argv[2:]).app
+    web.run_app(app, host="127.0.0.1", port=int(sys.argv[1]), handler_cancellation=True)

@@ -15,11 +15,11 @@ from typer.testing import CliRunner
 from harness.cluster import KVRELAY, flags, has_ended
 from harness.ports import free_port
 from harness.waiting import wait_until
-from kvrelay.bench import client, outputs, session, workloads
+from kvrelay.bench import client, outputs, session, texts, workloads
 from kvrelay.bench.arrivals import open_loop
 from kvrelay.bench.client import connect
 from kvrelay.bench.goodput import run_trial
-from kvrelay.bench.prompts import Request
+from kvrelay.bench.prompts import ChatRequest, Request
 from kvrelay.bench.settings import WORKLOAD_NAMES, MeasureSettings
 from kvrelay.bench.summary import Targets
 from kvrelay.cli.main import app
@@ -79,6 +79,29 @@ def test_every_workload_is_measured_saved_and_plotted(mock, tmp_path, monkeypatc
     assert bench(load=saved, plot=picture) == table
     assert len(mock.bodies) == sent
     assert all(text in picture.read_text() for text in ("mixed: longest pause", "&gt;= 40.0"))
+
+
+def test_each_repeat_sends_the_next_text_and_lets_its_answer_end(mock):
+    measured = runs(url=mock.url, workload="edit", repeats=3, output_tokens=50)
+    sent = [body for body in mock.bodies if body["max_tokens"] == 50]
+    assert [body["messages"][-1]["content"] for body in sent] == list(texts.EDITS)
+    assert not any("ignore_eos" in body for body in mock.bodies)
+    for run in measured:
+        assert list(run["answers"].values()) == ["abc " * faults.CHAT_TOKENS]
+        assert run["figures"]["edit_drafted_share"] == faults.CHAT_DRAFTS / faults.CHAT_TOKENS
+
+
+def test_a_chunk_with_only_the_role_is_not_a_first_token(mock):
+    stream = with_client(mock, lambda client: client.send(ChatRequest((("user", "a b"),), 9)))
+    assert (len(stream.chunks_s), stream.prompt_tokens) == (faults.CHAT_TOKENS, 2)
+
+
+def test_an_agents_turns_show_an_answer_that_was_not_cached(mock):
+    for run in runs(url=mock.url, workload="agent", requests=10, repeats=2):
+        prompts = [turn["prompt_tokens"] for turn in run["turns"]]
+        cached = [turn["cached_tokens"] for turn in run["turns"]]
+        assert len(prompts) == 10 and cached[0] <= 1 and cached[1:] == prompts[:-1]
+        assert run["figures"]["agent_recomputed_tokens"] == faults.CHAT_TOKENS
 
 
 def test_prompts_repeat_only_with_a_seed_and_never_between_repeats(mock):
@@ -264,6 +287,24 @@ def test_compare_outlasts_servers_that_do_not_start_or_that_crash(mock, tmp_path
     failed = {each["label"]: [bool(run["errors"]) for run in each["runs"]] for each in saved}
     assert failed == {"crashing": [True, False], "sound": [False, False]}
     assert not mock.bodies
+
+
+@pytest.mark.parametrize(
+    ("word", "status", "verdict"),
+    [
+        ("abd", 1, "0 of 2 answers"),
+        pytest.param("abc", 0, "2 of 2 answers", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_compare_checks_that_answers_are_the_same(tmp_path, word, status, verdict):
+    plan = "[bench]\nworkload = 'prose,code'\n"
+    for label, own in (("a", "abc"), ("b", word)):
+        plan += f"[[server]]\nlabel = '{label}'\nport = {free_port()}\nready = '/v1/models'\n"
+        plan += f"command = 'python {faults.__file__} $PORT {own}'\n"
+    (tmp_path / "plan.toml").write_text(plan + "same_answers_as = 'a'\n")
+    command = [sys.executable, ROOT / "benchmarks/compare.py", tmp_path / "plan.toml"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == status and f"b: {verdict} equal those of a" in done.stdout
 
 
 def test_a_server_that_stops_answering_is_given_up(mock, monkeypatch):

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Sequence
 
 from kvrelay.bench.client import Client, Stream
-from kvrelay.bench.prompts import Request
+from kvrelay.bench.prompts import ChatRequest, Request
 
 
 def poisson_pattern(count: int, long_share: float, pattern: int) -> list[tuple[float, bool]]:
@@ -28,10 +28,12 @@ def poisson_pattern(count: int, long_share: float, pattern: int) -> list[tuple[f
     return [(at * scale, index in places) for index, at in enumerate(times)]
 
 
-async def closed_loop(client: Client, queues: Iterable[Iterable[Request]]) -> list[Stream]:
+async def closed_loop(
+    client: Client, queues: Iterable[Iterable[Request | ChatRequest]]
+) -> list[Stream]:
     """One client for each queue sends its requests one after another."""
 
-    async def work_through(queue: Iterable[Request]) -> list[Stream]:
+    async def work_through(queue: Iterable[Request | ChatRequest]) -> list[Stream]:
         return [await client.send(request) for request in queue]
 
     return list(itertools.chain(*await asyncio.gather(*map(work_through, queues))))

@@ -9,11 +9,11 @@ from kvrelay.bench.results import Series
 @dataclass(frozen=True, slots=True)
 class Caption:
     title: str
-    unit: Literal["tok/s", "req/s", "ms", "%"]
+    unit: Literal["tok/s", "req/s", "ms", "%", "tokens"]
 
     @property
     def better(self) -> str:
-        return "lower" if self.unit == "ms" else "higher"
+        return "lower" if self.unit in ("ms", "tokens") else "higher"
 
     @property
     def scale(self) -> float:
@@ -38,6 +38,17 @@ CAPTIONS = {
     "trace_p90_ttft_ms": Caption("p90 TTFT", "ms"),
     "trace_cached_share": Caption("cached", "%"),
     "goodput_req_s": Caption("goodput", "req/s"),
+    **{
+        f"{workload}_{name}": caption
+        for workload in ("prose", "code", "edit")
+        for name, caption in (
+            ("tok_s", Caption("stream speed", "tok/s")),
+            ("drafted_share", Caption("drafted", "%")),
+        )
+    },
+    "agent_ttft_ms": Caption("later turns' TTFT", "ms"),
+    "agent_cached_share": Caption("cached", "%"),
+    "agent_recomputed_tokens": Caption("most recomputed", "tokens"),
 }
 
 

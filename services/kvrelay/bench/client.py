@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import aiohttp
 import msgspec
 
-from kvrelay.bench.prompts import Request
+from kvrelay.bench.prompts import ChatRequest, Request
 from kvrelay.bench.settings import MeasureSettings
 from kvrelay.runtime.errors import StartupError
 
@@ -32,6 +32,11 @@ class Stream:
     output_tokens: int = 0
     """From the server's usage, since a chunk may hold several tokens or none."""
     cached_tokens: int | None = None
+    drafted_tokens: int | None = None
+    """Those of the output that were drafts, if the server says."""
+    chat: ChatRequest | None = None
+    answer: str = ""
+    """The text of a chat's."""
     error: str | None = None
     ended_s: float | None = None
     """Stays None if we cancel the request."""
@@ -49,9 +54,25 @@ class _Details(msgspec.Struct):
     cached_tokens: int | None = None
 
 
+class _Drafts(msgspec.Struct):
+    accepted_prediction_tokens: int | None = None
+
+
 class _Usage(msgspec.Struct):
+    prompt_tokens: int | None = None
     completion_tokens: int | None = None
     prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Drafts | None = None
+
+
+class _Delta(msgspec.Struct):
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+
+class _ChatChoice(msgspec.Struct):
+    delta: _Delta | None = None
 
 
 class _Chunk(msgspec.Struct):
@@ -73,6 +94,7 @@ class _Refusal(ValueError):
 
 
 _decode_chunk = msgspec.json.Decoder(_Chunk).decode
+_decode_chat_choice = msgspec.json.Decoder(_ChatChoice).decode
 
 
 class Client:
@@ -102,22 +124,26 @@ class Client:
             self.model = models[0].id
         return self.model
 
-    async def send(self, request: Request) -> Stream:
+    async def send(self, request: Request | ChatRequest) -> Stream:
         """A failure is not raised: it becomes the stream's `error`."""
-        body = {
+        body: dict[str, object] = {
             "model": self.model,
-            "prompt": request.prompt,
             "max_tokens": request.output_tokens,
             "temperature": 0,
-            "ignore_eos": True,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
+        if isinstance(request, ChatRequest):
+            body["messages"] = [{"role": role, "content": text} for role, text in request.messages]
+            route, stream = "chat/completions", Stream(0, chat=request)
+        else:
+            body |= {"prompt": request.prompt, "ignore_eos": True}
+            route, stream = "completions", Stream(0, prompt_tokens=len(request.prompt))
         data = aiohttp.BytesPayload(msgspec.json.encode(body), content_type="application/json")
-        stream = Stream(time.perf_counter(), prompt_tokens=len(request.prompt))
+        stream.sent_s = time.perf_counter()
         self.streams.append(stream)
         try:
-            async with self._http.post(f"{self._url}/v1/completions", data=data) as reply:
+            async with self._http.post(f"{self._url}/v1/{route}", data=data) as reply:
                 await _check_status(reply)
                 usage = await _read(reply.content, stream)
             _count(stream, usage, request.output_tokens)
@@ -158,7 +184,7 @@ async def _read(content: aiohttp.StreamReader, stream: Stream) -> _Usage | None:
                 if chunk.error:
                     raise _Refusal(f"error in mid-stream: {_message(line[5:])}")
                 usage = chunk.usage or usage
-                if chunk.choices:
+                if chunk.choices and (not stream.chat or _take_text(chunk.choices[0], stream)):
                     if chunks_s and now_s - chunks_s[-1] > stream.pause_s:
                         stream.pause_s = now_s - chunks_s[-1]
                     chunks_s.append(now_s)
@@ -167,16 +193,29 @@ async def _read(content: aiohttp.StreamReader, stream: Stream) -> _Usage | None:
     return usage
 
 
+def _take_text(choice: msgspec.Raw, stream: Stream) -> bool:
+    """False for a chunk with no token: a server may send the role before it has computed any."""
+    delta = _decode_chat_choice(choice).delta or _Delta()
+    stream.answer += delta.content or ""
+    return bool(delta.content or delta.reasoning or delta.reasoning_content)
+
+
 def _count(stream: Stream, usage: _Usage | None, asked_tokens: int) -> None:
     if not stream.chunks_s:
         raise _Refusal("the reply held no streamed token")
     if usage is None or usage.completion_tokens is None:
         raise _Refusal("the stream ended without usage, which stream_options asked for")
-    if usage.completion_tokens != asked_tokens:
+    if stream.chat:
+        if not usage.prompt_tokens:
+            raise _Refusal("the usage has no prompt_tokens")
+        stream.prompt_tokens = usage.prompt_tokens
+    elif usage.completion_tokens != asked_tokens:
         raise _Refusal("the answer's length was not max_tokens; the server must honour ignore_eos")
     stream.output_tokens = usage.completion_tokens
     if usage.prompt_tokens_details:
         stream.cached_tokens = usage.prompt_tokens_details.cached_tokens
+    if usage.completion_tokens_details:
+        stream.drafted_tokens = usage.completion_tokens_details.accepted_prediction_tokens
 
 
 async def _check_status(reply: aiohttp.ClientResponse) -> None:

@@ -1,4 +1,4 @@
-"""Prompts of random token ids: their length is exact on any tokenizer, and no cache has them."""
+"""Requests, and prompts of random ids: those have an exact length, and no cache has them."""
 
 import random
 from dataclasses import dataclass
@@ -11,6 +11,14 @@ _FIRST_ID = 300
 class Request:
     prompt: list[int]
     output_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class ChatRequest:
+    messages: tuple[tuple[str, str], ...]
+    """Each one's role and content."""
+    output_tokens: int
+    """At most: what a model writes past its answer's end tends to loop, which flatters drafts."""
 
 
 class Prompts:

@@ -27,6 +27,15 @@ class Trial(msgspec.Struct):
     latencies: Figures
 
 
+class Turn(msgspec.Struct):
+    """One request of an agent's loop."""
+
+    prompt_tokens: int
+    cached_tokens: int | None
+    output_tokens: int
+    ttft_ms: float
+
+
 class Run(msgspec.Struct):
     """One workload on one server, once."""
 
@@ -41,6 +50,9 @@ class Run(msgspec.Struct):
     errors: dict[str, int] = {}
     """How many requests failed, by cause."""
     trials: list[Trial] = []
+    turns: list[Turn] = []
+    answers: dict[str, str] = {}
+    """The text that each chat request got, by a digest of the request."""
     at_least: bool = False
     """The search for goodput met no failing rate."""
     notes: list[str] = []

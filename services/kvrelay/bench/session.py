@@ -13,15 +13,17 @@ from kvrelay.bench.client import Client, connect
 from kvrelay.bench.interrupts import Interrupts
 from kvrelay.bench.outputs import Outputs
 from kvrelay.bench.progress import Bar
-from kvrelay.bench.prompts import Prompts
+from kvrelay.bench.prompts import ChatRequest, Prompts
 from kvrelay.bench.results import Results, Run
 from kvrelay.bench.settings import MeasureSettings
-from kvrelay.bench.summary import chunkless_share
+from kvrelay.bench.summary import chunkless_share, drafted_share
 from kvrelay.bench.table import print_tables
-from kvrelay.bench.workloads import Context, chosen_workloads
+from kvrelay.bench.workload import Context
+from kvrelay.bench.workloads import chosen_workloads
 from kvrelay.runtime.errors import StartupError
 
 _WARM_UP_LENGTHS = (64, 16)
+_WARM_UP_CHAT = ChatRequest((("user", "Hello!"),), 4)
 _WARM_UP_S = 60
 """For a server that has answered before. One that hangs must not cost --timeout-s each time."""
 _MOST_FAILURES = 2
@@ -150,7 +152,8 @@ async def _check(target: Target) -> None:
             target.model = await client.find_model()
         except StartupError as error:
             raise StartupError(f"{target.url}: {error}") from None
-        if cause := await _warm_up(client, target.settings):
+        real_text = all(workload.real_text for workload in target.workloads.values())
+        if cause := await _warm_up(client, target.settings, real_text):
             hint = ""
             if "vocab" in cause.lower():
                 hint = "; prompts use ids below --vocab-size"
@@ -159,9 +162,10 @@ async def _check(target: Target) -> None:
             raise StartupError(f"{target.url}: {cause}{hint}")
 
 
-async def _warm_up(client: Client, settings: MeasureSettings) -> str | None:
+async def _warm_up(client: Client, settings: MeasureSettings, real_text: bool) -> str | None:
     """Returns why it failed, if it did."""
-    stream = await client.aside().send(Prompts(settings.vocab_size).request(*_WARM_UP_LENGTHS))
+    ids = Prompts(settings.vocab_size).request(*_WARM_UP_LENGTHS)
+    stream = await client.aside().send(_WARM_UP_CHAT if real_text else ids)
     return stream.error and f"the warm-up request failed: {stream.error}"
 
 
@@ -177,18 +181,23 @@ async def _measure(target: Target, repeat: int, run: Run, bar: Bar) -> None:
         announce()
         try:
             async with asyncio.timeout(_WARM_UP_S):
-                cause = await _warm_up(client, settings)
+                cause = await _warm_up(client, settings, workload.real_text)
         except TimeoutError:
             cause = f"the warm-up request had no answer within {_WARM_UP_S} s"
         if cause:
             raise StartupError(cause)
         try:
             await workload.measure(
-                Context(client, Prompts(settings.vocab_size, seed), run, announce)
+                Context(client, Prompts(settings.vocab_size, seed), run, announce, repeat)
             )
         finally:
             run.requests = sum(stream.ended_s is not None for stream in client.streams)
             run.errors = dict(Counter(stream.error for stream in client.streams if stream.error))
+            if not workload.real_text and (share := drafted_share(client.streams)):
+                run.notes.append(
+                    f"{share:.0%} of the tokens were drafts, which answers to random ids flatter: "
+                    "compare servers with drafting off"
+                )
             if share := chunkless_share(client.streams):
                 run.notes.append(
                     f"{share:.2%} of the tokens had no chunk of their own, so some gaps and pauses "

@@ -7,7 +7,10 @@ from pydantic_settings import BaseSettings, NoDecode
 
 from kvrelay.runtime.settings import ServiceSettings, Several
 
-WORKLOAD_NAMES = ("single", "long", "chat", "mixed", "poisson", "prefix", "trace", "goodput")
+WORKLOAD_NAMES = (
+    *("single", "long", "chat", "mixed", "poisson", "prefix", "trace", "goodput"),
+    *("prose", "code", "edit", "agent"),
+)
 
 Repeated = Annotated[
     list[str], NoDecode, BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
@@ -19,12 +22,13 @@ class ShapeSettings(BaseSettings):
     model_config = ServiceSettings.model_config
 
     clients: int | None = Field(None, ge=1)
-    """How many streams run at once. Default: 16 in chat, 8 in mixed, 4 in prefix."""
+    """How many streams run at once. Default: 16 in chat, 8 in mixed, 4 in prefix, 1 on text."""
     requests_per_client: int = Field(2, ge=1)
     """How many requests each client of chat sends."""
     requests: int | None = Field(None, ge=1)
     """How many requests to send. Default: 3 in single and long, 3 long prompts in mixed, 32 in
-    prefix, 40 in poisson and in each trial of goodput, and all of a trace."""
+    prefix, 40 in poisson and in each trial of goodput, all of a trace, one for each client of
+    prose, code and edit, and 8 turns of agent."""
     prompt_tokens: int | None = Field(None, ge=1)
     """The length of ordinary prompts, in place of each workload's own."""
     output_tokens: int | None = Field(None, ge=1)
@@ -73,8 +77,8 @@ class MeasureSettings(TraceSettings, ArrivalSettings):
     """How one server is measured."""
 
     workload: Several = []
-    """single, long, chat, mixed, poisson, prefix, trace or goodput. Repeat it, or separate several
-    with commas. --trace adds trace. Default: the first four."""
+    """single, long, chat, mixed, poisson, prefix, trace or goodput; or on real text, prose, code,
+    edit or agent. Repeat it, or use commas. --trace adds trace. Default: the first four."""
     repeats: int = Field(1, ge=1)
     """How often to run each workload. Figures are medians."""
     seed: int | None = None

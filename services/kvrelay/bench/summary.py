@@ -80,6 +80,14 @@ def cached_share(streams: Sequence[Stream]) -> float | None:
     return sum(stream.cached_tokens or 0 for stream in streams) / prompt_tokens
 
 
+def drafted_share(streams: Sequence[Stream]) -> float | None:
+    """Of the output's tokens, where a server reports accepted drafts."""
+    if all(stream.drafted_tokens is None for stream in streams):
+        return None
+    drafted = sum(stream.drafted_tokens or 0 for stream in streams)
+    return drafted / max(1, sum(stream.output_tokens for stream in streams))
+
+
 def chunkless_share(streams: Sequence[Stream]) -> float:
     """Of the tokens. A server may join tokens, or send nothing for an unfinished character."""
     chunkless = sum(max(0, stream.output_tokens - len(stream.chunks_s)) for stream in streams)

@@ -67,6 +67,9 @@ def _remarks(series: Series) -> Iterator[str]:
     for run in series.runs:
         if run.trials:
             yield "tried " + ", ".join(map(_trial_text, run.trials))
+        if any(turn.cached_tokens is not None for turn in run.turns):
+            counts = (f"{turn.cached_tokens or 0}/{turn.prompt_tokens}" for turn in run.turns)
+            yield "cached tokens of each turn's prompt: " + ", ".join(counts)
         yield from run.notes
         if run.interrupted and not run.errors:
             yield f"a run was interrupted after {run.requests} requests"

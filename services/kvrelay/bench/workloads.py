@@ -1,77 +1,41 @@
-"""The workloads. Each takes its shape from the settings when it is made, and can run many times."""
+"""The workloads whose prompts are random token ids, and the choice among all workloads."""
 
 import asyncio
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 from kvrelay.bench import goodput
 from kvrelay.bench.arrivals import closed_loop, open_loop, poisson_pattern
 from kvrelay.bench.client import Client
 from kvrelay.bench.prompts import Prompts, Request
-from kvrelay.bench.results import Run
 from kvrelay.bench.settings import WORKLOAD_NAMES, MeasureSettings
 from kvrelay.bench.summary import (
-    Targets,
     cached_share,
     gaps_ms,
-    known,
     median,
     output_tok_s,
     pause_ms,
     percentile,
     stream_tok_s,
-    summarize,
     ttfts_ms,
 )
+from kvrelay.bench.text_workloads import Agent, Code, Edit, Prose
 from kvrelay.bench.trace import read_trace, replay
+from kvrelay.bench.workload import Context, Measured, Workload
 from kvrelay.runtime.errors import StartupError
 
 _DEFAULT_NAMES = WORKLOAD_NAMES[:4]
 _CHAT_LENGTHS = (226, 204)
 """The mean prompt and answer of the chat benchmark that LMDeploy published."""
 
-Measured = dict[str, float | None]
 
-
-@dataclass(frozen=True, slots=True)
-class Context:
-    client: Client
-    prompts: Prompts
-    run: Run
-    """Filled in as the workload goes, so that an interruption loses little."""
-    announce: Callable[[str], None]
-    """Says that another round of `requests` begins."""
-
-
-class Workload(ABC):
-    lengths: tuple[int, int]
-    """Of ordinary prompts and answers."""
-    shape: str
-    requests: int
-
-    def __init__(self, settings: MeasureSettings) -> None:
-        self.settings = settings
-        self.lengths = (
-            settings.prompt_tokens or self.lengths[0],
-            settings.output_tokens or self.lengths[1],
-        )
-        self.targets = Targets(settings.ttft_target_s, settings.pause_target_ms)
-        self.plan()
-
+class IdWorkload(Workload):
     @abstractmethod
-    def plan(self) -> None:
-        """Sets `shape` and `requests`."""
+    async def send_ids(self, client: Client, prompts: Prompts) -> Measured: ...
 
-    @abstractmethod
-    async def send(self, client: Client, prompts: Prompts) -> Measured: ...
-
-    async def measure(self, context: Context) -> None:
-        try:
-            context.run.figures = known(await self.send(context.client, context.prompts))
-        finally:
-            context.run.summary = summarize(context.client.streams)
+    async def send(self, context: Context) -> Measured:
+        return await self.send_ids(context.client, context.prompts)
 
     def _ordinary(self, prompts: Prompts, count: int) -> list[Request]:
         return [prompts.request(*self.lengths) for _ in range(count)]
@@ -81,14 +45,14 @@ class Workload(ABC):
         return f"{self.lengths[0]:,} in, {self.lengths[1]:,} out"
 
 
-class Single(Workload):
+class Single(IdWorkload):
     lengths = (64, 128)
 
     def plan(self) -> None:
         self.requests = self.settings.requests or 3
         self.shape = f"{self.requests} requests in turn, {self._in_out}"
 
-    async def send(self, client: Client, prompts: Prompts) -> Measured:
+    async def send_ids(self, client: Client, prompts: Prompts) -> Measured:
         streams = await closed_loop(client, [self._ordinary(prompts, self.requests)])
         return {"single_tok_s": stream_tok_s(streams)}
 
@@ -98,12 +62,12 @@ class Long(Single):
         self.lengths = (self.settings.long_tokens, 1)
         super().plan()
 
-    async def send(self, client: Client, prompts: Prompts) -> Measured:
+    async def send_ids(self, client: Client, prompts: Prompts) -> Measured:
         streams = await closed_loop(client, [self._ordinary(prompts, self.requests)])
         return {"long_ttft_ms": median(ttfts_ms(streams))}
 
 
-class Chat(Workload):
+class Chat(IdWorkload):
     lengths = _CHAT_LENGTHS
 
     def plan(self) -> None:
@@ -111,13 +75,13 @@ class Chat(Workload):
         self.requests = self._clients * self._each
         self.shape = f"{self._clients} clients, {self.requests} requests, {self._in_out}"
 
-    async def send(self, client: Client, prompts: Prompts) -> Measured:
+    async def send_ids(self, client: Client, prompts: Prompts) -> Measured:
         queues = [self._ordinary(prompts, self._each) for _ in range(self._clients)]
         streams = await closed_loop(client, queues)
         return {"chat_tok_s": output_tok_s(streams), "chat_pause_ms": pause_ms(streams)}
 
 
-class Mixed(Workload):
+class Mixed(IdWorkload):
     lengths = (32, 384)
     first_visit_s, between_visits_s = 2.0, 4.0
 
@@ -129,7 +93,7 @@ class Mixed(Workload):
             f"{self._visits} prompts of {self.settings.long_tokens:,}"
         )
 
-    async def send(self, client: Client, prompts: Prompts) -> Measured:
+    async def send_ids(self, client: Client, prompts: Prompts) -> Measured:
         queues = [self._ordinary(prompts, 1) for _ in range(self._clients)]
         times_s = [self.first_visit_s + self.between_visits_s * k for k in range(self._visits)]
         arrivals = [(at_s, prompts.request(self.settings.long_tokens, 1)) for at_s in times_s]
@@ -143,7 +107,7 @@ class Mixed(Workload):
         }
 
 
-class Prefix(Workload):
+class Prefix(IdWorkload):
     lengths = (64, 32)
 
     def plan(self) -> None:
@@ -154,7 +118,7 @@ class Prefix(Workload):
             f"{given.prefix_groups} prefixes of {given.prefix_tokens:,} + {self._in_out}"
         )
 
-    async def send(self, client: Client, prompts: Prompts) -> Measured:
+    async def send_ids(self, client: Client, prompts: Prompts) -> Measured:
         groups, length = self.settings.prefix_groups, self.settings.prefix_tokens
         requests = [
             Request(prompts.block(index % groups, length) + own.prompt, own.output_tokens)
@@ -170,7 +134,7 @@ class Prefix(Workload):
         }
 
 
-class Trace(Workload):
+class Trace(IdWorkload):
     lengths = (0, 0)
 
     def plan(self) -> None:
@@ -184,7 +148,7 @@ class Trace(Workload):
             f"lengths x{given.length_scale:g}; {self.targets}"
         )
 
-    async def send(self, client: Client, prompts: Prompts) -> Measured:
+    async def send_ids(self, client: Client, prompts: Prompts) -> Measured:
         streams = await open_loop(client, replay(self._entries, self.settings, prompts))
         return {
             "trace_met_share": self.targets.met_share(streams),
@@ -193,14 +157,14 @@ class Trace(Workload):
         }
 
 
-class Poisson(Workload):
+class Poisson(IdWorkload):
     lengths = _CHAT_LENGTHS
 
     def plan(self) -> None:
         self.requests = self.settings.requests or 40
         self.shape = f"{self.settings.rate:g}/s, {self._mix}"
 
-    async def send(self, client: Client, prompts: Prompts) -> Measured:
+    async def send_ids(self, client: Client, prompts: Prompts) -> Measured:
         streams = await open_loop(client, self._arrivals(prompts, self.settings.rate))
         return {
             "poisson_met_share": self.targets.met_share(streams),
@@ -250,8 +214,9 @@ class Goodput(Poisson):
             self._start = passed.rate_req_s, 1 + given.resolution
 
 
+_ON_IDS = Single, Long, Chat, Mixed, Poisson, Prefix, Trace, Goodput
 _KINDS: dict[str, Callable[[MeasureSettings], Workload]] = dict(
-    zip(WORKLOAD_NAMES, (Single, Long, Chat, Mixed, Poisson, Prefix, Trace, Goodput), strict=True)
+    zip(WORKLOAD_NAMES, (*_ON_IDS, Prose, Code, Edit, Agent), strict=True)
 )
 
 
