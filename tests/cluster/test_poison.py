@@ -1,4 +1,4 @@
-"""Requests that kill or hang the worker that computes them."""
+"""Requests that kill or hang the worker that computes them, or exhaust its memory."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -52,6 +52,18 @@ def test_a_request_that_kills_workers_takes_neither_the_pool_nor_its_neighbours(
     assert sum(worker.process.poll() is not None for worker in workers) == 3
     assert site.front.metric("kvrelay_retries_total") > 2, "no neighbour was hit"
     assert answer_of(site.front.complete(**request)) == expected
+    site.front.wait_until_idle()
+
+
+def test_a_request_that_fits_no_workers_memory_gets_a_few_attempts_and_harms_nobody(site):
+    (worker,) = fill_prefill_pool(site, 1)
+    body = {"prompt": [sabotaged.HUNGRY_TOKEN, *prompt(30)]}
+
+    error = site.front.http.post("/v1/completions", json=body).json()["error"]
+
+    assert error["code"] == "attempts_exhausted"
+    assert "attempt 3: a worker ran out of memory" in error["message"]
+    assert "ran out of memory, and runs in parts" in worker.log and worker.process.poll() is None
     site.front.wait_until_idle()
 
 

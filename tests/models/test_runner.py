@@ -190,7 +190,7 @@ def test_an_exception_in_the_model_fails_one_request_but_the_whole_of_a_rank(
 
         def failing(table: Any, ids: Any, out: Any) -> None:
             if 7 in ids:
-                raise MemoryError
+                raise ArithmeticError
             embed(table, ids, out)
 
         loaded.backend.embed = failing
@@ -198,7 +198,7 @@ def test_an_exception_in_the_model_fails_one_request_but_the_whole_of_a_rank(
 
     runner = fragile(RankGroup())
     served, failed = runner.run(Step((good, bad)))
-    assert failed.error == "the model failed on this request: MemoryError"
+    assert failed.error == "the model failed on this request: ArithmeticError"
     assert [served] == runner.run(Step((good,)))
-    with pytest.raises(MemoryError):
+    with pytest.raises(ArithmeticError):
         fragile(RankGroup(reduce=lambda x: None)).run(Step((good, bad)))

@@ -53,6 +53,32 @@ def test_a_step_that_fails_after_its_forward_pass_advances_no_state_twice(runner
     assert not failures
 
 
+def test_a_prompt_too_large_for_memory_gives_the_same_bits_and_states_in_parts(runner, monkeypatch):
+    size = runner.cache.layout.state.blocks
+    cached = Save(16, tuple(range(runner.cache.num_blocks - size, runner.cache.num_blocks)))
+
+    def prompt_and_next_step():
+        runner.cache.tensor.zero_()
+        held = Held(runner, range(runner.cache.num_blocks // 2))
+        chunk = held.with_state(whole_prompt(PROMPT, held.table, scored=PROMPT[1:]))
+        first = runner.launch(Step((replace(chunk, saves=(cached, *chunk.saves)),)))
+        second = runner.launch(Step((held.with_state(follower(chunk, 0)),)))
+        return first(), second(), runner.cache.tensor[list(cached.blocks)].numpy().tobytes()
+
+    expected, launch, sizes = prompt_and_next_step(), runner._launch, []
+
+    def launch_few(batch, cache):
+        launched = launch(batch, cache)
+        sizes.append(len(batch.rows.tokens))
+        if sizes[-1] > 3:
+            raise MemoryError
+        return launched
+
+    monkeypatch.setattr(runner, "_launch", launch_few)
+    assert prompt_and_next_step() == expected
+    assert sizes[:4] == [21, 10, 5, 2] and not expected[0][0].error
+
+
 def test_drafts_leave_the_saved_state_alone(runner):
     expected = generate(runner, PROMPT, 2)[1]
     (result,) = runner.run(Step((begin(runner, 0, drafts=(1, 2, 3)),)))

@@ -174,17 +174,19 @@ def breaking(monkeypatch, error):
     monkeypatch.setattr(attention, "attend", attend)
 
 
-def test_triton_out_of_memory_fails_the_steps_requests_and_the_next_step_runs(runner, monkeypatch):
+def test_triton_out_of_memory_gives_up_the_steps_requests_and_the_next_step_runs(
+    runner, monkeypatch
+):
     expected = runner.run(Step((prompt(3),)))
     with monkeypatch.context() as patch:
         breaking(patch, torch.OutOfMemoryError("CUDA out of memory"))
         failed = runner.launch(Step((prompt(1), prompt(2))))
     after = runner.launch(Step((follower(prompt(2), 1), prompt(3))))
-    assert failed() == [ChunkResult(error=OUT_OF_MEMORY)] * 2
+    assert failed() == [ChunkResult(error=OUT_OF_MEMORY, retry=True)] * 2
     assert after()[1:] == expected
 
 
-def test_triton_step_that_is_too_large_for_memory_runs_its_chunks_alone(runner, monkeypatch):
+def test_triton_step_that_is_too_large_for_memory_runs_in_parts(runner, monkeypatch):
     chunks, attend = (prompt(1), prompt(2)), attention.attend
     first = runner.run(Step(chunks))
     second = runner.run(Step((follower(chunks[1], 1),)))

@@ -17,6 +17,7 @@ from harness.requests import ANY, SAMPLED, prompt
 from harness.streams import Stream, answer_of
 from harness.waiting import wait_until
 from kvrelay.worker.service import EXIT_FOR_RESTART
+from tests.support.tiers import exhaustive
 
 # The long prompt takes several chunks, and so several writes.
 GREEDY = ANY | {
@@ -119,12 +120,34 @@ if "kvrelay.worker.ranks" in sys.orig_argv:
     uniform_at = sampler.uniform_at
     sampler.uniform_at = lambda *key: (uniform_at(*key) + 0.5) % 1
 """
+NO_MEMORY = """
+import sys
+
+if "kvrelay.worker.ranks" in sys.orig_argv:
+    import torch
+    from kvrelay.runner.runner import Runner
+
+    def launch(self, batch, cache, launch=Runner._launch):
+        if batch.chunks[0].start > 50:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return launch(self, batch, cache)
+
+    Runner._launch = launch
+"""
 
 
-def test_ranks_that_draw_different_tokens_end_their_worker_and_requests_fail_over(
-    workers, tmp_path
+@pytest.mark.parametrize(
+    ("sabotage", "cause"),
+    [
+        (OTHER_LUCK, "rank 1 drew other tokens than rank 0"),
+        exhaustive(NO_MEMORY, "rank 1: the device failed: CUDA out of memory"),
+    ],
+    ids=["other tokens", "no memory"],
+)
+def test_a_rank_that_cannot_keep_in_step_ends_its_worker_and_requests_fail_over(
+    workers, tmp_path, sabotage, cause
 ):
-    (tmp_path / "sitecustomize.py").write_text(OTHER_LUCK)
+    (tmp_path / "sitecustomize.py").write_text(sabotage)
     victim = workers.start("decode", 2, env={"PYTHONPATH": str(tmp_path)})
     front = workers.frontend(workers.shared("prefill", 2), workers.shared("decode", 2), victim)
     request = SAMPLED | {"prompt": [prompt(100), prompt(100)], "max_tokens": 20}
@@ -133,7 +156,7 @@ def test_ranks_that_draw_different_tokens_end_their_worker_and_requests_fail_ove
     answer = uncached(front, request)
 
     assert victim.process.wait(60) == 1
-    assert "exiting to be restarted: rank 1 drew other tokens than rank 0" in victim.log
+    assert f"exiting to be restarted: {cause}" in victim.log
     assert all(map(has_ended, ranks))
     assert answer == uncached(workers.pair(2, 2), request)
     front.wait_for_pools(prefill=1, decode=1)

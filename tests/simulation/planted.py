@@ -13,12 +13,13 @@ from kvrelay.kv.pool import root_key
 from kvrelay.prefill.role import PrefillRole
 from kvrelay.protocol.handoff import TRANSITIONS, Event, State
 from kvrelay.protocol.messages import Abort
-from kvrelay.scheduling import blocks, sequence
+from kvrelay.scheduling import blocks, sequence, splitting
 from kvrelay.scheduling.blocks import BlockManager
 from kvrelay.scheduling.scheduler import Scheduler
 from kvrelay.scheduling.seats import Seats
 from kvrelay.scheduling.shares import FairQueue, Ledger
 from kvrelay.scheduling.step import Save
+from kvrelay.worker.core import WorkerCore
 
 
 def _wrap(patch, owner, name):
@@ -204,6 +205,25 @@ def a_state_is_cached_as_of_the_chunks_end(patch):
         original(manager, saving, replace(chunk, saves=[Save(end, s.blocks) for s in chunk.saves]))
 
 
+def a_chunks_second_half_reads_the_state_before_the_first(patch):
+    @_wrap(patch, splitting, "_Splitter")
+    def _(original, run, copy, least_tokens):
+        return original(run, list, least_tokens)
+
+
+def a_chunks_second_half_scores_from_its_start(patch):
+    @_wrap(patch, splitting, "_halve_tokens")
+    def _(original, chunk):
+        first, second = original(chunk)
+        return first, replace(second, scored=chunk.scored[: len(second.scored)])
+
+
+def lack_of_memory_is_the_requests_fault(patch):
+    @_wrap(patch, WorkerCore, "finish_step")
+    def _(original, core, results, now_s):
+        original(core, [replace(result, retry=False) for result in results], now_s)
+
+
 def a_full_batch_admits_nobody(patch):
     patch.setattr(Ledger, "has_room", lambda self, _, amount, most: self.total + amount <= most)
 
@@ -274,5 +294,8 @@ BUGS = {
     a_fork_does_not_copy_the_state: _WRONG_ANSWER,
     a_hit_needs_no_saved_state: _WRONG_ANSWER,
     a_state_is_cached_as_of_the_chunks_end: _WRONG_ANSWER,
+    a_chunks_second_half_reads_the_state_before_the_first: _WRONG_ANSWER,
+    a_chunks_second_half_scores_from_its_start: "wrong prompt scores",
+    lack_of_memory_is_the_requests_fault: "got the error: .*out of memory",
 }
 """Each bug, and what the simulator should say of it."""

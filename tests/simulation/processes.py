@@ -14,7 +14,8 @@ from kvrelay.protocol.actions import Send
 from kvrelay.protocol.messages import Peer, Severed, Submit, WorkerInfo
 from kvrelay.worker import core
 from tests.simulation import invariants
-from tests.simulation.model import VOCAB_SIZE, Model
+from tests.simulation.memory import ShortOfMemory
+from tests.simulation.model import VOCAB_SIZE
 from tests.simulation.mover import Mover
 from tests.simulation.scenario import EVERY_CAPABILITY, UNLIMITED
 from tests.simulation.violation import Violation
@@ -100,7 +101,7 @@ class Worker(Process):
         self.core = core.WorkerCore(
             info, b"", config, PrefillRole if role == "prefill" else DecodeRole
         )
-        self.model = Model(blocks, footprint)
+        self.model = ShortOfMemory(world, blocks, footprint)
         self.mover = Mover(world, self)
         self.stalled_until_s = 0.0
         self.draining = self._replaced = False

@@ -1,7 +1,7 @@
 """Runs the scheduler's steps on the model: tokens in, KV blocks written, sampled tokens out."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,11 +21,12 @@ from kvrelay.runner.grammar import Grammars
 from kvrelay.runner.picks import PickPlanner, read_results
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import EngineSettings
+from kvrelay.scheduling.splitting import Fault, run_in_parts
 from kvrelay.scheduling.step import Chunk, ChunkResult, Draw, Save, Step
 
 log = logging.getLogger(__name__)
 
-OUT_OF_MEMORY = failure("the GPU ran out of memory")
+OUT_OF_MEMORY = "a worker ran out of memory"
 _NO_TOKEN = np.zeros(1, np.int32)
 
 Results = Callable[[], list[ChunkResult]]
@@ -56,6 +57,8 @@ class Runner:
         max_seqs = min(settings.max_num_seqs, max_rows)
         self._batcher = Batcher(model.decoder.spec, model.cache, model.context_len, max_seqs)
         self._planner = PickPlanner(vocab_size, max_seqs, self.grammars)
+        self._short_steps = 0
+        """How many have run out of memory."""
         try:
             self._sampler = ops.sampler(vocab_size, max_rows, max_seqs)
             self._forward: Callable[[Rows, KvCache, Any], Any] = model.decoder.forward
@@ -76,10 +79,11 @@ class Runner:
         thread while the next step is launched. By then every block that the step writes is final.
         """
         if step.copies:
-            with self.model.backend.queue():
-                for source, destination in step.copies:
-                    self.cache.tensor[destination] = self.cache.tensor[source]
-        self._before = self._launch_or_isolate(self._batcher.build(step.chunks))
+            self._copy(step.copies)
+        launched = self._attempt(step.chunks)
+        if isinstance(launched, Fault):
+            launched = self._run_in_parts(step.chunks, launched)
+        self._before = launched
         return self._before.results
 
     def run(self, step: Step) -> list[ChunkResult]:
@@ -104,27 +108,38 @@ class Runner:
         last_picks = np.maximum(batch.pick_bounds[1:] - 1, 0)
         return _Launched(picked, last_picks, partial(read_results, batch, picks, errors, picked))
 
-    def _launch_or_isolate(self, batch: Batch) -> _Launched:
-        """If a step raises, run each of its chunks alone, so that only the guilty ones fail."""
+    def _copy(self, pairs: Iterable[tuple[int, int]]) -> None:
+        with self.model.backend.queue():
+            for source, destination in pairs:
+                self.cache.tensor[destination] = self.cache.tensor[source]
+
+    def _attempt(self, chunks: Sequence[Chunk]) -> _Launched | Fault:
+        """The exception is not kept, since its frames hold the memory that a retry needs."""
         try:
-            return self._launch(batch, self.cache)
+            return self._launch(self._batcher.build(chunks), self.cache)
         except Exception as error:
             # A rank that tried again on its own would sum with the wrong step of the others.
             if self.model.decoder.sharded or not self.model.backend.survives(error):
                 raise
-            if len(batch.chunks) == 1:
+            if isinstance(error, torch.OutOfMemoryError | MemoryError):
+                return Fault(OUT_OF_MEMORY, out_of_memory=True)
+            if len(chunks) == 1:
                 log.exception("a chunk failed")
-                return self._settled([ChunkResult(error=_explain(error))])
-        # Running a chunk twice is harmless: it writes the same KV to the same place, and leaves
-        # the state that it reads as it was.
-        return self._settled(
-            [
-                ChunkResult(error=batch.errors[index])
-                if index in batch.errors
-                else self._launch_or_isolate(self._batcher.build([chunk])).results()[0]
-                for index, chunk in enumerate(batch.chunks)
-            ]
-        )
+            return Fault(failure(_first_line(error)), out_of_memory=False)
+
+    def _run_in_parts(self, chunks: Sequence[Chunk], fault: Fault) -> _Launched:
+        def run(part: Sequence[Chunk]) -> list[ChunkResult] | Fault:
+            launched = self._attempt(part)
+            return launched if isinstance(launched, Fault) else launched.results()
+
+        self._short_steps += fault.out_of_memory
+        if fault.out_of_memory and self._short_steps.bit_count() == 1:  # Ever more seldom.
+            log.warning(
+                "a step ran out of memory, and runs in parts (%d so far): lower "
+                "--gpu-memory-utilization, --max-num-batched-tokens or --max-num-seqs",
+                self._short_steps,
+            )
+        return self._settled(run_in_parts(chunks, fault, run, self._copy))
 
     def _settled(self, results: list[ChunkResult]) -> _Launched:
         """A step whose results the host has already. What it launched is still waited for."""
@@ -162,12 +177,6 @@ class Runner:
                     raise
                 raise StartupError(f"the warm-up step failed: {_first_line(error)}") from error
             self._before.results()
-
-
-def _explain(error: Exception) -> str:
-    return (
-        OUT_OF_MEMORY if isinstance(error, torch.OutOfMemoryError) else failure(_first_line(error))
-    )
 
 
 def _first_line(error: Exception) -> str:

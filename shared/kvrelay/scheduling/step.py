@@ -60,7 +60,7 @@ class Chunk(Struct, frozen=True, gc=False):
     long_rope: bool = False
     """Whether the sequence has outgrown a LongRoPE model's original context."""
     state: tuple[int, ...] = ()
-    """The blocks of the recurrent state at `start`, which stay as they are. Unread at 0."""
+    """The blocks of the recurrent state at `start`, which one run leaves alone. Unread at 0."""
     saves: tuple[Save, ...] = ()
     """By ascending length. The scheduler's last is the state that the next chunk starts from."""
 
@@ -76,4 +76,6 @@ class ChunkResult(Struct, frozen=True, gc=False):
     """One for each draw. With drafts: those that were accepted, and then one more."""
     scores: tuple[Token, ...] = ()
     error: str | None = None
-    """Why this chunk's request cannot go on anywhere, such as NaN logits. Shown to the client."""
+    """Why this chunk's request cannot go on, such as NaN logits. Shown to the client."""
+    retry: bool = False
+    """Whether the error is this worker's and not the request's, so that another may do better."""

@@ -195,7 +195,9 @@ class WorkerCore:
             if result.error is None:
                 self._role.on_result(sequence, result)
             else:
-                self._role.end(room, Failure(room, "error", result.error))
+                self._role.end(
+                    room, Failure(room, "lost" if result.retry else "error", result.error)
+                )
 
     def take_actions(self) -> list[Action]:
         return self._outbox.take()
