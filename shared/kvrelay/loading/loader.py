@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from kvrelay.loading.checkpoint import fetch_model, tokenizer_digest
 from kvrelay.loading.fingerprint import fingerprint
 from kvrelay.loading.memory import Sizing, allocate_cache, compromises, fit
 from kvrelay.loading.packing import Packer
+from kvrelay.loading.waiting import fit_when_free
 from kvrelay.loading.weights import open_weights
 from kvrelay.models.config import ModelCard
 from kvrelay.models.decoder import Decoder
@@ -64,7 +66,8 @@ def load_model(settings: EngineSettings, group: RankGroup | None = None) -> Load
     backend = make_backend(settings, device, spec, weights.dtype)
     layout = kv_layout(spec, backend.kv_dtype, settings.block_size, group.shard)
     packer = Packer(settings, backend, weights)
-    fitting = fit(settings, device, config, weights.shapes, packer.bytes_needed, layout)
+    fit_in = partial(fit, settings, device, config, weights.shapes, packer.bytes_needed, layout)
+    fitting = fit_when_free(fit_in, device)
     # One block table serves every rank, so their caches must be equally long.
     rows, blocks = min(group.gather(fitting.step_tokens)), min(group.gather(fitting.blocks))
     try:

@@ -45,10 +45,12 @@ def fit(
     shapes: Mapping[str, Shape],
     weight_bytes: int,
     layout: KvLayout,
+    free_gpu_bytes: int | None = None,
 ) -> Sizing:
     """For a rank with these matrices, which have yet to be loaded. May raise StartupError.
 
-    The step is halved for as long as its activations crowd out the KV pool.
+    The step is halved for as long as its activations crowd out the KV pool. `free_gpu_bytes` is
+    taken in place of what is free now.
     """
     ranks, rows = settings.tensor_parallel_size, settings.max_num_batched_tokens
     row_bytes = 4 * sum(width for _, width in buffers(config.spec, shapes))
@@ -59,7 +61,9 @@ def fit(
     while True:
         model_bytes = weight_bytes + rows * row_bytes + 4 * HOST_LOGITS
         try:
-            blocks = _count_blocks(settings, device, config, layout, rows, model_bytes)
+            blocks = _count_blocks(
+                settings, device, config, layout, rows, model_bytes, free_gpu_bytes
+            )
         except StartupError:
             if rows == least_rows:
                 raise
@@ -103,6 +107,7 @@ def _count_blocks(
     layout: KvLayout,
     step_tokens: int,
     model_bytes: int,
+    free_gpu_bytes: int | None,
 ) -> int:
     # --kv-blocks counts blocks of all layers, so that it holds as many tokens with any model.
     ranks, footprint = settings.tensor_parallel_size, layout.footprint(step_tokens)
@@ -127,7 +132,7 @@ def _count_blocks(
         block_bytes=layout.block_bytes,
         model_bytes=model_bytes + headroom_bytes,
         share=settings.gpu_memory_utilization,
-        free_bytes=free_bytes,
+        free_bytes=free_bytes if free_gpu_bytes is None else free_gpu_bytes,
         total_bytes=total_bytes,
     )
 

@@ -20,6 +20,12 @@ class Agent(msgspec.Struct, frozen=True, array_like=True):
     machine: str
     state_heads: tuple[int, int] = (0, 0)
     """The first and the end of its key heads of a recurrent state."""
+    ipc_handles: tuple[bytes, ...] = ()
+    """CUDA's, of its pool and scratch buffer, if they are on a GPU."""
+
+    def can_map(self, other: "Agent") -> bool:
+        """Whether a write may reach the other's memory through CUDA IPC."""
+        return bool(self.ipc_handles and other.ipc_handles) and self.machine == other.machine
 
     def held(self, state: bool) -> range:
         """Its heads of a recurrent state, or else of KV."""

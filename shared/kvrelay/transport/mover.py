@@ -45,6 +45,7 @@ from kvrelay.protocol.actions import (
     Written,
 )
 from kvrelay.runtime.errors import StartupError
+from kvrelay.transport import cuda_ipc
 from kvrelay.transport.agent import Agent, overlap
 from kvrelay.transport.names import TCP, UNKNOWN
 from kvrelay.transport.ucx import Choice, ucx_log
@@ -99,6 +100,8 @@ class _Remote:
     """How many transfers, of which the first are the trials."""
     transport: str | None = None
     path: _Path | None = None
+    mappings: cuda_ipc.Mappings | None = None
+    """Of its GPU memory, from the first transfer to it until the connection breaks."""
 
 
 class Mover:
@@ -131,8 +134,9 @@ class Mover:
         config.useProgThread, config.useListenThread = True, False
         config.pthrDelay = _PROGRESS_DELAY_US
         regions = [(tensor.data_ptr(), tensor.nbytes, gpu or 0, "") for tensor in (memory, scratch)]
+        variables = {} if gpu is None else cuda_ipc.UCX_VARIABLES
         try:
-            with self._ucx.configured(), self._ucx.watch() as to_itself:
+            with self._ucx.configured(variables), self._ucx.watch() as to_itself:
                 self._nixl = nixl.nixlAgent(name, config)
                 backend = self._nixl.createBackend("UCX", {})
                 self._nixl.registerMem(nixl.nixlRegDList(_segment(gpu), regions), [backend])
@@ -151,6 +155,7 @@ class Mover:
             scratch.nbytes,
             Path("/proc/sys/kernel/random/boot_id").read_text(),
             (state_heads.start, state_heads.stop),
+            () if gpu is None else cuda_ipc.export(address for address, *_ in regions),
         )
         self.agent = msgspec.msgpack.encode(self._own)
         """What a peer's `Connect` needs."""
@@ -261,6 +266,8 @@ class Mover:
         targets: list[int],
         span_bytes: int,
     ) -> None:
+        if remote.mappings is None and self._own.can_map(remote.agent):
+            remote.mappings = cuda_ipc.Mappings(remote.agent.ipc_handles)
         size = len(sources) * span_bytes
         telling = not remote.transfers and size >= math.prod(self._trial_shape(remote))
         transfer = _Transfer(None, write, 0, 0.0)
@@ -383,6 +390,8 @@ class Mover:
             log.debug("cannot probe %s: %s", remote.id, error)
 
     def _bury(self, remote: _Remote, broke_s: float) -> None:
+        if remote.mappings:
+            remote.mappings.close()
         if remote.transfers or time.monotonic() - broke_s < DRAIN_S:
             return
         del self._remotes[remote.id]

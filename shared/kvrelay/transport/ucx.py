@@ -18,7 +18,7 @@ import logging
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -78,10 +78,11 @@ class UcxLog:
         self._table_level = logging.INFO if "UCX_PROTO_INFO" in os.environ else logging.DEBUG
 
     @contextmanager
-    def configured(self) -> Iterator[None]:
+    def configured(self, defaults: Mapping[str, str]) -> Iterator[None]:
         """Encloses the creation of an agent. A child process must not inherit these variables."""
-        wanted = {"UCX_LOG_FILE": f"/proc/self/fd/{self._file}", "UCX_PROTO_INFO": "y"}
-        added = {name: wanted[name] for name in wanted if self.readable and name not in os.environ}
+        logged = {"UCX_LOG_FILE": f"/proc/self/fd/{self._file}", "UCX_PROTO_INFO": "y"}
+        wanted = {**defaults, **(logged if self.readable else {})}
+        added = {name: wanted[name] for name in wanted if name not in os.environ}
         os.environ.update(added)
         try:
             yield
