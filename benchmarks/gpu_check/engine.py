@@ -24,8 +24,10 @@ from harness.gpu.rig import (
     serve,
     spawn,
 )
+from kvrelay.kv.layout import KvCache
 from kvrelay.loading.loader import load_model
 from kvrelay.protocol.sampling import Sampling, Token
+from kvrelay.runner.batch import Batch
 from kvrelay.runner.runner import Runner
 from kvrelay.worker.ranks.collective import join_group
 
@@ -75,6 +77,7 @@ def checks(rig: Rig) -> Checks:
     yield "so do eager steps", partial(check_accuracy, rig, enforce_eager=True)
     yield "so do two ranks, which draw the same tokens", partial(check_ranks, rig)
     yield "--deterministic: the same bits in graphs, eager, and alone", partial(check_bits, rig)
+    yield "so do steps that run out of memory", partial(check_out_of_memory, rig)
     for family in rig.pick(list(FAMILIES), ["qwen3_5_moe_text"]):
         changes = FAMILIES[family]
         tiny = TINY | {key: _REHEARSED.get(key, value) for key, value in changes.items()}
@@ -188,3 +191,25 @@ def check_bits(rig: Rig, config: Config | None = None) -> None:
     assert run(enforce_eager=True).answers == graphs, "graphs and eager steps differ"
     alone = run(clients=1, max_num_batched_tokens=rig.pick(77, 3)).answers
     assert alone == graphs, "an answer depends on its batch or its chunks"
+
+
+def check_out_of_memory(rig: Rig) -> str:
+    """Larger steps ask torch for more than any GPU has, once their kernels are launched."""
+    fields = {"kv_blocks": 600, "max_num_seqs": 24, "max_num_batched_tokens": 512}
+    settings = rig.settings(rig.pick(SMALL, TINY), deterministic=True, **fields)
+    runner, requests = Runner(settings), _requests(rig)
+    expected, launch, failures = serve(runner, settings, requests, 99).answers, runner._launch, []
+
+    def launch_few(batch: Batch, cache: KvCache) -> Any:
+        launched = launch(batch, cache)
+        if len(batch.rows.tokens) > rig.pick(12, 3):
+            failures.append(len(batch.rows.tokens))
+            if rig.rehearsal:
+                raise torch.OutOfMemoryError
+            torch.empty(1 << 42, dtype=torch.uint8, device=rig.device)
+        return launched
+
+    runner._launch = launch_few
+    assert serve(runner, settings, requests, 99).answers == expected, "the answers differ"
+    assert failures, "no step ran out of memory"
+    return f"{len(failures)} runs failed"

@@ -3,47 +3,81 @@
 import time
 from collections.abc import Callable
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
 
-from harness.gpu.rig import LLAMA_3_8B, TINY, Checks, Rig, random_prompt, serve
+from benchmarks.gpu_check import targets
+from harness.gpu.rig import LLAMA_3_8B, TINY, Checks, Rig, Skipped, random_prompt, serve
 from kvrelay.kernels.ops import Placement
 from kvrelay.kernels.triton.stream import Stream
 from kvrelay.protocol.sampling import Sampling
 from kvrelay.runner.runner import Runner
 from kvrelay.scheduling.step import Chunk, Draw, Step
 
+MODES: dict[str, dict[str, Any]] = {
+    targets.DEFAULT: {"deterministic": False},
+    targets.SAME_BITS: {"deterministic": True},
+    targets.FP8: {"deterministic": True, "quantization": "fp8", "kv_cache_dtype": "fp8"},
+}
+
 
 def checks(rig: Rig) -> Checks:
-    bench = Bench(rig)
+    bench = Bench(rig, targets.DEFAULT)
+    yield from _attention_checks(rig, bench)
+    yield from _step_checks(rig, bench)
+    seqs, length = rig.pick((36, 226), (2, 3))
+    yield f"prefill step, {seqs} x {length} tokens", partial(bench.prefill_step, seqs, length)
+    if not rig.rehearsal:
+        yield "512 clients, the same", partial(bench.clients, 512, 226, 204)
+
+
+def same_bits_checks(rig: Rig) -> Checks:
+    bench = Bench(rig, targets.SAME_BITS)
+    yield from _attention_checks(rig, bench)
+    yield from _step_checks(rig, bench)
+
+
+def fp8_checks(rig: Rig) -> Checks:
+    yield from _step_checks(rig, Bench(rig, targets.FP8))
+
+
+def _attention_checks(rig: Rig, bench: "Bench") -> Checks:
     yield "limits", bench.describe_limits
-    for seqs, context in rig.pick(((256, 328), (32, 4096), (1, 8000)), ((2, 20),)):
+    for seqs, context in rig.pick(((256, 328), (32, 4096), (1, 8000)), ((1, 20),)):
         label = f"decode attention, {seqs} x {context} tokens"
         yield label, partial(bench.decode_attention, seqs, context)
     length = rig.pick(4096, 8)
     yield f"prefill attention, {length} tokens", partial(bench.prefill_attention, length)
-    for seqs, length in rig.pick(((36, 226), (2, 4096)), ((2, 4),)):
-        yield f"prefill step, {seqs} x {length} tokens", partial(bench.prefill_step, seqs, length)
-    seqs, context = rig.pick((256, 328), (2, 20))
-    yield f"decode step, {seqs} x {context} tokens", partial(bench.decode_step, seqs, context)
-    sizes = rig.pick((226, 204), (3, 2))
-    for clients in rig.pick((256, 512), (2,)):
-        label = f"{clients} clients, {sizes[0]} tokens in and {sizes[1]} out"
-        yield label, partial(bench.clients, clients, *sizes)
+
+
+def _step_checks(rig: Rig, bench: "Bench") -> Checks:
+    """Every mode has these, so that they can be compared."""
+    for seqs, context in rig.pick(((256, 328), (1, 8000)), ((2, 20), (1, 20))):
+        yield f"decode step, {seqs} x {context} tokens", partial(bench.decode_step, seqs, context)
+    seqs, length = rig.pick((2, 4096), (2, 4))
+    step = partial(bench.prefill_step, seqs, length, targets.PREFILL_STEP)
+    yield f"prefill step, {seqs} x {length} tokens", step
+    clients, tokens_in, tokens_out = rig.pick((256, 226, 204), (2, 3, 2))
+    label = f"{clients} clients, {tokens_in} tokens in and {tokens_out} out"
+    yield label, partial(bench.clients, clients, tokens_in, tokens_out, targets.CLIENTS)
 
 
 class Bench:
-    def __init__(self, rig: Rig) -> None:
-        self._rig = rig
+    """In FP8 the limits count its bytes, but still bf16's products."""
+
+    def __init__(self, rig: Rig, mode: str) -> None:
+        self._rig, self._mode = rig, mode
         config = rig.pick(LLAMA_3_8B, TINY)
-        self._settings = rig.settings(config, **rig.pick({}, {"max_num_seqs": 2}))
+        self._settings = rig.settings(config, **MODES[mode], **rig.pick({}, {"max_num_seqs": 2}))
+        self._number_bytes = 1 if mode == targets.FP8 else 2
         self._vocab, hidden = config["vocab_size"], config["hidden_size"]
         self._layers, self._width = config["num_hidden_layers"], hidden
         kv_width = hidden * config["num_key_value_heads"] // config["num_attention_heads"]
         layer = hidden * (2 * hidden + 2 * kv_width + 3 * config["intermediate_size"])
         self._body_weights, self._head_weights = self._layers * layer, hidden * self._vocab
-        self._position_bytes = 2 * 2 * kv_width * self._layers
+        self._position_bytes = self._number_bytes * 2 * kv_width * self._layers
 
     @cached_property
     def _limits(self) -> tuple[float, float]:
@@ -59,10 +93,9 @@ class Bench:
     @cached_property
     def _runner(self) -> Runner:
         runner = Runner(self._settings)
-        for blocks in runner.cache.tensor.split(
-            1024
-        ):  # Zeros would draw less power, and so run faster.
-            blocks.normal_()
+        # Zeros would draw less power, and so run faster.
+        for blocks in runner.cache.tensor.split(256):
+            blocks.copy_(torch.randn_like(blocks, dtype=torch.bfloat16))
         return runner
 
     def describe_limits(self) -> str:
@@ -73,23 +106,26 @@ class Bench:
         rows = np.arange(seqs, dtype=np.int32)
         placement = Placement(self._tables(seqs, context), rows, np.full_like(rows, context - 1))
         rate = seqs * context * self._position_bytes / self._attention_s(placement)
-        return f"{rate / 1e9:,.0f} GB/s, {rate / self._limits[0]:.0%} of the limit (target 80%)"
+        self._record(targets.LONE_ATTENTION if seqs == 1 else None, rate / self._limits[0])
+        return f"{rate / 1e9:,.0f} GB/s, {rate / self._limits[0]:.0%} of the limit"
 
     def prefill_attention(self, length: int) -> str:
         rows = np.arange(length, dtype=np.int32)
         placement = Placement(self._tables(1, length), np.zeros_like(rows), rows)
         rate = self._attention_flops(length * (length + 1) // 2) / self._attention_s(placement)
+        self._record(targets.PREFILL_ATTENTION, rate / self._limits[1])
         return f"{rate / 1e12:,.0f} TFLOP/s, {rate / self._limits[1]:.0%} of the limit"
 
-    def prefill_step(self, seqs: int, length: int) -> str:
+    def prefill_step(self, seqs: int, length: int, figure: str | None = None) -> str:
         """The last layer's MLP and attention run only for rows that draw, and count only so."""
         prompt = random_prompt(length, self._vocab, 0)
         step_s = self._time_s(partial(self._run, self._step(seqs, prompt, 0)))
         flops = 2 * self._body_weights * length + self._attention_flops(length * (length + 1) // 2)
         rate = seqs * flops * max(self._layers - 1, 1) / self._layers / step_s
+        self._record(figure, seqs * length / step_s)
         return (
             f"{seqs * length / step_s:,.0f} tokens/s, {rate / 1e12:,.0f} TFLOP/s, "
-            f"{rate / self._limits[1]:.0%} of the limit (target 60%)"
+            f"{rate / self._limits[1]:.0%} of the limit"
         )
 
     def decode_step(self, seqs: int, context: int) -> str:
@@ -103,13 +139,17 @@ class Bench:
             started_s = time.perf_counter()
             wait()
             host_s.append(launch_s + time.perf_counter() - started_s)
+        self._record(targets.LONE_STEP if seqs == 1 else targets.DECODE_STEP, 1e3 * step_s)
+        self._record(None if seqs == 1 else targets.HOST, 1e3 * np.median(host_s))
         return (
             f"{1e3 * step_s:.2f} ms, where the limits allow "
             f"{1e3 * self._least_s(seqs, seqs * context, seqs):.2f} ms; "
             f"launching and unpacking take the host {1e3 * np.median(host_s):.2f} ms"
         )
 
-    def clients(self, clients: int, tokens_in: int, tokens_out: int) -> str:
+    def clients(
+        self, clients: int, tokens_in: int, tokens_out: int, figure: str | None = None
+    ) -> str:
         requests = [
             (
                 random_prompt(tokens_in, self._vocab, clients << 16 | seed),
@@ -121,17 +161,22 @@ class Bench:
         served = serve(runner, self._settings, requests, clients)
         elapsed_s, tokens = time.perf_counter() - started_s, sum(map(len, served.answers))
         assert tokens == len(requests) * tokens_out
+        self._record(figure, tokens / elapsed_s)
         least_s = sum(self._least_s(*load) for load in served.loads)
         return (
-            f"{tokens / elapsed_s:,.0f} output tokens/s (target 10,000 at 256 on an H100), where "
+            f"{tokens / elapsed_s:,.0f} output tokens/s, where "
             f"the limits allow {tokens / least_s:,.0f}; with both roles on this GPU, "
             f"p99 token gap {1e3 * np.percentile(served.gaps_s, 99):.0f} ms"
         )
 
+    def _record(self, figure: str | None, value: float) -> None:
+        if figure:
+            self._rig.figures[targets.named(self._mode, figure)] = float(value)
+
     def _least_s(self, rows: int, positions: int, draws: int) -> float:
         """Matrices take their bytes' time or their FLOPs'. Attention then reads the cache once."""
         bytes_per_s, flops = self._limits
-        reading_s = 2 * (self._body_weights + self._head_weights) / bytes_per_s
+        reading_s = self._number_bytes * (self._body_weights + self._head_weights) / bytes_per_s
         computing_s = 2 * (rows * self._body_weights + draws * self._head_weights) / flops
         return max(reading_s, computing_s) + positions * self._position_bytes / bytes_per_s
 
@@ -153,7 +198,8 @@ class Bench:
 
     def _tables(self, seqs: int, context: int) -> np.ndarray:
         width, blocks = -(-context // self._settings.block_size), self._runner.cache.num_blocks
-        assert seqs * width <= blocks, f"this needs {seqs * width} KV blocks, and only {blocks} fit"
+        if seqs * width > blocks:
+            raise Skipped(f"this needs {seqs * width} KV blocks, and only {blocks} fit")
         order = np.random.default_rng(0).permutation(blocks).astype(np.int32)
         return order[: seqs * width].reshape(seqs, width)
 

@@ -1,7 +1,6 @@
 """What the parts share: the device, models with random weights, and clients to serve."""
 
 import json
-import multiprocessing
 import tempfile
 import time
 from collections import deque
@@ -15,6 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from harness.gpu.forks import forks
 from kvrelay.kv.pool import BlockPool
 from kvrelay.protocol.messages import Submit
 from kvrelay.protocol.sampling import Sampling, Token
@@ -61,6 +61,10 @@ class Skipped(Exception):
 class Rig:
     rehearsal: bool
     folder: Path
+    peer: str = ""
+    """The command of a server to run beside ours."""
+    figures: dict[str, float] = field(default_factory=dict)
+    """What the running check has measured for the report's tables, by name."""
 
     @property
     def device(self) -> torch.device:
@@ -83,7 +87,7 @@ class Rig:
 @contextmanager
 def spawn(body: Callable[..., None], *arguments: tuple[Any, ...]) -> Iterator[list[Connection]]:
     """A process for each tuple of arguments, which are followed by its end of a pipe."""
-    context = multiprocessing.get_context("spawn")
+    context = forks()
     pipes, processes = [], []
     try:
         for each in arguments:

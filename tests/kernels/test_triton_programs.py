@@ -1,16 +1,14 @@
-"""What needs a process of its own: compiling for real GPUs, and `make gpu-check`."""
+"""Compiling for real GPUs, which needs a process of its own."""
 
 import json
 import os
 import re
-import runpy
 import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
 
 import pytest
-import torch
 
 ROOT = Path(__file__).parents[2]
 SMALLEST_SHARED_BYTES = 99 << 10  # What a program gets on sm_86 and sm_89.
@@ -48,49 +46,3 @@ def test_triton_kernels_compile_once_for_batches_of_any_size(capability, tmp_pat
         ), kernel
         if kernel["name"] == "_attend":
             assert kernel["narrow_loads"] == 0, "keys or values are read a number at a time"
-
-
-def test_triton_gpu_check_rehearses_every_part_without_the_servers_packages():
-    # Only the handoff's own processes may import NIXL.
-    program = (
-        "import sys; from benchmarks.gpu_check.__main__ import main; code = main();"
-        "heavy = {'nixl', 'zmq', 'redis', 'transformers', 'kvrelay.kernels.cpu._cpu'};"
-        "assert not heavy & set(sys.modules), heavy & set(sys.modules);"
-        "sys.exit(code)"
-    )
-    done = python("-c", program, "--rehearse")
-    assert done.returncode == 0, done.stdout + done.stderr
-    parts = set(re.findall(r"^ok +(\w+):", done.stdout, re.MULTILINE))
-    assert parts == {"kernels", "sampling", "engine", "handoff", "speed", "models"}
-    assert "0 failed, 0 skipped" in done.stdout
-
-
-@pytest.fixture
-def gpu_check(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["gpu_check", *arguments])
-        monkeypatch.setenv("TRITON_INTERPRET", "1")
-        with pytest.raises(SystemExit) as stop:
-            runpy.run_module("benchmarks.gpu_check", run_name="__main__")
-        return stop.value.code, "".join(capsys.readouterr())
-
-    return run
-
-
-def test_triton_gpu_check_fails_on_a_wrong_kernel_and_skips_the_handoff_without_nixl(
-    gpu_check, monkeypatch
-):
-    monkeypatch.setattr("kvrelay.kernels.triton.rowwise.gelu_mul", lambda x, out: out.zero_())
-    monkeypatch.setitem(sys.modules, "nixl", None)
-    code, output = gpu_check("--rehearse", "--only", "kernels", "handoff")
-    assert code == 1
-    assert "FAILED  kernels: GELU" in output
-    assert "NIXL is not installed" in output
-    assert "1 failed, 1 skipped" in output
-
-
-def test_triton_gpu_check_says_when_there_is_no_gpu(gpu_check, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    code, output = gpu_check()
-    assert code == 2
-    assert "gpu-check needs a GPU" in output

@@ -1,0 +1,28 @@
+"""The parts, most valuable first: when the time is up, the rest are left out."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Part:
+    module: str
+    limit_s: float
+    """When it counts as stuck. This allows for compiling its kernels."""
+    function: str = "checks"
+    """Takes a `Rig`, and returns `Checks`."""
+
+
+MACHINE = Part("benchmarks.gpu_check.machine", 120)
+"""It runs before any other."""
+PARTS = {
+    "speed": Part("benchmarks.gpu_check.speed", 240),
+    "bits": Part("benchmarks.gpu_check.speed", 180, "same_bits_checks"),
+    "cluster": Part("benchmarks.gpu_check.cluster", 240),
+    "engine": Part("benchmarks.gpu_check.engine", 240),
+    "fp8-speed": Part("benchmarks.gpu_check.speed", 180, "fp8_checks"),
+    "kernels": Part("harness.gpu.kernels", 180),
+    "sampling": Part("harness.gpu.sampling", 90),
+    "handoff": Part("benchmarks.gpu_check.handoff", 120),
+    "peer": Part("benchmarks.gpu_check.peer", 360),
+    "models": Part("benchmarks.gpu_check.models", 240),
+}

@@ -1,0 +1,134 @@
+"""`make gpu-check`: its parts rehearsed, and what it does with one that goes wrong."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PRELUDE = """
+import json, sys
+from pathlib import Path
+from benchmarks.gpu_check import __main__ as command, running, targets
+from benchmarks.gpu_check.parts import PARTS, Part
+UNRULY = "tests.kernels.unruly_parts"
+"""
+
+
+def python(program, *arguments, **variables):
+    command = [sys.executable, "-c", PRELUDE + program, *map(str, arguments)]
+    env = os.environ | variables
+    return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+
+
+def gpu_check(*arguments, setup="", **variables):
+    return python(f"{setup}\nsys.exit(command.main())", *arguments, **variables)
+
+
+IN_ONE_PROCESS = """
+command.prepare_environment(rehearsal=True)
+from harness.gpu.rig import Rig
+rig = Rig(True, Path(sys.argv[1]))
+def outcomes(name):
+    return [each for each in running.run_checks(PARTS[name], rig) if not isinstance(each, str)]
+
+found = {name: outcomes(name) for name in PARTS if name not in sys.argv[2:]}
+heavy = {'nixl', 'zmq', 'redis', 'transformers', 'kvrelay.kernels.cpu._cpu'} & set(sys.modules)
+from kvrelay.kernels.triton import rowwise
+rowwise.gelu_mul = lambda x, out: out.zero_()
+from harness.gpu import kernels
+checks = kernels.checks
+kernels.checks = lambda rig: (check for check in checks(rig) if "GELU" in check[0])
+sys.modules["nixl"] = None
+print(json.dumps([found, sorted(heavy), outcomes("kernels"), outcomes("handoff")], default=vars))
+"""
+
+
+def test_triton_parts_that_start_no_server_pass_without_the_servers_packages(tmp_path):
+    done = python(IN_ONE_PROCESS, tmp_path, "cluster", "peer", "handoff", "bits", "fp8-speed")
+    assert done.returncode == 0, done.stderr
+    found, heavy, wrong_kernel, no_nixl = json.loads(done.stdout.splitlines()[-1])
+    assert {"kernels", "sampling", "engine", "speed", "models"} <= found.keys()
+    for outcomes in found.values():
+        assert {each["verdict"] for each in outcomes} == {"ok"}, (outcomes, done.stderr)
+    assert not heavy
+    assert [each["verdict"] for each in wrong_kernel] == ["FAILED"]
+    assert [(each["verdict"], each["detail"]) for each in no_nixl] == [
+        ("skipped", "NIXL is not installed")
+    ]
+
+
+@pytest.mark.cluster
+@pytest.mark.exhaustive
+@pytest.mark.timeout(400)
+def test_triton_rehearsal_of_the_other_parts_measures_every_target(tmp_path):
+    parts = ("speed", "bits", "fp8-speed", "cluster", "peer", "handoff")
+    done = gpu_check("--rehearse", "--report", tmp_path / "report", "--only", *parts)
+    report = (tmp_path / "report").read_text()
+    assert done.returncode == 0, report
+    assert "0 failed, 0 skipped" in report and "not measured" not in report
+
+
+@pytest.mark.slow
+def test_the_report_outlives_parts_that_go_wrong_and_keeps_no_secret(tmp_path):
+    setup = 'PARTS |= {name: Part(UNRULY, 60, name) for name in ("crashes", "leaks")}'
+    secrets = {"SOME_TOKEN": "open-sesame", "KVRELAY_REDIS_URL": "redis://127.0.0.1:1"}
+    arguments = "--rehearse", "--report", tmp_path / "report", "--only", "crashes", "leaks"
+
+    done = gpu_check(*arguments, setup=setup, HOME=str(tmp_path), **secrets)
+
+    report = (tmp_path / "report").read_text()
+    assert done.returncode == 1, done.stderr
+    assert "FAILED  crashes: second: the part's process died: Killed" in report
+    assert re.search(r"against the peer +\| 1.25x +\| 1.10x +\| yes", report)
+    assert re.search(r"256 streams +\| not measured", report)
+    assert "leaks: settings: none" in report
+    assert "FAILED  leaks: loud: ValueError: refused <secret>" in report
+    assert "connecting to redis://<secret>@<address>:6379 from ~/x" in report
+    assert "skipped leaks: lacking: no_such_package is not installed" in report
+    assert not re.search(f"sesame|hunter|{re.escape(str(ROOT))}", report)
+
+
+HANGS = """
+import psutil
+from types import SimpleNamespace
+from harness.waiting import wait_until
+for left_s in (9999, 99):
+    running.time = SimpleNamespace(monotonic=lambda: 0)
+    rig = {"rehearsal": True, "folder": Path(sys.argv[1])}
+    outcomes = running.run_part(Part(UNRULY, 999, "hangs"), rig, rig["folder"] / "log", left_s)
+    child = psutil.Process(int(next(outcomes).detail))
+    running.time.monotonic = lambda: 1000
+    print(*[f"{each.verdict}: {each.detail}" for each in outcomes])
+    wait_until(lambda: not child.is_running() or child.status() == "zombie", "the child's end")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_part_that_hangs_or_outlasts_the_run_is_ended_with_all_that_it_started(tmp_path):
+    done = python(HANGS, tmp_path)
+    assert done.returncode == 0, done.stderr
+    stuck, late = done.stdout.splitlines()
+    assert stuck == "FAILED: the part had not ended after 999 s"
+    assert late.startswith("skipped: the time was up")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["--peer", "sglang"], "a command with {model} and {port}"),
+        (["--peer", "no-such-server {model} {port}"], "no-such-server, which is not on PATH"),
+        (["--minutes", "nan"], "above 0"),
+        (["--report", "no/such/folder/report.md"], "cannot be written"),
+        pytest.param([], "gpu-check needs a GPU", marks=pytest.mark.slow),
+    ],
+)
+def test_what_cannot_run_is_refused_at_once(arguments, complaint):
+    done = gpu_check(*arguments, CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 2
+    assert complaint in done.stderr
