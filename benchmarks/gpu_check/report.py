@@ -10,6 +10,8 @@ from benchmarks.gpu_check.targets import cost_rows, target_rows
 
 _LOG_LINES, _LINE_CHARACTERS = 150, 400
 """Of a longer log, this many lines are kept from each end."""
+_ROUTINE = ": room done "
+"""A frontend logs this for every request."""
 
 
 @dataclass
@@ -62,6 +64,7 @@ class Report:
         """Of a part's log. Lines are cut only once they are redacted, so no half secret is left."""
         log = self.parts[name].log
         lines = log.read_text(errors="replace").splitlines() if log.exists() else []
+        lines = [line for line in lines if _ROUTINE not in line]
         if (surplus := len(lines) - 2 * _LOG_LINES) > 0:
             lines[_LOG_LINES:-_LOG_LINES] = [f"[{surplus} lines left out]"]
         redacted = self._redact("\n".join(lines))
