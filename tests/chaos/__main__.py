@@ -95,7 +95,7 @@ def run(site, options):
     ports = port, lambda: site.second_front.service.port
     with Clients(*ports, (Call(each, "reference") for each in requests), options.clients) as calm:
         pass
-    reference_retries = site.retries()
+    reference_retries, returned_before = site.retries(), site.returned_tokens()
 
     outcomes, memory_bytes, enough = [], [], threading.Event()
     with Clients(*ports, rounds(requests, enough), options.clients) as clients:
@@ -110,6 +110,7 @@ def run(site, options):
         finally:
             enough.set()
 
+    returned = site.returned_tokens() - returned_before
     site.wait_until_whole()
     # After the faults, whose pauses and memory are judged against a calm cluster's.
     abused = abuse(site, ports, itertools.cycle(requests), options)
@@ -117,7 +118,14 @@ def run(site, options):
         site.front.wait_until_idle()
     workers = site.front.workers()
     return Run(
-        calm.ended, reference_retries, clients.ended, outcomes, workers, memory_bytes, abused
+        calm.ended,
+        reference_retries,
+        clients.ended,
+        outcomes,
+        workers,
+        memory_bytes,
+        returned,
+        abused,
     )
 
 

@@ -85,6 +85,15 @@ class Clients(contextlib.AbstractContextManager):
         body = call.request.body | {"cache_salt": call.salt}
         if _is_background(call):
             return self._follow(call, body)
+        answers = [self._post(call, body)]
+        for added in call.request.later_turns:
+            (_, parts), *_ = answers[-1][0]
+            answer = [token for part in parts for token in part["token_ids"] or ()]
+            body["prompt"] = body["prompt"] + answer + added
+            answers.append(self._post(call, body))
+        return answers
+
+    def _post(self, call, body):
         connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=_TIMEOUT_S)
         with contextlib.closing(connection):
             sent_s = time.monotonic()

@@ -90,6 +90,10 @@ class Site:
         fronts = self.front, self.second_front
         return int(sum(front.metric("kvrelay_retries_total") for front in fronts))
 
+    def returned_tokens(self):
+        """To the prefill worker that lasts."""
+        return int(self._elders["prefill"].metric("kvrelay_returned_tokens_total"))
+
     def memory_bytes(self):
         """Without the KV pools, which take their memory only as blocks are first used."""
         for role, worker in self._elders.items():
@@ -203,7 +207,7 @@ class Site:
             time.sleep(3 + fault.lasts_s)
 
     def _start(self, role):
-        return self._cluster.start(role, kv_blocks=self._kv_blocks)
+        return self._cluster.start(role, kv_blocks=self._kv_blocks, return_kv="always")
 
     def _workers(self):
         return [*self._elders.values(), *self._victims.values()]

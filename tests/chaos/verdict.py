@@ -22,13 +22,16 @@ class Run:
     """As /workers lists them once all is quiet."""
     memory_bytes: list[dict[str, int]]
     """Of the processes that last, after each fault."""
+    returned_tokens: int
+    """Among the faults."""
     abused: dict[str, list] = field(default_factory=dict)
     """By abusive client, the calls that were made beside it."""
 
 
 def judge(run):
     """Return (whether it is as it should be, what was seen) for each check."""
-    return [_reference(run), *_answers(run), _hits(run), _blocks(run), *_memory(run), _pauses(run)]
+    shown = _hits(run), _returns(run)
+    return [_reference(run), *_answers(run), *shown, _blocks(run), *_memory(run), _pauses(run)]
 
 
 def _reference(run):
@@ -62,6 +65,10 @@ def _hits(run):
         f"{loaded} of {len(run.outcomes)} with requests in flight; {hits} of {len(losses)} kills "
         f"and freezes caused retries; {sum(each.retries for each in run.outcomes)} retries in all"
     )
+
+
+def _returns(run):
+    return run.returned_tokens > 0, f"tokens returned to one prefill worker: {run.returned_tokens}"
 
 
 def _blocks(run):

@@ -18,6 +18,8 @@ class Request:
     number: int
     path: str
     body: dict
+    later_turns: tuple[list[int], ...] = ()
+    """What each adds to the turn before and its answer."""
 
 
 def make_requests(count, seed, *, for_any_release=False):
@@ -65,6 +67,13 @@ def _request(number, rng, shared, for_any_release):
         body |= {"max_tokens": rng.randint(200, 400), "guided_regex": None, "stream_options": None}
         body["stop"] = _STOPS[4:6]
         return Request(number, BACKGROUND_PATH, body)
+
+    if number % 6 == 2 and not for_any_release:
+        body |= {"prompt": _tokens(rng, shared)[:400], "logprobs": top, "return_token_ids": True}
+        body["max_tokens"] = rng.randint(40, 100)
+        # Each adds too much for decode to compute it, so prefill has the last answer returned.
+        turns = tuple(rng.choices(_IDS, k=rng.randint(40, 200)) for _ in range(rng.randint(1, 2)))
+        return Request(number, "/v1/completions", body, turns)
 
     if rng.random() < 0.2:
         body["messages"] = [{"role": "user", "content": _text(rng)}]

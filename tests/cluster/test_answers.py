@@ -102,7 +102,7 @@ def test_only_blocks_that_decode_lacks_are_moved(smol):
 
 def test_workers_list_their_capabilities(smol):
     listed = {worker["role"]: worker["capabilities"] for worker in smol.workers()}
-    sampling = ["allowed_token_ids", "bad_words", "drain", "grammar", "rank_prompt"]
+    sampling = ["allowed_token_ids", "bad_words", "drain", "grammar", "rank_prompt", "returns"]
     assert listed == {"prefill": sampling, "decode": sorted([*sampling, "local_prefill"])}
 
 

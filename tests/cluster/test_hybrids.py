@@ -28,7 +28,7 @@ def test_a_conversation_across_a_handoff_and_a_killed_worker(tmp_path, empty_dat
     folder = write_tiny_checkpoint(tmp_path / "model", family, **config)
     with Cluster(tmp_path, model=folder, redis_url=empty_database()) as cluster:
         for role in ("prefill", "decode", "decode"):
-            cluster.start(role)
+            cluster.start(role, return_kv="always")
         front = cluster.frontend(disaggregate="always")
         front.wait_for_pools(prefill=1, decode=2)
 
@@ -47,3 +47,10 @@ def test_a_conversation_across_a_handoff_and_a_killed_worker(tmp_path, empty_dat
         assert front.record(stream.id)["subrequests"][0]["attempt"] > 1
         assert stream.events[-2]["usage"]["prompt_tokens_details"]["cached_tokens"] == 304
         assert answer == answer_of(front.complete(**request, cache_salt="nothing is cached"))
+
+        turn = SAMPLED | {"prompt": prompt(50), "max_tokens": 47, "return_token_ids": True}
+        history = turn["prompt"] + front.complete(**turn)["choices"][0]["token_ids"]
+        turn |= {"prompt": history + prompt(40), "max_tokens": 4}
+        returned = front.complete(**turn)
+        assert returned["usage"]["prompt_tokens_details"]["cached_tokens"] == 96
+        assert answer_of(returned) == answer_of(front.complete(**turn, cache_salt="nor here"))

@@ -25,6 +25,20 @@ def test_prompts_follow_their_prefix_and_a_short_remainder_skips_prefill(pools):
     assert salted_on not in (None, prefill) and cached == 0
 
 
+def test_a_next_turn_finds_the_last_answer_cached_and_is_answered_as_without_it(smol):
+    request = {"seed": 3, "ignore_eos": True, "logprobs": 1, "return_token_ids": True}
+    first = prompt(50)
+    answer = smol.complete(**request, prompt=first, max_tokens=47)["choices"][0]["token_ids"]
+    request |= {"prompt": first + answer + prompt(40), "max_tokens": 4}
+
+    warm, cold = smol.complete(**request), smol.complete(**request, cache_salt="stranger")
+
+    assert smol.record(warm["id"])["subrequests"][0]["prefill"]
+    cached = [each["usage"]["prompt_tokens_details"]["cached_tokens"] for each in (warm, cold)]
+    assert cached == [96, 0]
+    assert answer_of(warm) == answer_of(cold)
+
+
 def test_the_shortcut_gives_the_bits_of_a_handoff(pools):
     request = SAMPLED | {"prompt": prompt(20), "n": 3, "max_tokens": 40, "echo": True}
 

@@ -14,6 +14,7 @@ from kvrelay.frontend.dispatch.prompt import Prompt
 from kvrelay.prefill.role import PrefillRole
 from kvrelay.protocol import messages as m
 from kvrelay.protocol.actions import Linked
+from kvrelay.protocol.capabilities import RETURNS
 from kvrelay.protocol.messages import BadMessageError, decode, encode
 from kvrelay.protocol.sampling import Sampling, Token
 from tests.core.parts import DECODE, FRONTEND, PREFILL, Recorder, finish, status, worker_core
@@ -38,6 +39,13 @@ SAMPLES = [
     m.Seal(1, 0, _PROMPT_RESULT),
     m.Close(1),
     m.Settle(1, 1),
+    m.Submit(2, (1, 2, 3, 4, 5), (), (0,), _SAMPLING, PREFILL, DECODE, return_from=DECODE),
+    m.ReturnAsk(2, 0, (b"key",), 4),
+    m.ReturnOffer(2, 1),
+    m.ReturnGrant(2, (0, None)),
+    m.ReturnSeal(2, 1),
+    m.ReturnClose(2),
+    m.ReturnSettle(2, 1),
 ]
 _ODD_VALUES = st.sampled_from(
     [0, 1, 2, -1, 99, 2**31, 2**64 - 1, 0.5, float("nan"), "", "x", b"", None, True, [], [0], {}]
@@ -100,10 +108,11 @@ def test_a_worker_with_an_open_room_takes_any_messages(who, frames):
 
 
 def feed_worker(who, frames):
-    core = worker_core(*who)
+    core = worker_core(*who, capabilities=frozenset({RETURNS}))
     for sender, message in itertools.chain([(FRONTEND, SAMPLES[1])], _decoded(frames)):
         core.on_message(sender, message, 0.0)
-        core.on_mover(Linked(PREFILL.id), 0.0)
+        for peer in PREFILL, DECODE:
+            core.on_mover(Linked(peer.id), 0.0)
         if step := core.next_step(0.0):
             finish(core, step)
     core.hand_back()

@@ -57,6 +57,24 @@ def test_any_two_sizes_match_size_1_within_rounding(workers, prefill, decode):
     assert received() - before == (38 + 5) * BLOCK_BYTES
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("prefill", "decode", "cached"), [(1, 2, 96), (2, 1, 96), (2, 4, 96), (4, 2, 48)]
+)
+def test_an_answer_returns_unless_prefills_ranks_share_a_head(workers, prefill, decode, cached):
+    sender = workers.shared("prefill", prefill, return_kv="always")
+    front = workers.frontend(sender, workers.shared("decode", decode))
+    request = GREEDY | {"prompt": prompt(50), "max_tokens": 47, "return_token_ids": True}
+    answer = front.complete(**request)["choices"][0]["token_ids"]
+    request |= {"prompt": request["prompt"] + answer + prompt(40), "max_tokens": 1}
+
+    warm = front.complete(**request)
+
+    assert warm["usage"]["prompt_tokens_details"]["cached_tokens"] == cached
+    (choice,), (cold,) = answer_of(warm)["choices"], uncached(front, request)["choices"]
+    assert choice["logprobs"] == pytest.approx(cold["logprobs"], abs=5e-3)
+
+
 def test_four_ranks_give_the_same_bits_in_any_batch(workers):
     front, request = workers.pair(4, 2), SAMPLED | {"max_tokens": 12, "n": 2}
     prompts = [prompt(length, seed=length) for length in (90, 33, 300)]

@@ -9,6 +9,7 @@ from collections import Counter
 
 from tests.simulation.crowd import simulate_crowd
 from tests.simulation.takeover import simulate_takeovers
+from tests.simulation.turns import simulate_turns
 from tests.simulation.world import simulate
 
 PROGRESS_EVERY = 1000
@@ -21,8 +22,11 @@ def main():
     parser.add_argument("--verbose", action="store_true", help="show the frontends' logs")
     parser.add_argument("--takeovers", action="store_true", help="with background responses")
     parser.add_argument("--crowd", action="store_true", help="with greedy clients, and no faults")
+    parser.add_argument("--turns", action="store_true", help="with conversations")
     options = parser.parse_args()
-    run = simulate_takeovers if options.takeovers else simulate_crowd if options.crowd else simulate
+    modes = {"takeovers": simulate_takeovers, "crowd": simulate_crowd, "turns": simulate_turns}
+    mode = next((name for name in modes if getattr(options, name)), None)
+    run = modes.get(mode, simulate)
     logging.basicConfig(level=logging.INFO if options.verbose else logging.CRITICAL)
 
     tally, failed = Counter(), []
@@ -41,7 +45,7 @@ def main():
         print(f"{count:>14,}  {name}")
     print(f"{options.seeds:,} seeds, {len(failed)} failed, {time.process_time():.1f} s of CPU")
     if failed:
-        command = parser.prog + " --takeovers" * options.takeovers + " --crowd" * options.crowd
+        command = f"{parser.prog} --{mode}" if mode else parser.prog
         print(f"replay: {command} --seeds 1 --start {failed[0]} --verbose")
     return 1 if failed else 0
 

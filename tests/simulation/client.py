@@ -10,6 +10,9 @@ class Client:
         """`excused` holds the error codes that the scenario may cause through no fault of ours."""
         self.id, self.request, self.frontend = client_id, request, frontend
         self.ending = None
+        self.after_end = lambda: None
+        self.cached_tokens = {}
+        """By prompt."""
         self._long_rope_after = long_rope_after
         self._excused = set(excused)
         if request.leaves_after_s is not None:
@@ -35,6 +38,7 @@ class Client:
         )
         self._require(cached_tokens < len(prompt.tokens), "was told that all was cached")
         self._unopened.remove(prompt_index)
+        self.cached_tokens[prompt_index] = cached_tokens
         for choice in range(prompt.n):
             self._due[prompt_index, choice] = reference_answer(
                 prompt, choice, self._long_rope_after
@@ -55,6 +59,7 @@ class Client:
             self._require(not self._poisoned, "succeeded with a poisoned prompt")
             self._require(not self._unopened and not any(self._due.values()), "ended early")
         self.ending = error.code if error else "done"
+        self.after_end()
 
     def on_room_event(self, event):
         if (event.room in self._open_rooms) == (event.state == "queued"):

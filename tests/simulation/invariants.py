@@ -2,7 +2,7 @@
 
 from kvrelay.kv.footprint import NO_BLOCK
 from kvrelay.prefill.role import PrefillRole
-from kvrelay.protocol.capabilities import GRAMMAR, LOCAL_PREFILL
+from kvrelay.protocol.capabilities import GRAMMAR, LOCAL_PREFILL, RETURNS
 from tests.simulation.violation import Violation
 
 
@@ -39,7 +39,10 @@ def _holdings(core):
         for room in role._rooms.values():
             held.append(room.sequence.held())
             held += [write.sources for write in room.in_flight.values()]
+        held += [[*own.kept, *own.targets.values()] for own in role._returns._returns.values()]
     else:
+        for own in role._returns._returns.values():
+            held += [write.sources for write in own.in_flight.values()]
         held += [sequence.held() for sequence in scheduler.running]
         held += [room.sequence.held() for room in role._intake._granted.values()]
     return held
@@ -78,10 +81,20 @@ def check_capable(info, submit):
             raise Violation(f"{info.peer.id} got a room that needs {name}, which it lacks")
 
 
+def check_can_return(info):
+    if RETURNS not in (info.capabilities or ()):
+        raise Violation(f"{info.peer.id} got a message that needs {RETURNS}, which it lacks")
+
+
 def check_granted(core, room_id, block):
     """A write may land only in a block that its room, and nothing else, still holds."""
-    room = core._role._intake._granted.get(room_id)
-    if not room or block not in room.sequence.held():
+    if isinstance(core._role, PrefillRole):
+        own = core._role._returns._returns.get(room_id)
+        granted = own.targets.values() if own else ()
+    else:
+        room = core._role._intake._granted.get(room_id)
+        granted = room.sequence.held() if room else ()
+    if block not in granted:
         raise Violation(f"a write landed in block {block}, which its room does not hold")
     if core.scheduler.pool.references[block] != 1:
         raise Violation(f"a write landed in block {block}, which is shared")
@@ -100,6 +113,7 @@ def worker_leftovers(core, live_ids):
     seats = scheduler.seats
     owners += [scheduler.waiting, scheduler._parked, seats, seats.held, seats._turns]
     found = _filled_tables(owners, but=("_frontends_heard_s", "_sliding", "_served"))
+    found += _filled_tables([role._returns], but=("_tombstones",))
     known = [*core._peers._contacts, *(frontend.id for frontend in core._frontends_heard_s)]
     known += [frontend.id for frontend in core._prefix_feed._unread]
     found += [f"a link to {peer_id}" for peer_id in known if peer_id not in live_ids]

@@ -28,6 +28,7 @@ class Mover:
         self._owner = owner
         self._remotes = {}
         self._gone = set()
+        self._cut = set()
         self.writes = {}
         """Those not yet reported as written, and the memory from which each takes its blocks."""
 
@@ -46,6 +47,12 @@ class Mover:
             theirs.reset = True
         return True
 
+    def cut(self, other):
+        """Close a connection from this side, as after a failed write. The other's writes go on."""
+        if self.reset(other):
+            self._cut.add(other.id)
+        return other.id in self._cut
+
     def probe(self):
         """Try each connection, and return the events that this gives."""
         events, owner = [], self._owner
@@ -55,7 +62,7 @@ class Mover:
                 del self._remotes[peer_id]
                 if remote.heard:
                     self._gone.add(peer_id)
-                    events.append(Gone(peer_id))
+                    events.append(Gone(peer_id, disconnected=peer_id not in self._cut))
             elif self._world.network.cut_for_s(owner, peer):
                 continue
             elif not peer.alive or remote.reset:
@@ -94,7 +101,7 @@ class Mover:
 
     def _land(self, write, receiver, memory, pairs):
         world, owner = self._world, self._owner
-        if not receiver.alive or owner.id not in receiver.mover._remotes:
+        if not receiver.alive or owner.id not in {*receiver.mover._remotes, *receiver.mover._cut}:
             return
         wait_s = world.network.cut_for_s(owner, receiver)
         if not wait_s:

@@ -11,7 +11,7 @@ from kvrelay.kv.footprint import NO_BLOCK
 from kvrelay.prefill.pacing import LEAST_BYTES
 from kvrelay.prefill.role import PrefillRole
 from kvrelay.protocol.actions import Send
-from kvrelay.protocol.messages import Peer, Severed, Submit, WorkerInfo
+from kvrelay.protocol.messages import Peer, Return, Severed, Submit, WorkerInfo
 from kvrelay.worker import core
 from tests.simulation import invariants
 from tests.simulation.memory import ShortOfMemory
@@ -113,8 +113,10 @@ class Worker(Process):
     def on_message(self, sender, message):
         if isinstance(message, Submit):
             invariants.check_capable(self.core.info, message)
-            if self.capabilities not in (None, EVERY_CAPABILITY):
+            if self.capabilities is not None and EVERY_CAPABILITY - self.capabilities:
                 self.world.tally["rooms on workers that lack a capability"] += 1
+        elif isinstance(message, Return):
+            invariants.check_can_return(self.core.info)
         super().on_message(sender, message)
 
     def on_mover(self, event):
@@ -155,6 +157,7 @@ class Worker(Process):
         return {
             "preemptions": self.core.scheduler.preemptions,
             "rooms seen in quarantine": len(self._ever_quarantined),
+            **{f"returns: {name}": count for name, count in self.core.traffic.returns.items()},
         }
 
     def _count(self, step):

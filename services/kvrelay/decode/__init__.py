@@ -1,5 +1,5 @@
 """The role that receives blocks and generates. Internal.
 
-`intake` receives a prompt's blocks, `role` generates from them, and `service` runs both in a
-worker.
+`intake` receives a prompt's blocks, `role` generates from them, `returns` sends cached blocks back
+to prefill, and `service` runs them in a worker.
 """

@@ -9,7 +9,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from kvrelay.protocol.actions import ExpectWrite, Landed
-from kvrelay.protocol.handoff import OVERTAKING_SHARE, PEER_SHARE, TRANSITIONS, Event, State
+from kvrelay.protocol.handoff import (
+    IN_QUARANTINE,
+    OVERTAKING_SHARE,
+    PEER_SHARE,
+    TRANSITIONS,
+    Event,
+    State,
+)
 from kvrelay.protocol.messages import (
     Close,
     Failure,
@@ -30,7 +37,6 @@ EARLY_OFFER_S = 5.0
 """How long an offer that overtook its Submit is kept. Prefill repeats it, so forgetting is safe."""
 _EARLY_OFFERS = 4096
 _RECEIVING = (State.GRANTED, State.LANDING)
-_IN_QUARANTINE = (State.QUARANTINED, State.DRAINING)
 
 
 @dataclass(slots=True, eq=False)
@@ -134,7 +140,7 @@ class Intake:
 
     def quarantined(self) -> Iterator[int]:
         for room in self._granted.values():
-            if room.state in _IN_QUARANTINE:
+            if room.state in IN_QUARANTINE:
                 yield from room.sequence.held()
 
     def _reserve_next(self) -> _Room | None:
@@ -181,7 +187,7 @@ class Intake:
         elif following is State.LANDING:
             self._engine.outbox.do(ExpectWrite())
             self._check_landed(room)
-        elif following in _IN_QUARANTINE:
+        elif following in IN_QUARANTINE:
             self._engine.scheduler.seats.leave(room.sequence)
             self._engine.close_room(room.id)
             self._check_landed(room)

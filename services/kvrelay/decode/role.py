@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from kvrelay.decode.intake import Intake
+from kvrelay.decode.returns import ReturnSender
 from kvrelay.protocol.actions import Landed, Written
 from kvrelay.protocol.messages import (
     Close,
@@ -12,6 +13,10 @@ from kvrelay.protocol.messages import (
     Handoff,
     Peer,
     PromptResult,
+    Return,
+    ReturnOffer,
+    ReturnSeal,
+    ReturnSettle,
     Shortcut,
     Submit,
 )
@@ -36,6 +41,7 @@ class DecodeRole:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._intake = Intake(engine, self._start)
+        self._returns = ReturnSender(engine)
         self._rooms: dict[int, _Choices] = {}
 
     def on_submit(self, submit: Submit, now_s: float) -> None:
@@ -74,13 +80,24 @@ class DecodeRole:
         self._forget_if_closed(message.room)
         return understood
 
+    def on_return(self, sender: Peer, message: Return, now_s: float) -> bool:
+        if isinstance(message, ReturnOffer | ReturnSeal | ReturnSettle):
+            return False
+        return self._returns.on_message(sender, message, now_s)
+
+    def on_linked(self, peer_id: str) -> None:
+        self._returns.on_linked(peer_id)
+
     def on_transfer(self, event: Written | Landed, now_s: float) -> None:
         if isinstance(event, Landed):
             self._engine.peers.on_write_done(event.peer_id, now_s)
             self._intake.on_landed(event)
+        else:
+            self._returns.on_written(event)
 
     def on_peer_lost(self, peer_id: str, reason: str, *, gone: bool) -> None:
         self._intake.on_peer_lost(peer_id, reason, gone=gone)
+        self._returns.on_peer_lost(peer_id)
         for room in list(self._rooms):
             self._forget_if_closed(room)
 
@@ -116,6 +133,7 @@ class DecodeRole:
 
     def repeat(self, now_s: float) -> None:
         self._intake.repeat(now_s)
+        self._returns.repeat()
 
     def waiting(self) -> int:
         return self._intake.waiting()
@@ -127,7 +145,8 @@ class DecodeRole:
         return self._intake.transferring()
 
     def quarantined(self) -> Iterator[int]:
-        return self._intake.quarantined()
+        yield from self._intake.quarantined()
+        yield from self._returns.quarantined()
 
     def _reason_to_decline(self, prompt: Sequence, terms: Shortcut) -> str | None:
         """Why a shortcut's terms are not met, if so. The frontend could only guess at them."""

@@ -1,4 +1,5 @@
 """The role that computes prompts and sends their blocks. Internal.
 
-`role` is all of its logic, and `service` runs that in a worker.
+`role` is its logic, `returns` takes back from decode what a prompt would compute again, and
+`service` runs both in a worker.
 """

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from kvrelay.prefill.pacing import Pacer
+from kvrelay.prefill.returns import ReturnIntake
 from kvrelay.protocol.actions import Landed, Write, Written
 from kvrelay.protocol.handoff import PEER_SHARE, TRANSITIONS, Event, State
 from kvrelay.protocol.messages import (
@@ -23,6 +24,10 @@ from kvrelay.protocol.messages import (
     Offer,
     Peer,
     PromptResult,
+    Return,
+    ReturnAsk,
+    ReturnClose,
+    ReturnGrant,
     Seal,
     Settle,
     Started,
@@ -62,15 +67,17 @@ class PrefillRole:
         self._writing: dict[int, _Room] = {}
         share = max(1, int(PEER_SHARE * engine.scheduler.pool.total))
         self._pacer = Pacer(engine.info.block_bytes, share)
+        self._returns = ReturnIntake(engine)
 
     def on_submit(self, submit: Submit, now_s: float) -> None:
         room = _Room(submit.room, Sequence(submit, submit.choices), submit.decode)
         self._queued[room.id] = room
-        self._engine.scheduler.add(room.sequence)
+        self._returns.add(room.sequence, now_s)
 
     def end(self, room: int, failure: Failure | None = None) -> None:
         ending = self._queued.pop(room, None) or self._rooms[room]
         if self._fire(ending, Event.END):
+            self._returns.discard(room)
             self._engine.scheduler.remove(ending.sequence)
             self._engine.close_room(room, failure, ending.writes)
             self._forget_if_idle(ending)
@@ -96,8 +103,17 @@ class PrefillRole:
             return self._on_grant(room, message)
         return True
 
+    def on_return(self, sender: Peer, message: Return, now_s: float) -> bool:
+        if isinstance(message, ReturnAsk | ReturnGrant | ReturnClose):
+            return False
+        return self._returns.on_message(sender, message)
+
+    def on_linked(self, peer_id: str) -> None:
+        self._returns.on_linked()
+
     def on_transfer(self, event: Written | Landed, now_s: float) -> None:
         if isinstance(event, Landed):
+            self._returns.on_landed(event)
             return
         room = self._rooms[event.room]
         write = room.in_flight.pop(event.index)
@@ -111,6 +127,7 @@ class PrefillRole:
         self._forget_if_idle(room)
 
     def on_peer_lost(self, peer_id: str, reason: str, *, gone: bool) -> None:
+        self._returns.on_peer_lost(peer_id, gone=gone)
         for room in [*self._rooms.values(), *self._queued.values()]:
             if room.decode and room.decode.id == peer_id:
                 self.end(room.id, Failure(room.id, "lost", reason))
@@ -143,6 +160,7 @@ class PrefillRole:
                 self._engine.scheduler.remove(room.sequence)
 
     def repeat(self, now_s: float) -> None:
+        self._returns.repeat(now_s)
         offers: Counter[Peer | None] = Counter()
         for room in list(self._rooms.values()):
             if room.state is State.OFFERED and offers[room.decode] < _REPEATED_OFFERS:
@@ -153,7 +171,7 @@ class PrefillRole:
                 self._announce(room)
 
     def waiting(self) -> int:
-        return 0
+        return self._returns.waiting()
 
     def wants_blocks(self) -> bool:
         return False
@@ -165,6 +183,7 @@ class PrefillRole:
         )
 
     def quarantined(self) -> Iterator[int]:
+        yield from self._returns.quarantined()
         for room in self._rooms.values():
             if room.state is State.SETTLED:
                 for write in room.in_flight.values():

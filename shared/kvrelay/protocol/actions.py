@@ -86,6 +86,8 @@ class Gone:
     """The link to this peer has closed and drained, and will never be opened again."""
 
     peer_id: str
+    disconnected: bool = True
+    """False if we closed it ourselves, over a failed write. The peer's writes may still land."""
 
 
 @dataclass(frozen=True, slots=True)

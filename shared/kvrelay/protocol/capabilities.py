@@ -14,13 +14,16 @@ GRAMMAR = "grammar"
 """The worker follows `Sampling.grammar`. With some tokenizers it cannot."""
 DRAIN = "drain"
 """The worker obeys `Drain`."""
+RETURNS = "returns"
+"""A prefill worker asks for cached blocks, and a decode worker returns them."""
 
 _DEFAULTS = Sampling(max_tokens=0)
 
 
 def offered_by(role: RoleName) -> frozenset[str]:
     """All that a worker of this release can do, if its model allows."""
-    return frozenset([*CAPABILITY_FIELDS, DRAIN, *([LOCAL_PREFILL] if role == "decode" else [])])
+    own = [LOCAL_PREFILL] if role == "decode" else []
+    return frozenset([*CAPABILITY_FIELDS, DRAIN, RETURNS, *own])
 
 
 def needed_for(sampling: Sampling) -> frozenset[str]:

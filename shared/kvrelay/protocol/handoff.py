@@ -7,6 +7,8 @@ NIXL cannot cancel a write, so giving up takes a handshake too. Decode quarantin
 and closes the room. Prefill settles it, saying how many writes it started. The blocks return when
 that many have landed, or when the sender is gone for certain. No timer frees them.
 
+A return takes the same rows with the sides exchanged: decode writes cached blocks to prefill.
+
 An event with no row for the current state is a repeat or a late arrival, and changes nothing.
 """
 
@@ -23,13 +25,13 @@ OVERTAKING_SHARE = 1 / 16
 
 
 class State(Enum):
-    # On prefill.
+    # On the sender.
     QUEUED = auto()
     OFFERED = auto()
     WRITING = auto()
     SEALED = auto()
     SETTLED = auto()
-    # On decode.
+    # On the receiver.
     EXPECTING = auto()
     WAITING = auto()
     GRANTED = auto()
@@ -38,6 +40,9 @@ class State(Enum):
     QUARANTINED = auto()
     DRAINING = auto()
     RELEASED = auto()
+
+
+IN_QUARANTINE = (State.QUARANTINED, State.DRAINING)
 
 
 class Event(Enum):

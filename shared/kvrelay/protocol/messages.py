@@ -99,6 +99,8 @@ class Submit(_Tagged, frozen=True):
     shortcut: Shortcut | None = None
     share: Share | None = None
     """None from an older frontend. The room then counts as a request of its own."""
+    return_from: Peer | None = None
+    """A decode worker that may have more of the prompt cached than prefill has."""
 
 
 class Abort(_Tagged, frozen=True):
@@ -321,8 +323,49 @@ class Settle(_Tagged, frozen=True):
     writes: Count
 
 
+# A return is a handoff of cached blocks from decode to prefill. It bears its prompt's room.
+
+
+class ReturnAsk(_Tagged, frozen=True):
+    """Prefill lacks these rows of a prompt's table, from row `start` on."""
+
+    room: RoomId
+    start: Count
+    keys: tuple[bytes, ...]
+    """Their cache keys, which cover the salt and all the tokens before them."""
+    most_blocks: Count
+
+
+class ReturnOffer(_Tagged, frozen=True):
+    """Decode has those rows up to row `end`."""
+
+    room: RoomId
+    end: Count
+
+
+class ReturnGrant(_Tagged, frozen=True):
+    room: RoomId
+    blocks: tuple[Count | None, ...]
+    """Where each of the offer's blocks goes: see kv/stretch.py. None if prefill has it."""
+
+
+class ReturnSeal(_Tagged, frozen=True):
+    room: RoomId
+    writes: Count
+
+
+class ReturnClose(_Tagged, frozen=True):
+    room: RoomId
+
+
+class ReturnSettle(_Tagged, frozen=True):
+    room: RoomId
+    writes: Count
+
+
 Handoff = Offer | Grant | Seal | Close | Settle
-Message = Ping | Submit | Abort | Drain | Output | Status | Greeting | Severed | Handoff
+Return = ReturnAsk | ReturnOffer | ReturnGrant | ReturnSeal | ReturnClose | ReturnSettle
+Message = Ping | Submit | Abort | Drain | Output | Status | Greeting | Severed | Handoff | Return
 
 
 # Messages as bytes: typed MessagePack, checked as it is read.

@@ -186,6 +186,8 @@ class EngineSettings(ServingSettings):
     """The share of a GPU's memory for the model and the KV pool."""
     refuse_tcp: bool = False
     """Pair with no worker that KV blocks could reach only over TCP."""
+    return_kv: Literal["auto", "always", "never"] = "auto"
+    """Whether prefill takes a last answer's KV from decode. auto does if computing it is slower."""
     max_num_seqs: int = Field(default_factory=_by_device(64, 512), ge=1)
     """The most sequences that a worker runs at once. Default: 64, or 512 on a GPU."""
     max_num_batched_tokens: int = Field(default_factory=_by_device(256, 8192), ge=1)

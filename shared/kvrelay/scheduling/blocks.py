@@ -79,7 +79,7 @@ class BlockManager:
         sequence.reused_tokens = min(sequence.reused_tokens, sequence.cached_tokens)
         if states:
             # Where a repeat, the next turn, and a third prompt with this prefix will want to start.
-            ends = map(footprint.last_boundary, (length, length - TEMPLATE_TAIL))
+            ends = map(footprint.last_boundary, (length, length + 1, length - TEMPLATE_TAIL))
             sequence.save_at = {*ends, hit.seen_rows * self._size}
         return 0
 

@@ -13,8 +13,9 @@ What NIXL does, and what follows from it:
 A connection that has once carried anything is never opened again after it breaks. The other side
 takes the break as proof that no more writes can come, and frees the blocks that it had granted.
 
-Before any block moves, the sender makes two trial writes between scratch buffers. They show which
-transport UCX has chosen and how fast it is, and the sender tells the receiver with every answer.
+Before any block moves, the side that `sends` prompts makes two trial writes between scratch
+buffers. They show which transport UCX has chosen and how fast it is, and it tells the other side
+with every answer. That side writes too, to return blocks, but never closes a link of its own will.
 """
 
 import logging
@@ -95,6 +96,7 @@ class _Remote:
     """The KV heads that both sides hold. Within a block they are one span."""
     heard: bool = False
     broke_s: float | None = None
+    disconnected: bool = False
     transfers: list[_Transfer] = field(default_factory=list)
     started: int = 0
     """How many transfers, of which the first are the trials."""
@@ -224,9 +226,9 @@ class Mover:
 
     def _write(self, write: Write) -> None:
         remote = self._remotes.get(write.peer_id)
-        if remote and remote.broke_s is None and (remote.path is None or remote.path.refused):
-            remote.broke_s = time.monotonic()  # As after any write that the peer never hears of.
-        if remote is None or remote.broke_s is not None:
+        if not (remote and remote.path) or remote.path.refused or remote.broke_s is not None:
+            if remote:
+                self._break(remote, None)
             self._emit(Written(write.room, write.index, ok=False))
             return
         sources, span_bytes = self._spans(self._own, remote.agent, write.sources, write.state)
@@ -317,18 +319,24 @@ class Mover:
     def _end(self, remote: _Remote, transfer: _Transfer, error: Exception | None) -> None:
         if error is None:
             self._measure(remote, transfer)
-        elif remote.broke_s is None:
-            # The peer will never hear of this write, so only a disconnect can free its blocks.
-            log.warning("a write to %s failed: %s", remote.id, error)
-            remote.broke_s = time.monotonic()
+        else:
+            if remote.broke_s is None:
+                log.warning("a write to %s failed: %s", remote.id, error)
+            self._break(remote, error)
         if transfer.handle is not None:
             with suppress(*_ERRORS):
                 self._nixl.releaseXferReq(transfer.handle)
         if write := transfer.write:
             self._emit(Written(write.room, write.index, ok=error is None))
 
+    def _break(self, remote: _Remote, error: Exception | None) -> None:
+        """The peer never hears of a write that failed, so only a disconnect can free its blocks."""
+        remote.disconnected |= isinstance(error, nixl.nixlRemoteDisconnectError)
+        if remote.broke_s is None and (self._sends or remote.disconnected):
+            remote.broke_s = time.monotonic()
+
     def _measure(self, remote: _Remote, transfer: _Transfer) -> None:
-        if remote.started < _TRIALS:
+        if remote.started < _TRIALS or not self._sends:
             return
         rate = transfer.timed_bytes / (time.monotonic() - transfer.started_s)
         if before := remote.path:
@@ -384,8 +392,8 @@ class Mover:
     def _notify(self, remote: _Remote, notice: bytes) -> None:
         try:
             self._nixl.genNotif(remote.id, notice)
-        except nixl.nixlRemoteDisconnectError:
-            remote.broke_s = time.monotonic()
+        except nixl.nixlRemoteDisconnectError as error:
+            self._break(remote, error)
         except _ERRORS as error:
             log.debug("cannot probe %s: %s", remote.id, error)
 
@@ -399,7 +407,7 @@ class Mover:
             self._nixl.invalidateRemoteMD(remote.id)
         if remote.heard:
             self._gone.add(remote.id)
-            self._emit(Gone(remote.id))
+            self._emit(Gone(remote.id, remote.disconnected))
 
 
 def _descriptors(agent: Agent, starts: list[int], span_bytes: int) -> Any:

@@ -26,6 +26,7 @@ from kvrelay.protocol.messages import (
     Output,
     Peer,
     Ping,
+    Return,
     Severed,
     Started,
     Status,
@@ -56,6 +57,7 @@ class WorkerConfig:
     max_waiting: int
     heartbeat_timeout_s: float
     step_timeout_s: float
+    always_returns: bool = False
 
 
 class WorkerCore:
@@ -75,14 +77,16 @@ class WorkerCore:
         self._prefix_feed = PrefixFeed(info)
         self._owners: dict[int, Peer] = {}
         """The open rooms, and the frontend of each."""
+        self.traffic = Traffic()
         self._engine = Engine(
             info,
             self.scheduler,
             self._outbox,
             self._peers,
-            Traffic(),
+            self.traffic,
             self._owners,
             Recent(TOMBSTONES),
+            config.always_returns,
         )
         self._role = role(self._engine)
         self._frontends_heard_s: dict[Peer, float] = {}
@@ -121,6 +125,8 @@ class WorkerCore:
                 return self._peers.on_severed(sender)
             case Output() | Status():
                 return False
+            case _ if isinstance(message, Return):
+                return self._role.on_return(sender, message, now_s)
             case _:
                 return self._role.on_handoff(sender, message, now_s)
         return True
@@ -129,12 +135,15 @@ class WorkerCore:
         match event:
             case Linked():
                 self._peers.on_linked(event, now_s)
+                self._role.on_linked(event.peer_id)
             case Refused():
                 self._role.on_peer_lost(event.peer_id, event.reason, gone=False)
             case Gone():
                 self._peers.on_gone(event.peer_id)
                 reason = f"NIXL lost its connection to worker {event.peer_id}"
-                self._role.on_peer_lost(event.peer_id, reason, gone=True)
+                self._role.on_peer_lost(event.peer_id, reason, gone=event.disconnected)
+                # With the link closed from this side, no evidence can come to free such blocks.
+                self._peers.severed |= not event.disconnected and self.load().blocks.quarantined > 0
             case _:
                 self._role.on_transfer(event, now_s)
 
@@ -217,7 +226,7 @@ class WorkerCore:
         return len(self._owners)
 
     def load(self) -> Load:
-        pool, traffic, size = self.scheduler.pool, self._engine.traffic, self.info.block_bytes
+        pool, traffic, size = self.scheduler.pool, self.traffic, self.info.block_bytes
         quarantined = len(set(self._role.quarantined()))
         return Load(
             running=len(self.scheduler.running) + self._role.transferring(),

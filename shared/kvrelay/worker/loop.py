@@ -71,6 +71,9 @@ class WorkerLoop:
         if problem := runner.grammars.problem:
             log.warning("this worker takes no request with a grammar: %s", problem)
             offered -= {capabilities.GRAMMAR}
+        # Of several prefill ranks that hold one head, some may have no link to a decode rank.
+        if settings.return_kv == "never" or (sends and settings.tensor_parallel_size > heads):
+            offered -= {capabilities.RETURNS}
         info = WorkerInfo(
             peer=self.channel.peer,
             role=role_name,
@@ -101,6 +104,7 @@ class WorkerLoop:
             max_waiting=settings.max_waiting,
             heartbeat_timeout_s=settings.heartbeat_timeout_s,
             step_timeout_s=settings.step_timeout_s,
+            always_returns=settings.return_kv == "always",
         )
         self.core = WorkerCore(info, self._fanout.agent, config, role)
         self.observer = Observer(info, settings.device)

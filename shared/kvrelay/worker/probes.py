@@ -17,6 +17,7 @@ from kvrelay.runtime.metrics import counters, gauges, histogram, histograms, new
 from kvrelay.transport.channel import Channel
 from kvrelay.worker.core import WorkerCore
 from kvrelay.worker.observer import Observer
+from kvrelay.worker.role import ReturnOutcome, Traffic
 
 
 class _WorkerMetrics(Collector):
@@ -29,6 +30,7 @@ class _WorkerMetrics(Collector):
         yield from self._queues(load)
         yield from self._work(load.work)
         yield from self._kv(load)
+        yield from self._returns(self._core.traffic)
 
     def _queues(self, load: Load) -> Iterator[Metric]:
         states = [([state], state == self._core.state) for state in get_args(WorkerState)]
@@ -72,6 +74,14 @@ class _WorkerMetrics(Collector):
         yield gauges("kvrelay_kv_link", "1 for each data path.", labels, ((k, 1) for k in links))
         speeds = ((key, speed) for key, speed in links.items() if speed is not None)
         yield gauges("kvrelay_kv_link_bytes_per_second", "As measured.", labels, speeds)
+
+    def _returns(self, traffic: Traffic) -> Iterator[Metric]:
+        size = traffic.blocks_returned * self._core.info.block_bytes
+        yield CounterMetricFamily("kvrelay_kv_returned_bytes", "KV from decode to prefill.", size)
+        if self._core.info.role == "prefill":
+            tokens, outcomes = traffic.tokens_returned, get_args(ReturnOutcome)
+            yield CounterMetricFamily("kvrelay_returned_tokens", "Tokens of that KV.", tokens)
+            yield counters("kvrelay_returns", "Returns.", "outcome", traffic.returns, outcomes)
 
 
 def probe_app(core: WorkerCore, channel: Channel, observer: Observer) -> Starlette:

@@ -1,22 +1,32 @@
 """What the core asks of a role (prefill or decode), and the engine that it lends the role."""
 
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
 
 from kvrelay.protocol.actions import Closed, Landed, Outbox, Written
-from kvrelay.protocol.messages import Failure, Handoff, Peer, Submit, WorkerInfo
+from kvrelay.protocol.messages import Failure, Handoff, Peer, Return, Submit, WorkerInfo
 from kvrelay.runtime.recent import Recent
 from kvrelay.scheduling.scheduler import Scheduler
 from kvrelay.scheduling.sequence import Sequence
 from kvrelay.scheduling.step import ChunkResult
 from kvrelay.worker.peers import Peers
 
+ReturnOutcome = Literal["returned", "declined", "slower", "no_room", "lost", "aborted"]
+"""`declined`: decode has nothing that prefill lacks, or cannot spare it. `slower`: than computing
+the tokens. `no_room`: in prefill's pool. `lost`: decode, or its answer."""
+
 
 @dataclass(slots=True)
 class Traffic:
     blocks_sent: int = 0
     blocks_received: int = 0
+    blocks_returned: int = 0
+    """By this worker or to it. The other two count only prompts' blocks."""
+    tokens_returned: int = 0
+    returns: Counter[str] = field(default_factory=Counter)
+    """By ReturnOutcome. Only prefill counts these and the tokens."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +42,8 @@ class Engine:
     """The open rooms, and the frontend of each."""
     tombstones: Recent[int, int]
     """Rooms that must never start again, and how many writes each made."""
+    always_returns: bool = False
+    """Whether to ask for a return even where computing its tokens would be quicker."""
 
     def close_room(self, room: int, failure: Failure | None = None, writes: int = 0) -> None:
         """Forget an open room for good, and tell its frontend if it failed."""
@@ -56,6 +68,12 @@ class Role(Protocol):
 
     def on_handoff(self, sender: Peer, message: Handoff, now_s: float) -> bool:
         """False if this role can make no sense of the message."""
+
+    def on_return(self, sender: Peer, message: Return, now_s: float) -> bool:
+        """Likewise."""
+
+    def on_linked(self, peer_id: str) -> None:
+        """The link to a peer has carried a round trip, perhaps its first."""
 
     def on_transfer(self, event: Written | Landed, now_s: float) -> None: ...
 

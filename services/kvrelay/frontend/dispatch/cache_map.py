@@ -22,6 +22,8 @@ class CacheMap:
         )
         self._hashes: OrderedDict[int, int] = OrderedDict()
         """Oldest first. Each counts the hashes added by prompts whose cached part ended at it."""
+        self._ends: Recent[int, None] = Recent(self._capacity)
+        """The last hash of each prompt. The worker may have an answer to it that we never saw."""
         self._saved: Recent[int, None] | None = None
         """With a recurrent state, the hashes at which one was saved. A hit can end only there."""
         if worker.state_blocks:
@@ -43,6 +45,12 @@ class CacheMap:
         count = self._count_known(hashes)
         return count > 0 and self._hashes[hashes[count - 1]] >= COMMON_FACTOR * count
 
+    def is_continued_by(self, prefix: Prefix) -> bool:
+        """Whether the cached part is a whole earlier prompt, as in a conversation's next turn."""
+        hashes = prefix.hashes(self._stride)
+        count = self._count_known(hashes)
+        return count > 0 and hashes[count - 1] in self._ends and not self.is_common(prefix)
+
     def add(self, prefix: Prefix) -> None:
         self.add_hashes(prefix.hashes(self._stride))
 
@@ -50,6 +58,8 @@ class CacheMap:
         known = self._hashes
         if count := self._count_known(hashes):
             known[hashes[count - 1]] += len(hashes) - count
+        for digest in hashes[-1:]:
+            self._ends[digest] = None
         if self._saved is not None:  # Near the prompt's end, and where it left the known ones.
             for digest in (*hashes[:count][-1:], *hashes[-2:]):
                 self._saved[digest] = None

@@ -228,6 +228,7 @@ class Room:
             retry=self.is_retry,
             shortcut=self.route.shortcut,
             share=self.request.share,
+            return_from=self.route.return_from.info.peer if self.route.return_from else None,
         )
 
     def note_answer_cached(self) -> None:

@@ -10,7 +10,7 @@ from kvrelay.frontend.dispatch.prompt import Home
 from kvrelay.frontend.dispatch.roster import Roster, Worker
 from kvrelay.kv.footprint import fits
 from kvrelay.kv.prefix import Prefix
-from kvrelay.protocol.capabilities import LOCAL_PREFILL
+from kvrelay.protocol.capabilities import LOCAL_PREFILL, RETURNS
 from kvrelay.protocol.messages import ROLES, RoleName, Shortcut
 
 MISS_WEIGHT = 8
@@ -102,6 +102,8 @@ class Route:
     prefill: Worker | None = None
     decode: Worker | None = None
     shortcut: Shortcut | None = None
+    return_from: Worker | None = None
+    """A decode worker that prefill should ask for cached blocks. It need not be `decode`."""
 
     @property
     def path(self) -> Path:
@@ -149,7 +151,7 @@ def choose(roster: Roster, needs: Requirements) -> Route | None:
         key=lambda w: (*needs.preference(w), needs.cost(w), w.last_chosen),
     )
     if "decode" not in needs.roles:
-        return Route(prefills[0]) if prefills else None
+        return _through(prefills[0], None, roster, needs) if prefills else None
     for decode in decodes:
         if partners := [w for w in prefills if w.pairs_with(decode)]:
             prefill = _nearest(partners, decode, needs)
@@ -157,7 +159,7 @@ def choose(roster: Roster, needs: Requirements) -> Route | None:
                 shortcut := _in_one_step(decode, needs) or _next_turn(decode, prefill, needs)
             ):
                 return Route(decode=decode, shortcut=shortcut)
-            return Route(prefill, decode)
+            return _through(prefill, decode, roster, needs)
     return None
 
 
@@ -208,6 +210,25 @@ def _sort_decodes(decodes: list[Worker], needs: Requirements, *, computing: bool
         )
 
     return sorted(decodes, key=key)
+
+
+def _through(prefill: Worker, decode: Worker | None, roster: Roster, needs: Requirements) -> Route:
+    """The route by this prefill worker, and a decode worker that may have what that one lacks."""
+    prefix = needs.prefix
+    if prefix is None or needs.scoring or RETURNS not in prefill.capabilities:
+        return Route(prefill, decode)
+    there = needs.uncached(prefill)
+    sources = [
+        worker
+        for worker in roster.pool("decode")
+        if worker.available
+        and RETURNS in worker.capabilities
+        and worker.id not in needs.avoid
+        and worker.pairs_with(prefill)
+        and (needs.uncached(worker) < there or worker.cache.is_continued_by(prefix))
+    ]
+    source = min(sources, key=lambda w: (needs.uncached(w), w is not decode), default=None)
+    return Route(prefill, decode, return_from=source)
 
 
 def _piece_at_home(decode: Worker, needs: Requirements) -> Shortcut | None:

@@ -7,6 +7,9 @@ need.
 
 With a recurrent state, the heads here are its key heads, which no two ranks share. A KV head that
 several senders hold then reaches a receiver from each of them, with the same bytes.
+
+Decode returns blocks over the same pairs. That reaches every rank of a prefill worker whose ranks
+share no head.
 """
 
 from dataclasses import dataclass, field, replace
@@ -56,7 +59,7 @@ class _Peer:
     """Since the core was last told."""
     landed: dict[tuple[int, int], set[Pair]] = field(default_factory=dict)
     """For each (room, index) that is partly in."""
-    gone: set[Pair] = field(default_factory=set)
+    gone: dict[Pair, Gone] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -67,7 +70,7 @@ class _Parts:
 
 class Fanout:
     def __init__(self, agents: list[bytes], heads: int, *, sends: bool) -> None:
-        """`agents` are those of our ranks' movers. `sends` is whether this worker writes blocks."""
+        """`agents` are those of our ranks' movers. `sends` is whether this worker is prefill."""
         self.agent = msgspec.msgpack.encode(agents)
         """What a peer's `Connect` needs."""
         self._size = len(agents)
@@ -110,11 +113,11 @@ class Fanout:
                 del peer.landed[event.room, event.index]
                 return replace(event, peer_id=peer.id)
             case Gone():
-                peer.gone.add(pair)
-                if peer.gone != peer.pairs:
+                peer.gone[pair] = event
+                if len(peer.gone) < len(peer.pairs):
                     return None
                 self._peers = {name: p for name, p in self._peers.items() if p is not peer}
-                return Gone(peer.id)
+                return Gone(peer.id, all(each.disconnected for each in peer.gone.values()))
 
     def is_broken(self, peer_id: str) -> bool:
         """Some of a peer's pairs are gone, so no write can complete. The rest may still write."""
