@@ -38,6 +38,10 @@ void quantize(const float* x, Index n, WeightType type, Inputs& inputs, Index ro
 // A tile covers one band, or two where a vector is as wide as a band.
 constexpr int kFixedColumns = kLanes < kBand ? kBand : kPanel, kFixedVecs = kFixedColumns / kLanes;
 constexpr int kFixedRows = kSums / kFixedVecs;
+constexpr int kOctetBytes = 2 * kFixedColumns / kBand * kOctetWords;  // of a tile, in one plane
+constexpr int kUnpackingRows = 2;  // unpacking takes about as long as multiplying so many
+
+INLINE Index pace_of_each(Index bytes, int tiles) { return (bytes + tiles - 1) / tiles; }
 
 // The two int16 weights of each word: its bytes, signed and shifted as the low nibbles of `shifts` say.
 INLINE Quads expand(Words bytes, Words shifts) {
@@ -79,13 +83,10 @@ template <int Planes> struct Bands {
   }
 
   // Calls visit(pair, i, weights) for every pair of inputs and each of a tile's vectors.
-  template <bool Prefetching, class Visit> INLINE void unpack(Visit visit) const {
+  template <class Prefetch, class Visit> INLINE void unpack(Prefetch prefetcher, Visit visit) const {
     for (Index octet = 0; octet < octets; ++octet) {
+      prefetcher(octet);
       UNROLL for (int i = 0; i < kFixedVecs; ++i) {
-        UNROLL for (int plane = 0; plane < Planes; ++plane) {
-          const uint16_t* soon = find(octet + 10, i) + plane * plane_words;
-          if (Prefetching && i * kLanes % kBand == 0) __builtin_prefetch(soon);  // into L1
-        }
         UNROLL for (int half = 0; half < 2; ++half) {
           const Quads weights = at(octet, half, i);
           visit(4 * octet + 2 * half, i, weights.low);
@@ -95,11 +96,18 @@ template <int Planes> struct Bands {
     }
   }
 
-  // For the bands after these. So many tiles share it, and each calls it once for an octet.
-  INLINE Lookahead<Planes> lookahead(int tiles) const {
-    constexpr int kWords = kFixedColumns / kBand * kOctetWords;
-    const char* next = reinterpret_cast<const char*>(words + kWords * octets);
-    return {next, 2 * plane_words, (2 * kWords + tiles - 1) / tiles};
+  // Into L1, for a reader that goes straight through.
+  INLINE void prefetch_after(Index octet) const {
+    UNROLL for (int i = 0; i < kFixedColumns / kBand; ++i) {
+      UNROLL for (int plane = 0; plane < Planes; ++plane) {
+        __builtin_prefetch(find(octet + 10, i * kBand / kLanes) + plane * plane_words);
+      }
+    }
+  }
+
+  // For the bands after these. It is called once for an octet, and moves on by `pace` bytes.
+  INLINE Lookahead<Planes> lookahead(Index pace) const {
+    return {reinterpret_cast<const char*>(words) + kOctetBytes * octets, 2 * plane_words, pace};
   }
 };
 
@@ -112,7 +120,8 @@ void multiply_few(const Pair* x, int rows, Bands<Planes> bands, Finish finish) {
     if (rows < Rows) return multiply_few<Rows - 1>(x, rows, bands, finish);
   }
   Ints sums[Rows][kFixedVecs] = {};
-  bands.template unpack<true>([&](Index pair, int i, Pairs weights) __attribute__((always_inline)) {
+  const auto prefetcher = [&](Index octet) __attribute__((always_inline)) { bands.prefetch_after(octet); };
+  bands.unpack(prefetcher, [&](Index pair, int i, Pairs weights) __attribute__((always_inline)) {
     UNROLL for (int r = 0; r < Rows; ++r) sums[r][i] = fma(splat(x[r * kPairStride + pair]), weights, sums[r][i]);
   });
   UNROLL for (int r = 0; r < Rows; ++r) {
@@ -129,7 +138,7 @@ INLINE void multiply_crossed(const LinearSlice& slice, Bands<2> bands, const uin
   const auto unpacking = [=](Index octet, int half, int i) __attribute__((always_inline)) {
     return *place(octet, half, i) = bands.at(octet, half, i);
   };
-  Lookahead<2> ahead = bands.lookahead(count_tiles<kCrossedRows>(slice.rows));
+  Lookahead<2> ahead = bands.lookahead(pace_of_each(kOctetBytes, count_tiles<kCrossedRows>(slice.rows)));
   for_each_tile<kCrossedRows>(slice.rows, [&](int first_row, int rows) {
     const auto finish = [plain = finisher(first_row, rows), crossings,
                          down = slice.x->crossings + first_row](int r, int i, Ints sum) {
@@ -147,8 +156,11 @@ template <int Planes, class Finisher>
 INLINE void multiply_many(const LinearSlice& slice, Bands<Planes> bands, Pair* strip, Finisher finisher) {
   const auto place = [=](Index pair, int i) { return strip + pair * kFixedColumns + i * kLanes; };
   const auto unpacked = [=](Index pair, int i) { return load<Pairs>(place(pair, i)); };
-  bands.template unpack<false>([=](Index pair, int i, Pairs weights) { store(place(pair, i), weights); });
-  Lookahead<Planes> ahead = bands.lookahead(count_tiles<kFixedRows>(slice.rows));
+  // A stream's drafts are so few rows that memory is still the limit, and must not idle meanwhile.
+  Lookahead<Planes> ahead = bands.lookahead(kOctetBytes * kUnpackingRows / (kUnpackingRows + slice.rows));
+  bands.unpack(ahead, [=](Index pair, int i, Pairs weights) { store(place(pair, i), weights); });
+  ahead.at += bands.octets * ahead.pace;
+  ahead.pace = pace_of_each(kOctetBytes - ahead.pace, count_tiles<kFixedRows>(slice.rows));
   for_each_tile<kFixedRows>(slice.rows, [&](int first_row, int rows) {
     const Pair* x = slice.x->pairs[first_row];
     tile<kPairStride, kFixedVecs>(x, rows, 4 * bands.octets, unpacked, ahead, finisher(first_row, rows));
