@@ -8,7 +8,7 @@ import pytest
 
 from harness.waiting import wait_until
 from kvrelay.kernels.cpu import _cpu
-from kvrelay.kernels.cpu.cores import SLOTS, share_cores
+from kvrelay.kernels.cpu.cores import SLOTS, find_slot
 
 FOREVER_US = 2**62
 GATE_UP = np.random.default_rng(0).standard_normal((64, 4096), np.float32)
@@ -16,7 +16,8 @@ GATE_UP = np.random.default_rng(0).standard_normal((64, 4096), np.float32)
 
 def queue_in(folder, cores=4):
     queue = _cpu.Queue(_cpu.instruction_sets()[0])
-    share_cores(queue, cores, folder)
+    if slot := find_slot(folder):
+        queue.share_cores(*slot, cores)
     return queue
 
 

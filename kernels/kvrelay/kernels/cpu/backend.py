@@ -1,5 +1,6 @@
 """The CPU backend: packed weights, fp32 activations, fp16 KV, and the same bits in any batch."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -8,7 +9,7 @@ import torch
 
 from kvrelay.kernels.chunks import Chunks, Weight, WeightType
 from kvrelay.kernels.cpu import _cpu, matrices
-from kvrelay.kernels.cpu.cores import share_cores
+from kvrelay.kernels.cpu.cores import slot_of
 from kvrelay.kernels.cpu.shared_weights import SharedWeights
 from kvrelay.kernels.host_sampler import HostSampler
 from kvrelay.kernels.ops import (
@@ -73,7 +74,8 @@ class NativeBackend:
 
     def share_cores(self, cores: int) -> None:
         """Use fewer than `threads` while other workers on this host need their part of `cores`."""
-        share_cores(self._queue, cores)
+        if slot := slot_of(os.getpid()):
+            self._queue.share_cores(*slot, cores)
 
     def share_weights(self, identity: str, planned: Iterable[Chunks]) -> SharedWeights:
         """Keep these matrices in one copy with the backends of the same `identity`."""

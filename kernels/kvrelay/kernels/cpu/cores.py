@@ -4,12 +4,13 @@ import hashlib
 import logging
 import mmap
 import os
+from functools import cache
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kvrelay.kernels.cpu import _cpu
 from kvrelay.kernels.cpu.rendezvous import FOLDER, open_private, try_lock
 
 log = logging.getLogger(__name__)
@@ -18,8 +19,21 @@ SLOTS = 64
 _SLOT_BYTES = 8
 
 
-def share_cores(queue: _cpu.Queue, cores: int, folder: Path = FOLDER) -> None:
-    """From now on, divide `cores` with the queues that have our user, affinity and cgroup."""
+class Slot(NamedTuple):
+    """A worker's place among its neighbours, which is its own for as long as `slots` lives."""
+
+    slots: NDArray[np.int64]
+    own: int
+
+
+@cache
+def slot_of(pid: int) -> Slot | None:
+    """A worker's models take turns, and must not take each other for neighbours."""
+    return find_slot(FOLDER)
+
+
+def find_slot(folder: Path) -> Slot | None:
+    """Among the workers that have our user, affinity and cgroup."""
     try:
         group = f"{sorted(os.sched_getaffinity(0))} {Path('/proc/self/cgroup').read_text()}"
         name = f"kvrelay-cores-{os.geteuid()}-{hashlib.sha256(group.encode()).hexdigest()[:16]}"
@@ -27,13 +41,12 @@ def share_cores(queue: _cpu.Queue, cores: int, folder: Path = FOLDER) -> None:
             # A page that is only promised would be a SIGBUS if the folder is full.
             os.posix_fallocate(file.fileno(), 0, SLOTS * _SLOT_BYTES)
             slot = _take_slot(file)
-            # The mapping keeps the file open, and so the slot ours, for as long as the queue lives.
-            slots = np.frombuffer(mmap.mmap(file.fileno(), 0), np.int64)
+            # The mapping keeps the file open, and so its lock.
+            return Slot(np.frombuffer(mmap.mmap(file.fileno(), 0), np.int64), slot)
     except OSError as error:
         message = "workers on this host cannot share its cores through %s (%s): set --threads"
         log.warning(message, folder, error)
-    else:
-        queue.share_cores(slots, slot, cores)
+        return None
 
 
 def _take_slot(file: BinaryIO) -> int:
