@@ -23,6 +23,7 @@ PARTS = {
     "kernels": Part("harness.gpu.kernels", 180),
     "sampling": Part("harness.gpu.sampling", 90),
     "handoff": Part("benchmarks.gpu_check.handoff", 120),
+    "tier": Part("benchmarks.gpu_check.tier", 120),
     "peer": Part("benchmarks.gpu_check.peer", 360),
     "models": Part("benchmarks.gpu_check.models", 240),
 }

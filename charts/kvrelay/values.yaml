@@ -67,6 +67,8 @@ prefill:
   replicas: null
   # The GPUs of one worker, all in one pod. The two pools may differ.
   tensorParallelSize: 1
+  # Host memory for evicted KV blocks. It is added to the memory in `resources`.
+  hostCacheGb: 0
   settings: {}
   # GPUs and the RDMA device are added to these.
   resources:
@@ -91,6 +93,7 @@ prefill:
 decode:
   replicas: null
   tensorParallelSize: 1
+  hostCacheGb: 0
   settings: {}
   resources:
     requests: {cpu: "2", memory: 8Gi}

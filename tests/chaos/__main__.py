@@ -12,6 +12,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections import deque
 from pathlib import Path
 
 import pytest
@@ -32,7 +33,10 @@ from tests.support.families import VARIANTS
 from tests.support.namespaces import Network
 
 KV_BLOCKS = 1024
-"""So few that every block is reused many times, which is when a late write would show."""
+"""So few that every block is reused many times, which is when a late write or copy would show."""
+HOST_BLOCKS = 4 * KV_BLOCKS
+ECHO_EVERY, ECHO_AFTER = 5, 150
+"""Every fifth request comes again this many later, when its blocks are in a host tier."""
 _NAMES = {
     "redis": "restart Redis",
     "full": "fill Redis",
@@ -65,11 +69,15 @@ def block_bytes(model):
 
 def rounds(requests, enough):
     """Every request once, and again until the faults are over. Each round starts with no cache."""
+    earlier = deque(maxlen=ECHO_AFTER)
     for number in itertools.count():
         for request in requests:
             if number and enough.is_set():
                 return
-            yield Call(request, f"round {number}")
+            earlier.append((request, f"round {number}"))
+            yield Call(*earlier[-1])
+            if request.number % ECHO_EVERY == 0:
+                yield Call(*earlier[0])
 
 
 def abuse(site, ports, requests, options):
@@ -155,7 +163,8 @@ def main():
         # Between processes of one host UCX copies at once, which hides late writes. TCP does not.
         Cluster(folder, env={"UCX_TLS": "tcp"}, model=model, redis_url=redis.url) as cluster,
     ):
-        checks = judge(run(Site(cluster, redis, host, KV_BLOCKS, block_bytes(model)), options))
+        site = Site(cluster, redis, host, KV_BLOCKS, block_bytes(model), HOST_BLOCKS)
+        checks = judge(run(site, options))
         print(f"\nafter {time.monotonic() - started_s:.0f} s:")
         for ok, seen in checks:
             print(f"{'ok' if ok else 'MISS':6}{seen}")

@@ -71,11 +71,12 @@ class Site:
     One of each pair, the elder, is never ended. A restart would hide what it leaks.
     """
 
-    def __init__(self, cluster, redis, host, kv_blocks, block_bytes):
+    def __init__(self, cluster, redis, host, kv_blocks, block_bytes, host_blocks):
         """`host` is the network namespace that all of it runs in, if there is one."""
         self._cluster, self._managed, self._kv_blocks = cluster, redis, kv_blocks
         self.host = host
         self._block_bytes, self._blocks_used = block_bytes, Counter()
+        self._host_cache_gb = host_blocks * block_bytes / 1e9
         self._elders = {role: self._start(role) for role in ROLES}
         self._victims = {role: self._start(role) for role in ROLES}
         self.front = cluster.frontend()
@@ -207,7 +208,8 @@ class Site:
             time.sleep(3 + fault.lasts_s)
 
     def _start(self, role):
-        return self._cluster.start(role, kv_blocks=self._kv_blocks, return_kv="always")
+        sizes = {"kv_blocks": self._kv_blocks, "host_cache_gb": self._host_cache_gb}
+        return self._cluster.start(role, return_kv="always", **sizes)
 
     def _workers(self):
         return [*self._elders.values(), *self._victims.values()]

@@ -14,6 +14,8 @@ CALM = Call(REQUEST, "", b"an answer", gaps=[(0.0, 0.5)])
 PAUSED = replace(CALM, gaps=[(9.9, 12.0)])
 KILL = Outcome(Fault("kill", "decode", False, 0), at_s=10.0, in_flight=1, retries=1)
 IDLE = {"running": 0, "waiting": 0, "blocks": {"held": 0, "quarantined": 0}}
+TIER = {"stored": 9, "loaded": 5, "held": 0}
+IDLE["host_cache"] = TIER
 SOUND = Run([CALM], 0, [PAUSED], [KILL], [IDLE], [{"frontend": 10**8}] * 8, returned_tokens=16)
 
 
@@ -28,7 +30,9 @@ SOUND = Run([CALM], 0, [PAUSED], [KILL], [IDLE], [{"frontend": 10**8}] * 8, retu
         ({"outcomes": [replace(KILL, in_flight=0)]}, ["faults"]),
         ({"workers": [IDLE | {"blocks": {"held": 0, "quarantined": 1}}]}, ["leaked blocks"]),
         ({"returned_tokens": 0}, ["tokens returned to one prefill worker"]),
-        ({"workers": []}, ["leaked blocks"]),
+        ({"workers": []}, ["host tier", "leaked blocks"]),
+        ({"workers": [IDLE | {"host_cache": TIER | {"held": 1}}]}, ["host tier"]),
+        ({"workers": [IDLE | {"host_cache": TIER | {"loaded": 0}}]}, ["host tier"]),
         ({"memory_bytes": [{"frontend": n * 10**7} for n in range(8)]}, ["memory of frontend"]),
         (
             {"calls": [replace(CALM, gaps=[(9.9, 13.6)])]},

@@ -30,7 +30,7 @@ class Run:
 
 def judge(run):
     """Return (whether it is as it should be, what was seen) for each check."""
-    shown = _hits(run), _returns(run)
+    shown = _hits(run), _returns(run), _host_tier(run)
     return [_reference(run), *_answers(run), *shown, _blocks(run), *_memory(run), _pauses(run)]
 
 
@@ -76,6 +76,16 @@ def _blocks(run):
     left = sum(each["running"] + each["waiting"] for each in run.workers)
     seen = f"leaked blocks: {leaked}, and {left} sequences, on {len(run.workers)} workers"
     return bool(run.workers) and not leaked and not left, seen
+
+
+def _host_tier(run):
+    """If nothing came back from it, the answers say nothing of it."""
+    stored, loaded, held = (
+        sum(each["host_cache"][name] for each in run.workers)
+        for name in ("stored", "loaded", "held")
+    )
+    seen = f"host tier: {stored} blocks stored, {loaded} loaded and {held} slots leaked"
+    return loaded > 0 and not held, seen
 
 
 def _memory(run):

@@ -55,6 +55,7 @@ def all_ended(processes):
         ("up", {"model": "no/model", "env": {"HF_HUB_OFFLINE": "1"}}, "no/model"),
         ("up", {"max_model_len": 10**6}, "--max-model-len"),
         ("up", {"kv_blocks": 10**9}, "memory"),
+        ("up", {"host_cache_gb": 10**5}, "for each worker, and so 200000 GB in all"),
         ("up", {"prefill": "two"}, "--prefill"),
         ("up", {"env": {"KVRELAY_BLOCK_SIZE": "0"}}, "KVRELAY_BLOCK_SIZE"),
         ("up", {"redis_url": "no-scheme"}, "--redis-url must look like"),

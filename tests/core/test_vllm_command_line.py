@@ -48,6 +48,11 @@ def test_a_pasted_line_equals_the_same_in_our_own_words(run):
     ]
 
 
+def test_kv_offloading_is_the_host_tier(run):
+    settings, idle = run("serve org/model --kv-offloading-size 8 --kv-offloading-backend native")
+    assert (settings.host_cache_gb, idle) == (8, ["--kv-offloading-backend"])
+
+
 @pytest.mark.parametrize("names", [("a,b",), ("a, b", "c")])
 def test_a_comma_is_part_of_a_name_all_the_way_to_the_frontend(run, monkeypatch, names):
     settings, _ = run("up " + shlex.join(f"--served-model-name={name}" for name in names))

@@ -13,6 +13,7 @@ frontend:
 prefill:
   replicas: 0
   tensorParallelSize: 2
+  hostCacheGb: 64
   settings: {refuse_tcp: false, gpu_memory_utilization: 0.85}
   nodeSelector: {pool: compute}
   tolerations: [{key: spot, operator: Exists}]
@@ -25,6 +26,7 @@ prefill:
 decode:
   replicas: 3
   tensorParallelSize: 4
+  hostCacheGb: 0.5
   affinity:
     nodeAffinity:
       requiredDuringSchedulingIgnoredDuringExecution:

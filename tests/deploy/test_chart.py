@@ -153,6 +153,16 @@ def test_rdma_and_nvlink_get_what_they_need():
         assert nvlink.env(pool)["OWN_GPUS_FIRST"]
 
 
+def test_the_host_tier_is_added_to_a_workers_memory():
+    resources = {"requests": {"memory": "1500M"}, "limits": {"memory": 2 * 10**9}}
+    objects = render(prefill={"hostCacheGb": 64}, decode={"hostCacheGb": 1, "resources": resources})
+
+    assert [settings(objects, pool).host_cache_gb for pool in POOLS] == [64, 1]
+    prefill, decode = (objects.main(pool)["resources"] for pool in POOLS)
+    assert (prefill["requests"]["memory"], prefill["limits"].get("memory")) == ("69228Mi", None)
+    assert (decode["requests"]["memory"], decode["limits"]["memory"]) == ("2385Mi", "2862Mi")
+
+
 def admitted(objects, source, target, port):
     """Whether the network policies let a pod with the labels `source` reach `target`."""
     specs = [policy["spec"] for policy in objects.of("NetworkPolicy").values()]

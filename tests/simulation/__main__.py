@@ -7,6 +7,7 @@ import time
 import traceback
 from collections import Counter
 
+from tests.simulation.churn import simulate_churn
 from tests.simulation.crowd import simulate_crowd
 from tests.simulation.takeover import simulate_takeovers
 from tests.simulation.turns import simulate_turns
@@ -23,8 +24,10 @@ def main():
     parser.add_argument("--takeovers", action="store_true", help="with background responses")
     parser.add_argument("--crowd", action="store_true", help="with greedy clients, and no faults")
     parser.add_argument("--turns", action="store_true", help="with conversations")
+    parser.add_argument("--churn", action="store_true", help="with much use of the host tier")
     options = parser.parse_args()
     modes = {"takeovers": simulate_takeovers, "crowd": simulate_crowd, "turns": simulate_turns}
+    modes["churn"] = simulate_churn
     mode = next((name for name in modes if getattr(options, name)), None)
     run = modes.get(mode, simulate)
     logging.basicConfig(level=logging.INFO if options.verbose else logging.CRITICAL)

@@ -39,6 +39,7 @@ class Crowd(World):
         scenario.max_waiting = rng.choice((16, UNLIMITED, UNLIMITED))
         scenario.window_tokens = rng.choice((3000, UNLIMITED, UNLIMITED))
         scenario.disaggregate = rng.choice(("auto", "always", "always", "never"))
+        scenario.copy_s = STEP_S / 50
         self.network = Network(self)
         scenario.tenants = Tenant("a", rng.choice((1, 3))), Tenant("b", rng.choice((1, 3)))
 

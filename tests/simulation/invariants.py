@@ -35,6 +35,10 @@ def _blocks_of(chunk):
 def _holdings(core):
     scheduler, role = core.scheduler, core._role
     held = [*(flight.pinned for flight in scheduler._flights), *scheduler._blocks.copies]
+    held += [sequence.held() for sequence in scheduler.copying]
+    held += [pair for wait in scheduler._blocks._waits.values() for pair in wait.copies]
+    for copy, _ in scheduler.tier._in_flight:
+        held += [[block for block, _ in copy.stores], [block for _, block in copy.loads]]
     if isinstance(role, PrefillRole):
         for room in role._rooms.values():
             held.append(room.sequence.held())
@@ -108,7 +112,7 @@ def quarantined_rooms(core):
 def worker_leftovers(core, live_ids):
     """The names of whatever an idle worker should not have. Tombstones may stay."""
     scheduler, role, pool = core.scheduler, core._role, core.scheduler.pool
-    owners = [core, scheduler, scheduler._blocks, role]
+    owners = [core, scheduler, scheduler._blocks, scheduler.tier, role]
     owners += [] if isinstance(role, PrefillRole) else [role._intake, role._intake._waiting]
     seats = scheduler.seats
     owners += [scheduler.waiting, scheduler._parked, seats, seats.held, seats._turns]
@@ -121,6 +125,8 @@ def worker_leftovers(core, live_ids):
         found.append("held blocks")
     elif pool.cached != len(pool._key_of) or pool.cached != len(pool._block_of):
         found.append("a wrong count of cached blocks")
+    if scheduler.tier.usage().held:
+        found.append("held slots")
     return found
 
 

@@ -107,6 +107,7 @@ class Mover:
         if not wait_s:
             count = world.rng.choice((1, len(pairs)))
             for source, target in pairs[:count]:
+                receiver.copier.check_landing(target)
                 check_granted(receiver.core, write.room, target)
                 receiver.model.memory[target][:] = memory[source]
             pairs = pairs[count:]

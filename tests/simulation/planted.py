@@ -69,12 +69,24 @@ def received_blocks_are_cached_before_the_seal(patch):
 
 
 def an_abort_frees_the_sources_of_a_write(patch):
+    forgotten = {}
+
     @_wrap(patch, PrefillRole, "end")
     def _(original, role, room_id, failure=None):
         if room := role._rooms.get(room_id):
             while room.in_flight:
-                role._engine.scheduler.pool.release(room.in_flight.popitem()[1].sources)
+                index, write = room.in_flight.popitem()
+                forgotten[role, room_id, index] = write
+                role._engine.scheduler.pool.release(write.sources)
         original(role, room_id, failure)
+
+    # If others hold the same blocks, nothing shows, and the run has to go on.
+    @_wrap(patch, PrefillRole, "on_transfer")
+    def _(original, role, event, now_s):
+        if write := forgotten.pop((role, event.room, event.index), None):
+            role._pacer.on_end(write, now_s)
+        else:
+            original(role, event, now_s)
 
 
 def blocks_are_freed_under_a_step_planned_ahead(patch):

@@ -10,10 +10,11 @@ from kvrelay.frontend.errors import ApiError
 from kvrelay.kv.footprint import NO_BLOCK
 from kvrelay.prefill.pacing import LEAST_BYTES
 from kvrelay.prefill.role import PrefillRole
-from kvrelay.protocol.actions import Send
+from kvrelay.protocol.actions import Copy, Send
 from kvrelay.protocol.messages import Peer, Return, Severed, Submit, WorkerInfo
 from kvrelay.worker import core
 from tests.simulation import invariants
+from tests.simulation.copier import Copier
 from tests.simulation.memory import ShortOfMemory
 from tests.simulation.model import VOCAB_SIZE
 from tests.simulation.mover import Mover
@@ -94,6 +95,7 @@ class Worker(Process):
             windows=footprint.windows,
             state_blocks=footprint.state_blocks,
             step_tokens=footprint.step_tokens,
+            host_blocks=scenario.host_blocks[role],
         )
         config = core.WorkerConfig(
             scenario.limits, scenario.max_waiting, HEARTBEAT_TIMEOUT_S, STEP_TIMEOUT_S
@@ -103,6 +105,7 @@ class Worker(Process):
         )
         self.model = ShortOfMemory(world, blocks, footprint)
         self.mover = Mover(world, self)
+        self.copier = Copier(world, self, info.host_blocks)
         self.stalled_until_s = 0.0
         self.draining = self._replaced = False
         self._drain_deadline_s = None
@@ -145,8 +148,11 @@ class Worker(Process):
         for action in self.core.take_actions():
             if isinstance(action, Send):
                 self.world.network.send(self, action.to, action.message)
+            elif isinstance(action, Copy):
+                self.copier.do(action)
             else:
                 self.mover.do(action)
+        self.copier.check(self._steps, self.mover.writes)
         invariants.check_blocks(self.core, self._steps, self.mover.writes)
 
     def leftovers(self, live_ids):

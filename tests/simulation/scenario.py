@@ -110,6 +110,22 @@ class Scenario:
             chances = (rng.choice((0, 0.03, 0.15)) for _ in range(3))
             self.noise = Noise(*chances, rng.choice((0, 0.2, 0.6)), span_s + rng.uniform(0.3, 1.5))
 
+        self.host_blocks = dict.fromkeys(self.num_blocks, 0)
+        self.copy_s = rng.choice((0.001, 0.02, 0.06))
+        """The longest that a copy to or from the host tier takes for one of its blocks."""
+        if rng.random() < 0.35:
+            for role, blocks in self.num_blocks.items():
+                self.host_blocks[role] = rng.choice((0, 2, blocks // 2, 3 * blocks, 3 * blocks))
+            self.repeat_requests(rng, 1)
+
+    def repeat_requests(self, rng, count):
+        """Some come again when others may have evicted their blocks, and some twice at once."""
+        for request in rng.choices(self.requests, k=count):
+            at_s = request.at_s + rng.uniform(0, rng.choice((0.2, 1.5)))
+            for _ in range(rng.choice((1, 1, 2))):
+                leaves_after_s = rng.uniform(0, 0.05) if rng.random() < 0.25 else None
+                self.requests.append(replace(request, at_s=at_s, leaves_after_s=leaves_after_s))
+
     def _request(self, rng, span_s):
         owner = {"tenant": rng.choice(self.tenants).name, "priority": rng.choice((0, 0, 0, -1, 1))}
         prompts = (self._prompt(rng) for _ in range(rng.choice((1, 1, 1, 2, 3))))

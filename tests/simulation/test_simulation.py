@@ -11,10 +11,13 @@ import pytest
 
 from kvrelay.frontend.dispatch.routing import Path
 from kvrelay.protocol.handoff import TRANSITIONS
+from tests.simulation.churn import simulate_churn
 from tests.simulation.crowd import simulate_crowd
 from tests.simulation.planted import BUGS, CROWD_BUGS
+from tests.simulation.planted_tier import TIER_BUGS
 from tests.simulation.violation import Violation
 from tests.simulation.world import simulate
+from tests.support.tiers import exhaustive
 
 SEEDS = 1000
 CROWD_SEEDS = 60
@@ -58,6 +61,7 @@ def test_every_promise_holds_and_every_transition_is_taken(monkeypatch):
         "steps run in parts",
         "chunks given up for lack of memory",
         "chunks planned behind one that was given up",
+        "blocks loaded from the host tier",
         "chunks of a prompt that outruns its blocks",
         "paths: rerouted",
         "rooms on workers that lack a capability",
@@ -86,6 +90,21 @@ def test_a_planted_bug_is_caught(plant, monkeypatch):
     with pytest.raises(Violation, match=BUGS[plant]):
         for seed in range(SEEDS):
             simulate(seed)
+
+
+@pytest.mark.parametrize("seeds", [40, exhaustive(500)])
+def test_every_promise_holds_while_prompts_churn_through_the_host_tier(seeds):
+    tally = sum(map(simulate_churn, range(seeds)), Counter())
+    wanted = ("blocks loaded from the host tier", "hits on a saved state", "hits past a window")
+    assert [name for name in (*wanted, "preemptions") if not tally[name]] == []
+
+
+@pytest.mark.parametrize("plant", TIER_BUGS, ids=lambda plant: plant.__name__)
+def test_a_planted_bug_of_the_host_tier_is_caught(plant, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(Violation, match=TIER_BUGS[plant]):
+        for seed in range(SEEDS):
+            simulate_churn(seed)
 
 
 def test_nobody_starves_in_a_crowd():

@@ -181,3 +181,15 @@ livenessProbe:
 {{ toYaml . }}
 {{- end }}
 {{- end }}
+
+{{/* Takes a quantity of memory, such as 8Gi, and a number of GB. Gives their sum in Mi. */}}
+{{- define "kvrelay.plusGb" -}}
+{{- $text := toString (first .) -}}
+{{- $unit := regexFind "[a-zA-Z]*$" $text -}}
+{{- $units := dict "" 1 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 -}}
+{{- if not (hasKey $units $unit) -}}
+  {{- fail (printf "hostCacheGb cannot be added to the memory %s: give that in Mi or Gi" $text) -}}
+{{- end -}}
+{{- $bytes := addf (mulf (trimSuffix $unit $text) (get $units $unit)) (mulf (last .) 1e9) -}}
+{{- printf "%dMi" (int64 (ceil (divf $bytes 1048576))) -}}
+{{- end }}

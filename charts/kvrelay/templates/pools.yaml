@@ -20,6 +20,11 @@
   {{- if hasKey (get $resources $side | default dict) $values.gpuResource }}
     {{- fail (printf "%s.resources names %s: set %s.tensorParallelSize for more GPUs in a worker, or %s.replicas for more workers" $pool $values.gpuResource $pool $pool) }}
   {{- end }}
+  {{- $memory := (get $resources $side | default dict).memory }}
+  {{- if and $own.hostCacheGb (or $memory (and (eq $side "requests") (not ($resources.limits).memory))) }}
+    {{- $sum := include "kvrelay.plusGb" (list ($memory | default 0) $own.hostCacheGb) }}
+    {{- $_ := set $resources $side (set (get $resources $side | default dict) "memory" $sum) }}
+  {{- end }}
   {{- with merge (get $resources $side | default dict) $devices }}
     {{- $_ := set $resources $side . }}
   {{- end }}
@@ -30,7 +35,7 @@
 {{- if not $own.affinity }}
   {{- $_ := set $own "affinity" (include "kvrelay.preference" (list $ "podAffinity" $other) | fromYaml) }}
 {{- end }}
-{{- $settings := dict "control_port" 5555 "device" $values.device "tensor_parallel_size" $own.tensorParallelSize }}
+{{- $settings := dict "control_port" 5555 "device" $values.device "tensor_parallel_size" $own.tensorParallelSize "host_cache_gb" ($own.hostCacheGb | default "") }}
 ---
 {{ include "kvrelay.deploymentHead" $this }}
   # An old worker goes before its successor comes, so a rollout needs no spare GPU.

@@ -30,6 +30,7 @@ from kvrelay.operator.settings import DEFAULT_MOST
 from kvrelay.protocol.messages import ROLES, RoleName
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.http import free_port, listen
+from kvrelay.runtime.machine import free_host_bytes
 from kvrelay.runtime.process import (
     catch_signals,
     configure_logs,
@@ -74,6 +75,8 @@ def run_cluster(settings: LocalSettings, idle_flags: Sequence[str] = ()) -> None
         layout = _fit_gpus(
             settings, layout, worker_bytes(checkpoint, config, layout.ranks["decode"])
         )
+    if settings.host_cache_gb:
+        _check_host_tiers(settings.host_cache_gb, sum(layout.sizes.values()))
     with tempfile.TemporaryDirectory(prefix="kvrelay-") as folder:
         asyncio.run(_LocalCluster(settings, layout, ports, Path(folder)).run())
 
@@ -115,6 +118,15 @@ def _fit_gpus(settings: LocalSettings, layout: _Layout, needed_bytes: int) -> _L
         "a GPU cannot hold two workers, so decode computes the prompts, as with --prefill 0"
     )
     return _lay_out(settings.model_copy(update={"prefill": 0}))
+
+
+def _check_host_tiers(each_gb: float, workers: int) -> None:
+    """A worker checks only for its own, and would find out after loading the model."""
+    total_gb, free_gb = workers * each_gb, free_host_bytes() / 1e9
+    taking = f"--host-cache-gb {each_gb:g} is for each worker, and so {total_gb:g} GB in all"
+    if total_gb > free_gb:
+        raise StartupError(f"not enough memory: {taking}, but {free_gb:.1f} GB is available")
+    log.info("%s", taking)
 
 
 async def _check_redis(url: str) -> None:

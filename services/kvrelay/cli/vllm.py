@@ -23,6 +23,7 @@ _SHORT = {
     "-O": "--compilation-config",
     "-sc": "--speculative-config",
 }
+_RENAMED = {"--kv-offloading-size": "--host-cache-gb"}
 _LISTS = frozenset({"--served-model-name", "--api-key", "--allowed-origins"})
 """Each takes every word up to the next flag, or a JSON array."""
 _MEANS_DEFAULT = {"--load-format": "auto", "--device": "auto"}
@@ -103,6 +104,7 @@ _REFUSALS = {
     "--hf-overrides": _EDIT_CONFIG,
     "--hf-token": _Refusal("set HF_TOKEN"),
     "--kv-cache-dtype": _Refusal("KV has the model's type", ("auto",)),
+    "--kv-offloading-backend": _Refusal("--host-cache-gb needs none", ("native",)),
     "--logprobs-mode": _Refusal("logprobs are the model's own", ("raw_logprobs",)),
     "--lora-modules": _NO_LORA,
     "--override-generation-config": _Refusal("send those fields in each request"),
@@ -174,7 +176,7 @@ def _split(word: str) -> tuple[str, list[str]]:
         return _SHORT["-O"], [name[2:]]
     # vLLM sets one key of a JSON option as --option.key.
     name = name.partition(".")[0].replace("_", "-")
-    return _SHORT.get(name, name), [value] if equals else []
+    return (_SHORT | _RENAMED).get(name, name), [value] if equals else []
 
 
 def _take_values(rest: deque[str]) -> list[str]:

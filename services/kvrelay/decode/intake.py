@@ -65,6 +65,8 @@ class Intake:
         """The prompts of the rooms that are offered and not granted."""
         self._granted: dict[int, _Room] = {}
         """The rooms that hold blocks, quarantined ones too."""
+        self._withheld: dict[int, _Room] = {}
+        """Those whose blocks the host tier is still copying. Prefill is told of its grant later."""
         self._early_s: Recent[tuple[Peer, int], float] = Recent(_EARLY_OFFERS)
         """When each offer came that has no Submit yet, by (sender, room)."""
 
@@ -114,6 +116,10 @@ class Intake:
 
     def grant(self) -> None:
         """Serve offers in their fair order, while there are blocks and seats for them."""
+        withheld, self._withheld = self._withheld, {}
+        for room in withheld.values():
+            if room.state is State.GRANTED:
+                self._announce(room)
         while self._waiting and (room := self._reserve_next()):
             sequence, footprint = room.sequence, self._engine.scheduler.footprint
             length = len(sequence.tokens)
@@ -204,7 +210,10 @@ class Intake:
     def _announce(self, room: _Room) -> None:
         """Tell prefill the room's state. It is safe to repeat."""
         if room.state is State.GRANTED and room.grant:
-            self._engine.outbox.send(room.prefill, room.grant)
+            if self._engine.scheduler.awaits_copies(room.sequence):
+                self._withheld[room.id] = room
+            else:
+                self._engine.outbox.send(room.prefill, room.grant)
         elif room.state in (State.QUARANTINED, State.DELIVERED, State.RELEASED):
             self._engine.outbox.send(room.prefill, Close(room.id))
 

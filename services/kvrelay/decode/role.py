@@ -158,7 +158,8 @@ class DecodeRole:
             return None
         if uncached + sum(each.backlog for each in scheduler.prompts()) > terms.most_uncached:
             return "other prompts fill the next step"
-        seats = len(scheduler.running) + len(scheduler.waiting) + self._intake.transferring()
+        seats = len(scheduler.running) + len(scheduler.copying) + len(scheduler.waiting)
+        seats += self._intake.transferring()
         crowded = seats + len(prompt.choices) > scheduler.max_seqs
         # Else a run of short prompts could take every block and seat that an offer waits for.
         if crowded or scheduler.blocker or self._intake.has_offers():

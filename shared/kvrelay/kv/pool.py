@@ -3,7 +3,8 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, KeysView, Sequence
+from itertools import islice
 
 
 def block_key(parent: bytes, tokens: Sequence[int]) -> bytes:
@@ -41,6 +42,18 @@ class BlockPool:
     def free(self) -> int:
         return len(self._free)
 
+    @property
+    def empty(self) -> int:
+        """How many of the free blocks hold nothing."""
+        return len(self._free) - self.cached
+
+    @property
+    def keys(self) -> KeysView[bytes]:
+        return self._block_of.keys()
+
+    def find(self, key: bytes) -> int | None:
+        return self._block_of.get(key)
+
     def match(self, keys: Iterable[bytes]) -> list[int]:
         """The blocks of the longest cached prefix. Retain them before allocating."""
         blocks = []
@@ -60,6 +73,17 @@ class BlockPool:
                 del self._block_of[self._key_of.pop(block)]
                 self.cached -= 1
         return blocks
+
+    def evict(self, count: int) -> dict[int, bytes]:
+        """Take the least recently used cached blocks, oldest first, with the keys that they had."""
+        if not count:
+            return {}
+        blocks = list(islice(self._free, self.empty, self.empty + count))
+        self.retain(blocks)
+        evicted = {block: self._key_of.pop(block) for block in blocks}
+        for key in evicted.values():
+            del self._block_of[key]
+        return evicted
 
     def retain(self, blocks: Iterable[int]) -> None:
         for block in blocks:

@@ -7,12 +7,18 @@ from kvrelay.kv.pool import root_key
 from kvrelay.protocol.messages import WorkerInfo
 
 MAX_PREFIX_HASHES = 8192
-"""The most that cover one worker's pool. This bounds a frontend's memory and work per prompt."""
+"""The most that cover one worker's cache. This bounds a frontend's memory and work per prompt."""
+
+
+def cache_blocks(worker: WorkerInfo) -> int:
+    """The most blocks that it can cache, in its pool and its host tier."""
+    return worker.num_blocks + worker.host_blocks
 
 
 def stride_of(worker: WorkerInfo) -> int:
-    """The tokens from one hash to the next: a block, or in a large pool 2, 4, 8... blocks."""
-    return worker.block_size << (max(0, worker.num_blocks - 1) // MAX_PREFIX_HASHES).bit_length()
+    """The tokens from one hash to the next: a block, or in a large cache 2, 4, 8... blocks."""
+    blocks = cache_blocks(worker)
+    return worker.block_size << (max(0, blocks - 1) // MAX_PREFIX_HASHES).bit_length()
 
 
 class Prefix:

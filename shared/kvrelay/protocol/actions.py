@@ -50,8 +50,19 @@ class Closed:
     failure: Failure | None
 
 
+@dataclass(frozen=True, slots=True)
+class Copy:
+    """Copy between our blocks and the slots of the host tier: first the stores, then the loads."""
+
+    index: int
+    stores: tuple[tuple[int, int], ...]
+    """(block, slot)"""
+    loads: tuple[tuple[int, int], ...]
+    """(slot, block)"""
+
+
 MoverAction = Connect | Write | ExpectWrite
-Action = Send | Closed | MoverAction
+Action = Send | Closed | MoverAction | Copy
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +110,13 @@ class Refused:
 
 
 MoverEvent = Linked | Written | Landed | Gone | Refused
+
+
+@dataclass(frozen=True, slots=True)
+class Copied:
+    """A `Copy` has ended. They end in the order in which they were asked for."""
+
+    index: int
 
 
 class Outbox:

@@ -194,6 +194,8 @@ class WorkerInfo(Struct, frozen=True):
     windows: Annotated[tuple[Count | None, ...], Meta(min_length=1)] = (None,)
     state_blocks: Count = 0
     step_tokens: Count = 0
+    host_blocks: Count = 0
+    """How many more blocks its host tier can cache."""
 
 
 class Blocks(Struct, frozen=True):
@@ -203,6 +205,17 @@ class Blocks(Struct, frozen=True):
     held: int
     cached: int
     quarantined: int
+
+
+class HostCache(Struct, frozen=True):
+    """A worker's host tier, in blocks. Each slot is held by a copy, cached, or else empty."""
+
+    total: int = 0
+    held: int = 0
+    cached: int = 0
+    stored: int = 0
+    loaded: int = 0
+    """These two count the blocks that have gone there, and come back, since the worker started."""
 
 
 class Work(Struct):
@@ -246,6 +259,7 @@ class Load(Struct, frozen=True):
     """The most prompt tokens in a step that also advances answers."""
     max_waiting: int = 2048
     """With this many rooms waiting, it is full."""
+    host_cache: HostCache = HostCache()
 
 
 class OtherFrontends(Struct, frozen=True):

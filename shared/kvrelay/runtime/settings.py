@@ -182,6 +182,8 @@ class EngineSettings(ServingSettings):
     """Tokens per KV block."""
     kv_blocks: int | None = Field(None, ge=2)
     """KV blocks per worker. Default: four full contexts on the CPU, and what fits on a GPU."""
+    host_cache_gb: float = Field(0, ge=0, le=1e6)
+    """Host memory in which each worker keeps evicted KV blocks, in GB over all of its ranks."""
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
     """The share of a GPU's memory for the model and the KV pool."""
     refuse_tcp: bool = False
@@ -198,6 +200,10 @@ class EngineSettings(ServingSettings):
     """The most sub-requests that wait on one worker."""
     step_timeout_s: float = Field(120, gt=0)
     """A worker whose step takes longer is stuck: it fails its health check and loses its work."""
+
+    @property
+    def host_cache_bytes(self) -> int:
+        return round(self.host_cache_gb * 1e9)
 
     @field_validator("dtype", mode="before")
     @classmethod

@@ -6,13 +6,18 @@ its end. A sliding group gets only a stretch of them, which moves along as the p
 A recurrent state cannot be wound back, so a step never changes the one that it reads. A sequence
 has two, which its steps write in turn: a step that fails can then be run again. At a few block
 boundaries a step also saves the state to the prefix cache, and a hit can end only at one of those.
+
+A hit may lie partly in the host tier, and what a sequence's blocks cached may have to go there. The
+sequence then has its blocks at once, but must leave them alone while it `awaits_copies`.
 """
 
 from collections.abc import Iterable
+from itertools import chain, islice
 from typing import NamedTuple
 
 from kvrelay.kv.footprint import NO_BLOCK, Footprint
 from kvrelay.kv.pool import BlockPool, part_key
+from kvrelay.kv.tier import HostTier
 from kvrelay.scheduling.sequence import Sequence
 from kvrelay.scheduling.step import Chunk, Save
 
@@ -29,9 +34,18 @@ class _Hit(NamedTuple):
     """How many an earlier sequence has computed. Its window or its state may be gone."""
 
 
+class _Wait(NamedTuple):
+    after: int
+    """The index of the host tier's copy after which a sequence's blocks are ready."""
+    copies: list[tuple[int, int]]
+    """What a step must then copy: its state, from the cache. Each block has a reference."""
+
+
 class BlockManager:
-    def __init__(self, pool: BlockPool, footprint: Footprint) -> None:
+    def __init__(self, pool: BlockPool, footprint: Footprint, tier: HostTier) -> None:
         self._pool = pool
+        self._tier = tier
+        self._waits: dict[Sequence, _Wait] = {}
         self._footprint = footprint
         self._size, self._groups = footprint.block_size, footprint.groups
         self._sliding = [(group, size) for group, size in enumerate(footprint.windows) if size]
@@ -42,6 +56,13 @@ class BlockManager:
     def cached_tokens(self, sequence: Sequence) -> int:
         return self._find(sequence, receives=False).rows * self._size
 
+    def hits_host_tier(self, sequence: Sequence) -> bool:
+        """Whether some of what the cache has for a prompt would have to be loaded."""
+        if not self._tier.slots.keys:
+            return False
+        keys = self._hit_keys(sequence, self._find(sequence, receives=False).rows, receives=False)
+        return any(key not in self._pool.keys for key in chain(*keys))
+
     def reserve(self, sequence: Sequence, forks: int, spare: int, *, receives: bool) -> int:
         """Give a sequence its blocks, cached ones first, if that leaves `spare` free.
 
@@ -51,29 +72,32 @@ class BlockManager:
         pool, footprint, length = self._pool, self._footprint, len(sequence.tokens)
         hit, rows = self._find(sequence, receives=receives), footprint.rows(length, forks)
         firsts = self._first_needed(sequence, hit.rows, receives=receives)
-        cached, fresh = [], []
-        for group, (window, first) in enumerate(zip(footprint.windows, firsts, strict=True)):
-            cached.append(pool.match(self._keys(sequence, group, range(first, hit.rows))))
+        *cached, state_keys = self._hit_keys(sequence, hit.rows, receives=receives)
+        fresh = []
+        for window, first in zip(footprint.windows, firsts, strict=True):
             start = max(first, hit.rows)
             most = footprint.rows_at_once(window, len(sequence.choices)) if window else rows
             fresh.append(range(start, min(rows, start + most)))
-        state = [] if receives else pool.match(self._state_keys(sequence, hit.rows))
-        hits = [block for blocks in (*cached, state) for block in blocks]
+        keys = [*chain(*cached), *state_keys]
         states = 2 * max(1, forks) if footprint.state_blocks else 0
         count = sum(map(len, fresh)) + states * footprint.state_blocks
-        needed = count + sum(pool.references[block] == 0 for block in hits) + spare
+        needed = count + self._tier.cost(keys) + spare
         if needed > pool.free:
             return needed
 
-        pool.retain(hits)
+        acquired = self._tier.acquire(keys, count)
+        found, taken = iter(acquired.found), iter(acquired.fresh)
         sequence.blocks = [NO_BLOCK] * (rows * self._groups)
-        for group, (first, found, new) in enumerate(zip(firsts, cached, fresh, strict=True)):
+        for group, (first, hits, new) in enumerate(zip(firsts, cached, fresh, strict=True)):
             entries = slice(first * self._groups + group, new.stop * self._groups, self._groups)
-            sequence.blocks[entries] = found + pool.allocate(len(new))
-        sequence.states = [tuple(pool.allocate(footprint.state_blocks)) for _ in range(states)]
-        if state:
-            self._copy(state, sequence.states[0])
-            pool.release(state)
+            sequence.blocks[entries] = [*islice(found, len(hits)), *islice(taken, len(new))]
+        sequence.states = [tuple(islice(taken, footprint.state_blocks)) for _ in range(states)]
+        copies = list(zip(found, sequence.state, strict=False))  # What is left is a saved state.
+        pool.retain(target for _, target in copies)
+        if acquired.after is None:
+            self.copies += copies
+        else:
+            self._waits[sequence] = _Wait(acquired.after, copies)
         sequence.published = hit.rows
         sequence.computed = sequence.planned = sequence.cached_tokens = hit.rows * self._size
         sequence.reused_tokens = min(sequence.reused_tokens, sequence.cached_tokens)
@@ -82,6 +106,21 @@ class BlockManager:
             ends = map(footprint.last_boundary, (length, length + 1, length - TEMPLATE_TAIL))
             sequence.save_at = {*ends, hit.seen_rows * self._size}
         return 0
+
+    def awaits_copies(self, sequence: Sequence) -> bool:
+        """Whether the host tier may still read or write its blocks."""
+        return sequence in self._waits
+
+    def end_waits(self) -> None:
+        """Call this when a copy of the host tier has ended."""
+        for sequence, wait in list(self._waits.items()):
+            if self._tier.has_ended(wait.after):
+                self.copies += self._waits.pop(sequence).copies
+
+    def abandon_wait(self, sequence: Sequence) -> None:
+        """It is leaving. The tier's copy goes on, with references of its own."""
+        if wait := self._waits.pop(sequence, None):
+            self._pool.release([*chain(*wait.copies)])
 
     def grow(self, sequence: Sequence) -> None:
         """Add a row to its table."""
@@ -173,7 +212,7 @@ class BlockManager:
             rows = rows if window else self._run_end(sequence, group, range(rows))
         seen_rows, state_blocks = rows, 0 if receives else self._footprint.state_blocks
         while rows:
-            if len(self._pool.match(self._state_keys(sequence, rows))) < state_blocks:
+            if len(self._tier.match(self._state_keys(sequence, rows))) < state_blocks:
                 rows -= 1
                 continue
             firsts = self._first_needed(sequence, rows, receives=receives)
@@ -183,6 +222,13 @@ class BlockManager:
             rows = end  # Every longer prefix has that missing block in its window too.
         return _Hit(rows, seen_rows)
 
+    def _hit_keys(self, sequence: Sequence, rows: int, *, receives: bool) -> list[list[bytes]]:
+        """What a hit of this many rows takes from the cache: for each group, and then the state."""
+        firsts = self._first_needed(sequence, rows, receives=receives)
+        parts = [self._keys(sequence, g, range(first, rows)) for g, first in enumerate(firsts)]
+        parts.append(() if receives else self._state_keys(sequence, rows))
+        return [self._tier.match(keys) for keys in parts]
+
     def _first_needed(self, sequence: Sequence, cached_rows: int, *, receives: bool) -> list[int]:
         if receives:
             return self._footprint.first_kept(len(sequence.tokens))
@@ -190,7 +236,7 @@ class BlockManager:
 
     def _run_end(self, sequence: Sequence, group: int, rows: range) -> int:
         """The first of these rows that the cache lacks for a group, or else their end."""
-        return rows.start + len(self._pool.match(self._keys(sequence, group, rows)))
+        return rows.start + len(self._tier.match(self._keys(sequence, group, rows)))
 
     def _keys(self, sequence: Sequence, group: int, rows: range) -> Iterable[bytes]:
         keys = sequence.keys[rows.start : rows.stop]

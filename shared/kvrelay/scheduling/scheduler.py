@@ -21,6 +21,7 @@ from msgspec.structs import replace
 
 from kvrelay.kv.footprint import Footprint
 from kvrelay.kv.pool import BlockPool
+from kvrelay.kv.tier import HostTier
 from kvrelay.protocol.messages import Work
 from kvrelay.scheduling.blocks import BlockManager
 from kvrelay.scheduling.seats import Seats
@@ -55,13 +56,20 @@ class _StepInFlight:
 
 class Scheduler:
     def __init__(
-        self, pool: BlockPool, footprint: Footprint, limits: Limits, *, prompts_ahead: bool = False
+        self,
+        pool: BlockPool,
+        footprint: Footprint,
+        limits: Limits,
+        *,
+        prompts_ahead: bool = False,
+        host_blocks: int = 0,
     ) -> None:
         """With `prompts_ahead`, a step of prompts alone may also be planned behind another."""
         self.pool = pool
         self.footprint = footprint
         self.block_size = footprint.block_size
-        self._blocks = BlockManager(pool, footprint)
+        self.tier = HostTier(pool, host_blocks, footprint)
+        self._blocks = BlockManager(pool, footprint, self.tier)
         self._limits = limits
         self.max_seqs = min(limits.max_seqs, limits.max_step_tokens)
         self.max_prompt_tokens = min(limits.max_prompt_tokens, limits.max_step_tokens)
@@ -75,6 +83,8 @@ class Scheduler:
         """Those of them that were preempted."""
         self.running = self.seats.running
         """Sequences with blocks, oldest first."""
+        self.copying: dict[Sequence, None] = {}
+        """Those that have blocks and a seat, but run only once the host tier's copies end."""
         self._places: dict[Sequence, Place] = {}
         """Where admitted sequences stood in `waiting`, which still orders their chunks."""
         self._parked: Ledger[Sequence] = Ledger()
@@ -98,12 +108,12 @@ class Scheduler:
         return first if first and (first.prompt_done or first is self._refused) else None
 
     def queued_tokens(self) -> int:
-        return sum(each.remaining for each in (*self.waiting, *self.running) if each.remaining > 1)
+        return sum(each.remaining for each in self.prompts() if each.remaining > 1)
 
     def prompts(self) -> Iterator[Sequence]:
         """The sequences, waiting or running, that have more to compute than one new token."""
         running = (each for each in self.running if each.remaining > 1 or not each.prompt_done)
-        return chain(running, self.waiting)
+        return chain(running, self.copying, self.waiting)
 
     def cached_tokens(self, sequence: Sequence) -> int:
         """What a sequence would reuse if it were admitted now."""
@@ -113,6 +123,20 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         sequence.cached_tokens = self.cached_tokens(sequence)
         self.waiting.add(sequence, sequence.share, sequence.urgency, sequence.backlog)
+        # A prompt with little to compute is loaded during the steps in flight, to be in the next.
+        short = sequence.backlog <= self._limits.max_step_tokens
+        if short and self._blocks.hits_host_tier(sequence):
+            next_in_line = next(self.seats.contenders(self.waiting, self._has_parked_enough), None)
+            if next_in_line is sequence:
+                self._start(sequence)
+
+    def awaits_copies(self, sequence: Sequence) -> bool:
+        """Whether the blocks that `reserve` gave it must still be left to the host tier."""
+        return self._blocks.awaits_copies(sequence)
+
+    def finish_copy(self, index: int) -> None:
+        self.tier.finish(index)
+        self._blocks.end_waits()
 
     def park(self, sequence: Sequence) -> None:
         """Stop running a sequence, which keeps its blocks."""
@@ -127,6 +151,8 @@ class Scheduler:
         self._parked.release(sequence)
         self._places.pop(sequence, None)
         self._claims.pop(sequence, None)
+        self.copying.pop(sequence, None)
+        self._blocks.abandon_wait(sequence)
         self._let_go(sequence, sequence.held())
         sequence.blocks, sequence.states = [], []
 
@@ -171,6 +197,7 @@ class Scheduler:
             admitted = self._settle_claims()
         elif not self._prepare_to_plan_ahead():
             return None, []
+        admitted += self._run_copied()
         preempted = self.preemptions > before and bool(self.running)
         plan: dict[Sequence, Chunk] = {}
         prompts, in_flight = [], self._flights[0].index_of if self._flights else {}
@@ -187,6 +214,7 @@ class Scheduler:
         # These join a full batch, and take their turns from the next step on.
         while not preempted and len(self.running) >= self.max_seqs and (joining := self._admit()):
             admitted.append(joining)
+        admitted = [each for each in admitted if each not in self.copying]
         copies, self._blocks.copies = self._blocks.copies, []
         if not plan and not copies:
             return None, admitted
@@ -264,6 +292,8 @@ class Scheduler:
             rival = min(begun, key=self._turn, default=None)
             # Admitting no sooner than a step has room lets a prompt reuse the one before it.
             if admitting and len(self.running) < self.max_seqs and (sequence := self._admit(rival)):
+                if sequence in self.copying:
+                    continue
                 admitted.append(sequence)
             elif sequence := rival:  # Begun prompts go on, as their end is what frees blocks.
                 begun.remove(sequence)
@@ -372,6 +402,8 @@ class Scheduler:
         for sequence in self.seats.contenders(self.waiting, self._has_parked_enough):
             if rival and self._turn(rival) < self._turn(sequence):
                 return None
+            if self.copying and self._a_step_is_copying_before(sequence):
+                return None
             if self._prompts_ahead and self._flights and self._gains_by_waiting(sequence):
                 return None
             if self._start(sequence):
@@ -379,6 +411,19 @@ class Scheduler:
             self._refused = first
         self._refused = first
         return None
+
+    def _a_step_is_copying_before(self, sequence: Sequence) -> bool:
+        """Prompts that wait for copies take no room in a step, yet must not let all others in."""
+        turn = self._turn(sequence)
+        tokens = sum(each.backlog for each in self.copying if self._turn(each) < turn)
+        return tokens >= self._limits.max_step_tokens
+
+    def _run_copied(self) -> list[Sequence]:
+        copied = [each for each in self.copying if not self.awaits_copies(each)]
+        for sequence in copied:
+            del self.copying[sequence]
+            self.seats.start(sequence)
+        return copied
 
     def _has_parked_enough(self, sequence: Sequence) -> bool:
         """Prompts that wait for decode must not fill the pool, since nothing can evict them."""
@@ -393,7 +438,10 @@ class Scheduler:
         self._places[sequence] = self.waiting.place_of(sequence)
         self.waiting.discard(sequence)
         self.resuming.discard(sequence)
-        self.seats.start(sequence)
+        if self.awaits_copies(sequence):
+            self.copying[sequence] = None
+        else:
+            self.seats.start(sequence)
         self.work.prompt_tokens += len(sequence.tokens)
         self.work.cached_tokens += sequence.computed
         return True

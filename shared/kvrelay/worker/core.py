@@ -12,7 +12,7 @@ from msgspec.structs import astuple, replace
 
 from kvrelay.kv.footprint import Footprint, fits
 from kvrelay.kv.pool import BlockPool
-from kvrelay.protocol.actions import Action, Gone, Linked, MoverEvent, Outbox, Refused
+from kvrelay.protocol.actions import Action, Copied, Gone, Linked, MoverEvent, Outbox, Refused
 from kvrelay.protocol.handoff import REPEAT_S
 from kvrelay.protocol.messages import (
     Abort,
@@ -70,7 +70,11 @@ class WorkerCore:
         # Prefill has no streams, so planning prompts early or restarting it pauses no answer.
         streamless = info.role == "prefill"
         self.scheduler = Scheduler(
-            BlockPool(info.num_blocks), Footprint.of(info), config.limits, prompts_ahead=streamless
+            BlockPool(info.num_blocks),
+            Footprint.of(info),
+            config.limits,
+            prompts_ahead=streamless,
+            host_blocks=info.host_blocks,
         )
         greeting = Greeting(info.fingerprint, agent)
         self._peers = Peers(greeting, config.heartbeat_timeout_s, self._outbox, restarts=streamless)
@@ -93,6 +97,8 @@ class WorkerCore:
         self._repeated_s = 0.0
         self._step_started_s: float | None = None
         """When the step that is running began. None if none is."""
+        self._copy_started_s: float | None = None
+        """The same for the host tier's copy."""
         self._quarantine_hurts_since_s: float | None = None
         self._draining = self._handed_back = False
         self._stuck = False
@@ -147,6 +153,10 @@ class WorkerCore:
             case _:
                 self._role.on_transfer(event, now_s)
 
+    def on_copied(self, event: Copied, now_s: float) -> None:
+        self.scheduler.finish_copy(event.index)
+        self._copy_started_s = now_s if self.scheduler.tier.busy else None
+
     def tick(self, now_s: float) -> None:
         for peer_id, reason in self._peers.tick(now_s).items():
             self._role.on_peer_lost(peer_id, reason, gone=False)
@@ -189,6 +199,7 @@ class WorkerCore:
         if step and self._step_started_s is None:
             self._step_started_s = now_s
         self._role.advance(now_s)
+        self._start_copies(now_s)
         return step
 
     def finish_step(self, results: list[ChunkResult], now_s: float) -> None:
@@ -228,8 +239,9 @@ class WorkerCore:
     def load(self) -> Load:
         pool, traffic, size = self.scheduler.pool, self.traffic, self.info.block_bytes
         quarantined = len(set(self._role.quarantined()))
+        admitted = len(self.scheduler.running) + len(self.scheduler.copying)
         return Load(
-            running=len(self.scheduler.running) + self._role.transferring(),
+            running=admitted + self._role.transferring(),
             waiting=self._waiting(),
             kv_bytes_sent=traffic.blocks_sent * size,
             kv_bytes_received=traffic.blocks_received * size,
@@ -242,6 +254,7 @@ class WorkerCore:
             max_running=self.scheduler.max_seqs,
             step_prompt_tokens=self.scheduler.max_prompt_tokens,
             max_waiting=self._max_waiting(),
+            host_cache=self.scheduler.tier.usage(),
         )
 
     def restart_reason(self, now_s: float) -> str | None:
@@ -251,7 +264,19 @@ class WorkerCore:
         since_s = self._quarantine_hurts_since_s
         if since_s is not None and now_s - since_s > QUARANTINE_PATIENCE_S:
             return "too many blocks are quarantined for workers that have vanished"
+        started_s = self._copy_started_s
+        if started_s is not None and now_s - started_s > self._config.step_timeout_s:
+            return "a copy to or from the host tier is stuck"
         return None
+
+    def _start_copies(self, now_s: float) -> None:
+        """After the step and the grants, which have the first pick of the free blocks."""
+        tier = self.scheduler.tier
+        tier.keep_headroom(spare=self.scheduler.seats.held.total * self.scheduler.footprint.groups)
+        for copy in tier.take_copies():
+            self._outbox.do(copy)
+            if self._copy_started_s is None:
+                self._copy_started_s = now_s
 
     def _other_frontends(self, frontend: Peer, own_rooms: int) -> OtherFrontends:
         rooms = len(self._owners) - own_rooms

@@ -1,8 +1,8 @@
 """The loop that both roles run in: the pure core, wired to ZeroMQ, NIXL, the model and the clock.
 
-The core lives on the event loop. One thread launches steps, one waits for their results and one
-moves blocks, so none of that can hold up a message or a heartbeat. Steps and transfers go through
-`Leader`, which on a worker with one rank just passes them to the runner and the mover.
+The core lives on the event loop. One thread launches steps, one waits for their results, one moves
+blocks to peers and one copies them to the host tier, so none of that can hold up a message or a
+heartbeat. It all goes through `Leader`, which on a worker with one rank just passes it on.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from kvrelay.loading.checkpoint import commit_of
 from kvrelay.protocol import capabilities
-from kvrelay.protocol.actions import Closed, Refused, Send
+from kvrelay.protocol.actions import Closed, Copied, Refused, Send
 from kvrelay.protocol.messages import (
     PROTOCOL_VERSION,
     Greeting,
@@ -92,6 +92,7 @@ class WorkerLoop:
             windows=footprint.windows,
             state_blocks=footprint.state_blocks,
             step_tokens=footprint.step_tokens,
+            host_blocks=len(self.ranks.copier.slots),
         )
         config = WorkerConfig(
             Limits(
@@ -112,7 +113,7 @@ class WorkerLoop:
 
     async def run(self) -> None:
         """Work until cancelled. A fault on any thread is raised here."""
-        for body in (self._launch, self._collect, self.ranks.mover.run):
+        for body in (self._launch, self._collect, self.ranks.mover.run, self.ranks.copier.run):
             start_thread(body, self._post)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.channel.run())
@@ -166,7 +167,9 @@ class WorkerLoop:
                 raise item
             if isinstance(item, list):
                 self.core.finish_step(item, self.clock.now_s())
-            elif event := self._fanout.join(item.rank, item.event):
+            elif isinstance(event := self._fanout.join(item.rank, item.event), Copied):
+                self.core.on_copied(event, self.clock.now_s())
+            elif event:
                 if isinstance(event, Refused) and event.peer_id not in self._refused:
                     self._refused[event.peer_id] = None
                     log.error("not pairing with %s: %s", event.peer_id, event.reason)

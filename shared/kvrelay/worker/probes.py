@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from kvrelay.protocol.messages import Load, Work, WorkerState, takes_work
+from kvrelay.protocol.messages import HostCache, Load, Work, WorkerState, takes_work
 from kvrelay.runtime.metrics import counters, gauges, histogram, histograms, new_registry
 from kvrelay.transport.channel import Channel
 from kvrelay.worker.core import WorkerCore
@@ -31,6 +31,7 @@ class _WorkerMetrics(Collector):
         yield from self._work(load.work)
         yield from self._kv(load)
         yield from self._returns(self._core.traffic)
+        yield from self._host_tier(load.host_cache)
 
     def _queues(self, load: Load) -> Iterator[Metric]:
         states = [([state], state == self._core.state) for state in get_args(WorkerState)]
@@ -82,6 +83,14 @@ class _WorkerMetrics(Collector):
             tokens, outcomes = traffic.tokens_returned, get_args(ReturnOutcome)
             yield CounterMetricFamily("kvrelay_returned_tokens", "Tokens of that KV.", tokens)
             yield counters("kvrelay_returns", "Returns.", "outcome", traffic.returns, outcomes)
+
+    def _host_tier(self, tier: HostCache) -> Iterator[Metric]:
+        slots = [([state], getattr(tier, state)) for state in ("total", "held", "cached")]
+        yield gauges("kvrelay_host_cache_blocks", "The host tier's slots.", ["state"], slots)
+        copied = {"stored": tier.stored, "loaded": tier.loaded}
+        yield counters(
+            "kvrelay_host_cache_copies", "Blocks that went there or back.", "way", copied, ()
+        )
 
 
 def probe_app(core: WorkerCore, channel: Channel, observer: Observer) -> Starlette:

@@ -108,6 +108,8 @@ async def _work(
             "ready at %s with probes on port %d: %s, %d KV blocks",
             *(info.peer.address, server.port, worker.runner.model.description, info.num_blocks),
         )
+        if info.host_blocks:
+            log.info("the host tier holds %d more blocks", info.host_blocks)
         code = await _wait_for_end(worker, settings, store, stop)
         await _drain(worker, settings.drain_timeout_s)
         for task in tasks:

@@ -1,10 +1,10 @@
-"""A frontend's guess at one worker's prefix cache. Pure."""
+"""A frontend's guess at one worker's prefix cache, its host tier included. Pure."""
 
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from kvrelay.kv.prefix import Prefix, stride_of
+from kvrelay.kv.prefix import Prefix, cache_blocks, stride_of
 from kvrelay.protocol.messages import WorkerInfo
 from kvrelay.runtime.recent import Recent
 
@@ -17,9 +17,8 @@ class CacheMap:
 
     def __init__(self, worker: WorkerInfo) -> None:
         self._stride = stride_of(worker)
-        self._capacity = (
-            worker.num_blocks // len(worker.windows) * worker.block_size // self._stride
-        )
+        blocks = cache_blocks(worker)
+        self._capacity = blocks // len(worker.windows) * worker.block_size // self._stride
         self._hashes: OrderedDict[int, int] = OrderedDict()
         """Oldest first. Each counts the hashes added by prompts whose cached part ended at it."""
         self._ends: Recent[int, None] = Recent(self._capacity)
@@ -27,7 +26,7 @@ class CacheMap:
         self._saved: Recent[int, None] | None = None
         """With a recurrent state, the hashes at which one was saved. A hit can end only there."""
         if worker.state_blocks:
-            self._saved = Recent(worker.num_blocks // worker.state_blocks)
+            self._saved = Recent(blocks // worker.state_blocks)
 
     def __len__(self) -> int:
         return len(self._hashes)

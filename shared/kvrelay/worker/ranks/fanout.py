@@ -3,7 +3,7 @@
 Each rank holds some KV heads of every block, and so does each rank of a peer. A pair is one of ours
 and one of theirs that have heads to pass. The core's action goes to every pair, and it hears of a
 write or a peer only what is true of all of them. That is all that the rules on who owns a block
-need.
+need. Likewise each rank copies its own part of a block to and from the host tier.
 
 With a recurrent state, the heads here are its key heads, which no two ranks share. A KV head that
 several senders hold then reaches a receiver from each of them, with the same bytes.
@@ -12,6 +12,8 @@ Decode returns blocks over the same pairs. That reaches every rank of a prefill 
 share no head.
 """
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import msgspec
@@ -19,6 +21,8 @@ import msgspec
 from kvrelay.models.table import Shard
 from kvrelay.protocol.actions import (
     Connect,
+    Copied,
+    Copy,
     Gone,
     Landed,
     Linked,
@@ -79,8 +83,10 @@ class Fanout:
         self._peers: dict[str, _Peer] = {}
         """Under the name of each of a peer's ranks."""
         self._writes: dict[tuple[int, int], _Parts] = {}
+        self._copied: Counter[int] = Counter()
+        """For each copy, how many ranks have ended it."""
 
-    def split(self, action: MoverAction) -> list[tuple[int, MoverAction]]:
+    def split(self, action: MoverAction | Copy) -> Sequence[tuple[int, MoverAction | Copy]]:
         """What each of our ranks must do."""
         if isinstance(action, Connect):
             return self._connect(action)
@@ -92,10 +98,12 @@ class Fanout:
         self._writes[action.room, action.index] = _Parts(len(pairs))
         return [(rank, replace(action, peer_id=name)) for rank, name in pairs]
 
-    def join(self, rank: int, event: MoverEvent) -> MoverEvent | None:
+    def join(self, rank: int, event: MoverEvent | Copied) -> MoverEvent | Copied | None:
         """What the core must hear, now that one of our ranks has reported this."""
         if isinstance(event, Written):
             return self._written(event)
+        if isinstance(event, Copied):
+            return self._all_copied(event)
         peer, pair = self._peers.get(event.peer_id), (rank, event.peer_id)
         if peer is None or pair not in peer.pairs:
             return None
@@ -149,6 +157,13 @@ class Fanout:
             return None
         del self._writes[event.room, event.index]
         return replace(event, ok=parts.ok)
+
+    def _all_copied(self, event: Copied) -> Copied | None:
+        self._copied[event.index] += 1
+        if self._copied[event.index] < self._size:
+            return None
+        del self._copied[event.index]
+        return event
 
     def _linked(self, peer: _Peer) -> Linked:
         links, peer.linked = peer.linked.values(), {}

@@ -62,7 +62,7 @@ class Follower:
         sys.setswitchinterval(0.001)
         gc.freeze()
         gc.set_threshold(50_000)  # Young collections are a large part of the host's work in a step.
-        for body in (self._collect, rank.mover.run, lambda: self._obey(rank)):
+        for body in (self._collect, rank.mover.run, rank.copier.run, lambda: self._obey(rank)):
             start_thread(body, self._fail)
         self._steps.send(Ready(rank.mover.agent))
         packer = StepPacker()
@@ -80,7 +80,7 @@ class Follower:
                 prepare = rank.runner.grammars.prepare
                 threading.Thread(target=prepare, args=(message.grammar,), daemon=True).start()
             else:
-                rank.mover.do(message)
+                rank.do(message)
 
     def _fail(self, error: Exception) -> None:
         if not isinstance(error, StartupError | RankError | EOFError | ConnectionError):

@@ -16,8 +16,9 @@ from typing import Any
 
 from kvrelay.loading.backends import find_device
 from kvrelay.loading.checkpoint import fetch_model
+from kvrelay.loading.host_cache import check_room
 from kvrelay.loading.loader import RankGroup
-from kvrelay.protocol.actions import MoverAction, MoverEvent
+from kvrelay.protocol.actions import Copied, Copy, MoverAction, MoverEvent
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import EngineSettings
 from kvrelay.scheduling.step import ChunkResult, Step
@@ -44,7 +45,7 @@ _EXIT_WAIT_S = 10.0
 @dataclass(frozen=True, slots=True)
 class Moved:
     rank: int
-    event: MoverEvent
+    event: MoverEvent | Copied
 
 
 class _Child:
@@ -109,6 +110,7 @@ class Leader:
         self._children: list[_Child] = []
         if settings.device != "cpu":
             check_allocator()
+        check_room(settings, settings.host_cache_bytes)  # Before minutes are spent on loading.
 
         def load(settings: EngineSettings, group: RankGroup) -> tuple[Rank, list[bytes]]:
             own = load_rank(worker_id, settings, group, lambda e: post(Moved(0, e)), sends=sends)
@@ -118,7 +120,8 @@ class Leader:
             own, agents = load(settings, RankGroup())
         else:
             own, agents = self._load_together(worker_id, settings, sends, load)
-        self.runner, self.mover = own.runner, own.mover
+        self._own = own
+        self.runner, self.mover, self.copier = own.runner, own.mover, own.copier
         self.agents = agents
 
     def launch(self, step: Step) -> Callable[[], list[ChunkResult]]:
@@ -144,11 +147,11 @@ class Leader:
 
         return wait_for_all
 
-    def do(self, rank: int, action: MoverAction) -> None:
+    def do(self, rank: int, action: MoverAction | Copy) -> None:
         if rank:
             self._children[rank - 1].outbox.put(action)
         else:
-            self.mover.do(action)
+            self._own.do(action)
 
     def prepare_grammar(self, grammar: str) -> None:
         """The other ranks compile it meanwhile. One that is late does so in the step."""

@@ -1,4 +1,4 @@
-"""What every rank has: a runner for its share of the model, and a mover for its KV heads."""
+"""What every rank has: a runner for its share of the model, a mover and a copier for its KV."""
 
 import threading
 from collections.abc import Callable
@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 import torch
 
+from kvrelay.loading.host_cache import allocate_slots
 from kvrelay.loading.loader import RankGroup, load_model
-from kvrelay.protocol.actions import MoverEvent
+from kvrelay.protocol.actions import Copied, Copy, MoverAction, MoverEvent
 from kvrelay.runner.runner import Runner
 from kvrelay.runtime.settings import EngineSettings
+from kvrelay.transport.copier import Copier
 from kvrelay.transport.mover import Mover
 from kvrelay.worker.ranks.fanout import rank_name
 from kvrelay.worker.ranks.wire import RankError
@@ -19,13 +21,20 @@ from kvrelay.worker.ranks.wire import RankError
 class Rank:
     runner: Runner
     mover: Mover
+    copier: Copier
+
+    def do(self, action: MoverAction | Copy) -> None:
+        if isinstance(action, Copy):
+            self.copier.do(action)
+        else:
+            self.mover.do(action)
 
 
 def load_rank(
     worker_id: str,
     settings: EngineSettings,
     group: RankGroup,
-    emit: Callable[[MoverEvent], None],
+    emit: Callable[[MoverEvent | Copied], None],
     *,
     sends: bool,
 ) -> Rank:
@@ -38,7 +47,7 @@ def load_rank(
         sends=sends,
         refuse_tcp=settings.refuse_tcp,
     )
-    return Rank(runner, mover)
+    return Rank(runner, mover, Copier(runner.cache, allocate_slots(settings, runner.cache), emit))
 
 
 def start_thread(body: Callable[[], None], fail: Callable[[Exception], None]) -> None:

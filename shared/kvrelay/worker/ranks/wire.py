@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kvrelay.protocol.actions import MoverAction, MoverEvent
+from kvrelay.protocol.actions import Copied, Copy, MoverAction, MoverEvent
 from kvrelay.protocol.sampling import Sampling
 from kvrelay.scheduling.step import Chunk, ChunkResult, Draw, Step
 
@@ -51,7 +51,7 @@ class Finished(Struct, frozen=True):
 
 
 _KINDS = (
-    *(Setup, Ready, Alive, Failed, Prepare, PackedStep, Finished),
+    *(Setup, Ready, Alive, Failed, Prepare, PackedStep, Finished, Copy, Copied),
     *get_args(MoverAction),
     *get_args(MoverEvent),
 )
