@@ -21,6 +21,7 @@ PARTS = {
     "engine": Part("benchmarks.gpu_check.engine", 240),
     "fp8-speed": Part("benchmarks.gpu_check.speed", 180, "fp8_checks"),
     "kernels": Part("harness.gpu.kernels", 180),
+    "tiles": Part("harness.gpu.tiles", 120),
     "sampling": Part("harness.gpu.sampling", 90),
     "handoff": Part("benchmarks.gpu_check.handoff", 120),
     "tier": Part("benchmarks.gpu_check.tier", 120),

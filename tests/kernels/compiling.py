@@ -23,7 +23,7 @@ from kvrelay.models.spec import DeltaNet
 CPU = torch.device("cpu")
 
 
-def compile_for(capability):
+def compile_for(capability, launch):
     target = GPUTarget("cuda", capability, 32)
     driver = SimpleNamespace(
         get_current_target=lambda: target,
@@ -38,7 +38,7 @@ def compile_for(capability):
         kernels[kernel.hash] = kernel
 
     JITFunction.run = only_compile
-    launch_all()
+    launch()
     return kernels.values()
 
 
@@ -106,5 +106,5 @@ def describe(kernel):
 
 
 if __name__ == "__main__":
-    for kernel in compile_for(int(sys.argv[1])):
+    for kernel in compile_for(int(sys.argv[1]), launch_all):
         print(json.dumps(describe(kernel)))

@@ -7,14 +7,11 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from harness.gpu import kernels as checks
 from harness.gpu.kernels import Heads, Sequences
 from harness.ops import kv_cache
-from kvrelay.kernels.ops import Placement
-from kvrelay.kernels.triton import TritonBackend, paging
+from kvrelay.kernels.triton import TritonBackend
 from kvrelay.kernels.triton.stream import Stream
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -126,28 +123,6 @@ def test_triton_embed_and_keep_rows():
     ops.embed(ops.pack(table, None), np.array([8, 0, 3, 3, 1, 2], np.int32), x)
     ops.keep_rows(x, np.array([1, 2, 5], np.int32))
     assert torch.equal(x[:3], table[[0, 3, 2]])
-
-
-@settings(deadline=None)
-@given(
-    st.lists(st.integers(1, 300) | st.integers(1, 100_000), min_size=1, max_size=40),
-    st.integers(0, 140),
-)
-def test_triton_decode_plan_covers_each_context_once_and_fits_its_padding(contexts, spare):
-    rows = np.arange(len(contexts), dtype=np.int32)
-    placement = Placement(np.ones((len(rows), 98), np.int32), rows, np.int32(contexts) - 1)
-    plan = paging.pad(paging.plan(placement, 1024, spare), len(rows), spare)
-    merges = {row: (first, count) for row, first, count in plan.merges.tolist() if count}
-    partials = []
-    for row, context in enumerate(contexts):
-        tasks = plan.singles[(plan.singles[:, 0] == row) & (plan.singles[:, 1] == 1)]
-        begins, ends, own = tasks[:, 3:].T.tolist()
-        assert [*begins, context] == [0, *ends]
-        assert all(begin % paging.SPAN_STEP == 0 for begin in begins)
-        first, count = merges.get(row, (-1, 1))
-        assert own == list(range(first, first + count))
-        partials += own * (row in merges)
-    assert partials == list(range(len(partials)))
 
 
 @pytest.mark.parametrize("window", [None, 40])

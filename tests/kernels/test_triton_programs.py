@@ -34,6 +34,7 @@ def test_triton_kernels_compile_once_for_batches_of_any_size(capability, tmp_pat
 
     sources = "".join(map(Path.read_text, (ROOT / "kernels/kvrelay/kernels/triton").glob("*.py")))
     launched = Counter(set(re.findall(r"\b(_[a-z_]+)\[(?:\(|grid)", sources)))
+    launched -= Counter(["_attend_spans", "_merge_spans", "_linear_by_tma"])  # Only by tuning.
     # A variant for each model, tile or filter. One for a batch's size would stall a served step.
     launched.update(_attend=4, _rotate_and_store=1, _narrow=1, _grouped_linear=1, _gated=2)
     launched.update(_linear=2, _grouped_linear=2)  # Quantized.

@@ -14,6 +14,7 @@ from kvrelay.loading.checkpoint import fetch_model, tokenizer_digest
 from kvrelay.loading.fingerprint import fingerprint
 from kvrelay.loading.memory import Sizing, allocate_cache, compromises, fit
 from kvrelay.loading.packing import Packer
+from kvrelay.loading.tuning import tune_kernels
 from kvrelay.loading.waiting import fit_when_free
 from kvrelay.loading.weights import open_weights
 from kvrelay.models.config import ModelCard
@@ -72,6 +73,7 @@ def load_model(settings: EngineSettings, group: RankGroup | None = None) -> Load
     rows, blocks = min(group.gather(fitting.step_tokens)), min(group.gather(fitting.blocks))
     try:
         packed, digest = packer.pack()
+        tune_kernels(settings, backend, spec, layout, packed, weights.shapes)
         decoder = Decoder(spec, backend, packed, weights.shapes, rows, group.reduce, group.shard)
         cache = allocate_cache(layout, blocks, device)
     except (MemoryError, OSError, torch.OutOfMemoryError) as error:

@@ -164,6 +164,8 @@ class EngineSettings(ServingSettings):
     """On a GPU, give the same bits in any batch, at some cost in speed. Native kernels do."""
     enforce_eager: bool = False
     """Use no CUDA graphs."""
+    kernel_tuning: Literal["auto", "off"] = "auto"
+    """On a GPU, search for faster kernels at the first start. off keeps the first release's."""
     load_format: Literal["safetensors", "dummy"] = "safetensors"
     """dummy makes random weights from config.json alone, for benchmarks."""
     tensor_parallel_size: int = Field(1, ge=1)

@@ -1,6 +1,9 @@
 # Triton reads a kernel's annotations as its own types, so they cannot also serve mypy.
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
-"""Paged attention. One kernel serves prompts and decoding, with a tile to suit each.
+"""Paged attention: which kernel takes which rows, and the first release's kernel.
+
+That one serves prompts and decoding, with a tile to suit each, until `attention_tuning` has found
+the span kernel right and faster on this card.
 
 A program takes the query heads that share a KV head, for some rows of one sequence, so each key is
 loaded once for all of them. Tiles of keys start at multiples of their size, and one that a row
@@ -9,19 +12,50 @@ row has the same bits in any chunk or batch.
 """
 
 import math
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvrelay.kernels.triton import span_attention
 from kvrelay.kernels.triton.matmul import dot
-from kvrelay.kernels.triton.paging import TASK_ROWS, TritonPaging
+from kvrelay.kernels.triton.paging import TASK_ROWS, Cutting, TritonPaging
+from kvrelay.kernels.triton.span_attention import NO_WINDOW, Tile, shrinkage
 
-_NO_WINDOW = 2**30
+FEW_ROWS = 16
+_PROGRAMS_PER_PROCESSOR = 8
+"""Decode attention splits contexts until it has about this many."""
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _LOWEST = tl.constexpr(-1e30)
 """Where a running peak starts. With minus infinity, an unseen tile would give inf - inf."""
+
+
+@dataclass(frozen=True, slots=True)
+class Kernels:
+    """The span kernel's tile for each kind of task. None leaves it to the first kernel.
+
+    The two have different bits, so with `fixed_order` all are None or none is.
+    """
+
+    fixed_order: bool
+    group: int = 1
+    """The query heads of a KV head."""
+    prompts: Tile | None = None
+    few: Tile | None = None
+    """For the singles of a step of at most FEW_ROWS."""
+    many: Tile | None = None
+
+    def singles(self, step_rows: int) -> Tile | None:
+        return self.few if step_rows <= FEW_ROWS else self.many
+
+    def cutting(self, step_rows: int, kv_heads: int, processors: int) -> Cutting:
+        spare = _PROGRAMS_PER_PROCESSOR * processors // kv_heads
+        if tile := self.singles(step_rows):
+            return Cutting(spare, at_edges=True, rows_together=tile.rows_together(self.group))
+        return Cutting(0 if self.fixed_order else spare)
 
 
 def attend(
@@ -31,15 +65,41 @@ def attend(
     window: int | None,
     scale: float,
     out: Tensor,
-    fixed_order: bool,
+    kernels: Kernels,
     sinks: Tensor | None = None,
+) -> None:
+    """`paging` must have been cut as `kernels` asks."""
+    arguments, fixed_order = (q, paging, layer, window, scale, out, sinks), kernels.fixed_order
+    spans, first = partial(span_attention.attend, *arguments), partial(_launch, *arguments)
+    if len(paging.prompts):
+        if kernels.prompts:
+            spans(kernels.prompts, prompts=True, folds=fixed_order)
+        else:
+            first(fixed_order, prompts=True)
+    if len(paging.singles):
+        if tile := kernels.singles(len(paging.positions)):
+            spans(tile, prompts=False)
+        else:
+            first(fixed_order, prompts=False)
+
+
+def _launch(
+    q: Tensor,
+    paging: TritonPaging,
+    layer: int,
+    window: int | None,
+    scale: float,
+    out: Tensor,
+    sinks: Tensor | None,
+    fixed_order: bool,
+    *,
+    prompts: bool,
 ) -> None:
     kv_heads, layers, _, block_size, head_dim = paging.cache.layout.block_shape
     heads = q.shape[1] // head_dim
     group = heads // kv_heads
     tile_d = max(16, triton.next_power_of_2(head_dim))
-    # Larger heads or numbers take smaller tiles, to stay within a small GPU's shared memory.
-    shrink = max(1, tile_d * q.itemsize // 256)
+    shrink = shrinkage(head_dim, q.itemsize)
     tile_n = max(16, 64 // shrink)
 
     def launch(tasks: Tensor, rows: int, tile_m: int, partials: Tensor | None) -> None:
@@ -49,7 +109,7 @@ def attend(
             *(
                 tiles,
                 layer,
-                min(window or _NO_WINDOW, _NO_WINDOW),
+                min(window or NO_WINDOW, NO_WINDOW),
                 math.log2(math.e) * scale,
             ),
             *(group, kv_heads, layers, block_size, head_dim, tile_m, tile_n, tile_d),
@@ -58,11 +118,11 @@ def attend(
         )
 
     prompt_tile = max(16, (64 if fixed_order else 128) // shrink)
-    if len(paging.prompts):
+    if prompts:
         launch(paging.prompts, TASK_ROWS, prompt_tile, None)
-    if len(paging.singles) and fixed_order:
+    elif fixed_order:
         launch(paging.singles, 1, prompt_tile, None)
-    elif len(paging.singles):
+    else:
         # A partial is a head's output for a span, and then the log of that span's total weight.
         shape = (len(paging.singles), heads, head_dim + 4)
         partials = torch.empty(shape, dtype=torch.float32, device=q.device)

@@ -12,16 +12,22 @@ from kvrelay.kernels.chunks import Chunks, Weight
 from kvrelay.kernels.ops import FixedPoint, Floats, Indices, Placement, Reduce, StatePlacement
 from kvrelay.kernels.quantized import Quantized
 from kvrelay.kernels.torch_matrix import TorchMatrix
-from kvrelay.kernels.triton import attention, experts, matmul, paging, rowwise
+from kvrelay.kernels.triton import (
+    attention,
+    attention_tuning,
+    experts,
+    matmul,
+    paging,
+    product_tuning,
+    rowwise,
+)
 from kvrelay.kernels.triton.delta_net import TritonStates, delta_net
 from kvrelay.kernels.triton.paging import Plan, TritonPaging
 from kvrelay.kernels.triton.sampler import TritonSampler
 from kvrelay.kernels.triton.stream import Stream
 from kvrelay.kernels.triton.trials import tuner_for
+from kvrelay.kernels.tuner import Untuned
 from kvrelay.kv.layout import KvCache
-
-# Decode attention splits contexts until it has about this many programs for each processor.
-_PROGRAMS_PER_PROCESSOR = 8
 
 
 class TritonBackend:
@@ -43,12 +49,16 @@ class TritonBackend:
         # Triton 3.9 warns that it will stop fusing multiplications and additions unless asked to.
         os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
         self.device = device
-        self.kv_dtype = dtype
+        self.dtype = self.kv_dtype = dtype
         self.threads = 1
         self.asynchronous = True
         self.fixed_point: FixedPoint | None = None
         self.stream = Stream(device)
+        self.hopper = device.type == "cuda" and version[0] == 9
         self.tuner = tuner_for(device)
+        # Until `tune`, these are the first release's kernels and tiles.
+        self.attention_kernels = attention.Kernels(deterministic)
+        self.product_tiles: matmul.Tiles = {}
         self._deterministic = deterministic
         self.add_rms_norm = rowwise.add_rms_norm
         self.silu_mul = rowwise.silu_mul
@@ -64,6 +74,26 @@ class TritonBackend:
         return (
             f"{'deterministic ' if self._deterministic else ''}triton kernels, {self.stream.name}"
         )
+
+    def tune(self, probe: attention_tuning.Probe, matrices: Sequence[TorchMatrix]) -> None:
+        """Choose the kernels for a model's attention and for the matrices of its `linear` ops, and
+        build them. This comes before any plan or graph is made. It may raise StartupError.
+        """
+        # The interpreter has no time to gain and nothing to build: only the order of sums matters.
+        searches = not isinstance(self.tuner, Untuned)
+        with self.stream.current():
+            if searches or self._deterministic:
+                self.attention_kernels = attention_tuning.tune(
+                    self.tuner, probe, self._deterministic, self.hopper
+                )
+            if not searches:
+                return
+            probe.compile(self.attention_kernels)
+            parts = [part for matrix in matrices for part in (matrix, *matrix.joined)]
+            self.product_tiles = product_tuning.tune(
+                self.tuner, filter(self._is_tiled, parts), self.dtype, self.hopper
+            )
+            product_tuning.compile(self.product_tiles, matrices, self.dtype)
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
         return self.kv_dtype.itemsize
@@ -84,12 +114,10 @@ class TritonBackend:
         return x.float().cpu().numpy()
 
     def plan(self, cache: KvCache, placement: Placement, padded_rows: int | None = None) -> Plan:
-        """The host's half of `page`. Only a batch of one row a sequence can be padded."""
-        kv_heads, block_size = len(cache.layout.heads), cache.layout.block_size
-        spare = _PROGRAMS_PER_PROCESSOR * self.stream.processors // kv_heads
-        spare = 0 if self._deterministic else spare
-        plan = paging.plan(placement, block_size, spare)
-        return plan if padded_rows is None else paging.pad(plan, padded_rows, spare)
+        """The host's half of `page`. A padded plan's shapes depend on `padded_rows` alone."""
+        rows, layout = padded_rows or len(placement.positions), cache.layout
+        cutting = self.attention_kernels.cutting(rows, len(layout.heads), self.stream.processors)
+        return paging.plan(placement, layout.block_size, cutting, padded_rows)
 
     def page(self, cache: KvCache, placement: Placement) -> TritonPaging:
         with self.stream.current():
@@ -114,8 +142,9 @@ class TritonBackend:
 
     def linear(self, x: Tensor, matrix: TorchMatrix, out: Tensor) -> None:
         for part, columns in matrix.parts(out):
-            if self._deterministic or isinstance(part.weight, Quantized):
-                matmul.linear(x, part.weight, part.bias, columns)
+            if self._is_tiled(part):
+                tile = matmul.tile_for(self.product_tiles, part.weight, len(x))
+                matmul.linear(x, part.weight, part.bias, columns, tile)
             else:
                 part.multiply(x, columns)
 
@@ -132,7 +161,7 @@ class TritonBackend:
         out: Tensor,
         sinks: Tensor | None = None,
     ) -> None:
-        attention.attend(q, paging, layer, window, scale, out, self._deterministic, sinks)
+        attention.attend(q, paging, layer, window, scale, out, self.attention_kernels, sinks)
 
     def add_gated(self, x: Tensor, delta: Tensor, scores: Tensor) -> None:
         x.addcmul_(delta, scores.sigmoid())
@@ -142,6 +171,10 @@ class TritonBackend:
 
     def reduce(self, x: Tensor, across_ranks: Reduce) -> None:
         across_ranks(x)
+
+    def _is_tiled(self, matrix: TorchMatrix) -> bool:
+        """Whether `matmul` multiplies it, and not cuBLAS."""
+        return self._deterministic or isinstance(matrix.weight, Quantized)
 
     def _index(self, indices: Indices | Tensor) -> Tensor:
         return indices if isinstance(indices, Tensor) else self.stream.send([indices])[0]
