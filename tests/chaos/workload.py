@@ -70,7 +70,7 @@ def _request(number, rng, shared, for_any_release):
 
     if number % 6 == 2 and not for_any_release:
         body |= {"prompt": _tokens(rng, shared)[:400], "logprobs": top, "return_token_ids": True}
-        body["max_tokens"] = rng.randint(40, 100)
+        body["max_tokens"] = max(40, body["max_tokens"])
         # Each adds too much for decode to compute it, so prefill has the last answer returned.
         turns = tuple(rng.choices(_IDS, k=rng.randint(40, 200)) for _ in range(rng.randint(1, 2)))
         return Request(number, "/v1/completions", body, turns)
