@@ -6,6 +6,7 @@ The seed fixes the requests and the faults. Where a fault finds each request dep
 import argparse
 import contextlib
 import itertools
+import operator
 import shutil
 import signal
 import sys
@@ -13,6 +14,7 @@ import tempfile
 import threading
 import time
 from collections import deque
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -97,6 +99,19 @@ def abuse(site, ports, requests, options):
     return calls
 
 
+def answer_without_drafts(cluster, options):
+    """On a server of its own, with one worker."""
+    requests = make_requests(options.requests, options.seed)
+    print(f"answering {len(requests)} requests with --speculation off", flush=True)
+    server = cluster.up(speculation="off", prefill=0, decode_prompt_tokens=256, redis_url=None)
+    port, calls = server.service.port, (Call(each, "undrafted") for each in requests)
+    with Clients(port, lambda: port, calls, options.clients) as clients:
+        pass
+    server.service.send(signal.SIGINT)
+    server.service.process.wait()
+    return clients.ended
+
+
 def run(site, options):
     requests, port = make_requests(options.requests, options.seed), site.front.service.port
     print(f"answering {len(requests)} requests undisturbed", flush=True)
@@ -104,6 +119,7 @@ def run(site, options):
     with Clients(*ports, (Call(each, "reference") for each in requests), options.clients) as calm:
         pass
     reference_retries, returned_before = site.retries(), site.returned_tokens()
+    calm_drafts = site.drafts()
 
     outcomes, memory_bytes, enough = [], [], threading.Event()
     with Clients(*ports, rounds(requests, enough), options.clients) as clients:
@@ -120,6 +136,7 @@ def run(site, options):
 
     returned = site.returned_tokens() - returned_before
     site.wait_until_whole()
+    drafts = tuple(map(operator.sub, site.drafts(), calm_drafts))
     # After the faults, whose pauses and memory are judged against a calm cluster's.
     abused = abuse(site, ports, itertools.cycle(requests), options)
     with contextlib.suppress(AssertionError):  # The verdict counts what is left.
@@ -134,6 +151,7 @@ def run(site, options):
         memory_bytes,
         returned,
         abused,
+        drafts=drafts,
     )
 
 
@@ -163,8 +181,9 @@ def main():
         # Between processes of one host UCX copies at once, which hides late writes. TCP does not.
         Cluster(folder, env={"UCX_TLS": "tcp"}, model=model, redis_url=redis.url) as cluster,
     ):
+        undrafted = answer_without_drafts(cluster, options)
         site = Site(cluster, redis, host, KV_BLOCKS, block_bytes(model), HOST_BLOCKS)
-        checks = judge(run(site, options))
+        checks = judge(replace(run(site, options), undrafted=undrafted))
         print(f"\nafter {time.monotonic() - started_s:.0f} s:")
         for ok, seen in checks:
             print(f"{'ok' if ok else 'MISS':6}{seen}")

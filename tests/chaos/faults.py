@@ -95,6 +95,11 @@ class Site:
         """To the prefill worker that lasts."""
         return int(self._elders["prefill"].metric("kvrelay_returned_tokens_total"))
 
+    def drafts(self):
+        """Those that the elder decode worker has accepted, and those that it has rejected."""
+        names = (f'kvrelay_draft_tokens_total{{outcome="{o}"' for o in ("accepted", "rejected"))
+        return [int(self._elders["decode"].metric(name)) for name in names]
+
     def memory_bytes(self):
         """Without the KV pools, which take their memory only as blocks are first used."""
         for role, worker in self._elders.items():

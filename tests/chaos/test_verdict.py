@@ -17,6 +17,7 @@ IDLE = {"running": 0, "waiting": 0, "blocks": {"held": 0, "quarantined": 0}}
 TIER = {"stored": 9, "loaded": 5, "held": 0}
 IDLE["host_cache"] = TIER
 SOUND = Run([CALM], 0, [PAUSED], [KILL], [IDLE], [{"frontend": 10**8}] * 8, returned_tokens=16)
+SOUND = replace(SOUND, undrafted=[CALM], drafts=(9, 9))
 
 
 @pytest.mark.parametrize(
@@ -30,6 +31,8 @@ SOUND = Run([CALM], 0, [PAUSED], [KILL], [IDLE], [{"frontend": 10**8}] * 8, retu
         ({"outcomes": [replace(KILL, in_flight=0)]}, ["faults"]),
         ({"workers": [IDLE | {"blocks": {"held": 0, "quarantined": 1}}]}, ["leaked blocks"]),
         ({"returned_tokens": 0}, ["tokens returned to one prefill worker"]),
+        ({"undrafted": [replace(CALM, digest=b"another")]}, ["changed answers"]),
+        ({"drafts": (0, 9)}, ["drafts"]),
         ({"workers": []}, ["host tier", "leaked blocks"]),
         ({"workers": [IDLE | {"host_cache": TIER | {"held": 1}}]}, ["host tier"]),
         ({"workers": [IDLE | {"host_cache": TIER | {"loaded": 0}}]}, ["host tier"]),

@@ -26,23 +26,28 @@ class Run:
     """Among the faults."""
     abused: dict[str, list] = field(default_factory=dict)
     """By abusive client, the calls that were made beside it."""
+    undrafted: list = field(default_factory=list)
+    """The same requests on a server with `--speculation off`. Theirs are the right answers."""
+    drafts: tuple[int, int] = (0, 0)
+    """How many the decode worker that lasts has accepted and rejected during the faults."""
 
 
 def judge(run):
     """Return (whether it is as it should be, what was seen) for each check."""
-    shown = _hits(run), _returns(run), _host_tier(run)
+    shown = _hits(run), _drafts(run), _returns(run), _host_tier(run)
     return [_reference(run), *_answers(run), *shown, _blocks(run), *_memory(run), _pauses(run)]
 
 
 def _reference(run):
-    errors = [call.error for call in run.reference if call.error]
+    errors = [call.error for call in (*run.undrafted, *run.reference) if call.error]
     seen = f"{len(run.reference)} requests, {len(errors)} errors, {run.reference_retries} retries"
     return not errors and not run.reference_retries, f"undisturbed run: {seen}{_some(errors)}"
 
 
 def _answers(run):
-    expected = {call.request.number: call.digest for call in run.reference}
+    expected = {call.request.number: call.digest for call in run.undrafted}
     calls = [(f"request {call.request.number}", call) for call in run.calls]
+    calls += [(f"request {call.request.number}, undisturbed", call) for call in run.reference]
     for abuser, own in run.abused.items():
         calls += [(f"request {call.request.number} beside {abuser}", call) for call in own]
     errors = [f"{name}: {call.error}" for name, call in calls if call.error]
@@ -53,6 +58,11 @@ def _answers(run):
     ]
     yield not changed, f"changed answers: {len(changed)} of {len(calls)}{_some(changed)}"
     yield not errors, f"client errors: {len(errors)}{_some(errors)}"
+
+
+def _drafts(run):
+    accepted, rejected = run.drafts
+    return min(run.drafts) > 0, f"drafts: {accepted} accepted and {rejected} rejected on one worker"
 
 
 def _hits(run):

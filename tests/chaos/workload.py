@@ -51,7 +51,7 @@ def _request(number, rng, shared, for_any_release):
     body |= {name: value for name, value in optional.items() if rng.random() < 0.3}
     if rng.random() < 0.1:  # A grammar decides by itself where the answer may end.
         body |= {
-            "guided_regex": "[A-Z][a-z ]{20,90}[0-9]{30}",
+            "guided_regex": "[A-Z][a-z ]{20,90}: the user asks [0-9]{30}",
             "min_tokens": 0,
             "ignore_eos": False,
         }
@@ -78,6 +78,8 @@ def _request(number, rng, shared, for_any_release):
     if rng.random() < 0.2:
         body["messages"] = [{"role": "user", "content": _text(rng)}]
         body |= {} if top is None else {"logprobs": True, "top_logprobs": top}
+        if not for_any_release:
+            body["prediction"] = {"type": "content", "content": _text(rng)}
         return Request(number, "/v1/chat/completions", body)
 
     as_text = rng.random() < 0.3

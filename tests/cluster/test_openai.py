@@ -164,3 +164,17 @@ def test_a_cached_prompt_is_scored_in_full_and_shared_only_within_a_salt(smol):
 
     assert cached == [32, 0]
     assert (scores(), len(cold), cold.count(None)) == (cold, 41, 1)
+
+
+def test_a_prediction_is_drafted_and_counted_and_changes_no_answer(pools):
+    request = {**TINY, "messages": ASK, "max_tokens": 300, "logprobs": True, "top_logprobs": 2}
+    request["extra_body"] = {"guided_regex": "[0-9]{300}"}
+    (expected,) = pools.openai.chat.completions.create(**request).choices
+    text = expected.message.content
+    prediction = {"type": "content", "content": f"{text[:150]}an edit{text[160:]}"}
+
+    answer = pools.openai.chat.completions.create(**request, prediction=prediction)
+
+    assert answer.choices == [expected]
+    details = answer.usage.completion_tokens_details
+    assert 0 < details.accepted_prediction_tokens < answer.usage.completion_tokens == 300

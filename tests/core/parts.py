@@ -30,9 +30,18 @@ def status(peer, *, rooms=(), ping_s=0.0, state="ready", budget=2, **details):
 
 
 def worker_core(
-    peer, role, *, num_blocks=1000, prompt_tokens=8, step_tokens=32, slow_steps=False, **footprint
+    peer,
+    role,
+    *,
+    num_blocks=1000,
+    prompt_tokens=8,
+    step_tokens=32,
+    slow_steps=False,
+    speculation="off",
+    max_seqs=8,
+    **footprint,
 ):
-    limits = Limits(8, step_tokens, prompt_tokens, slow_steps=slow_steps)
+    limits = Limits(max_seqs, step_tokens, prompt_tokens, None, slow_steps, speculation)
     config = WorkerConfig(limits, 100, heartbeat_timeout_s=1.5, step_timeout_s=10)
     own = replace(info(peer, num_blocks=num_blocks), step_tokens=step_tokens, **footprint)
     return WorkerCore(own, b"", config, role)

@@ -17,7 +17,7 @@ from kvrelay.models.config import read_config
 from kvrelay.protocol.sampling import Sampling
 from kvrelay.runner import grammar as grammar_module
 from kvrelay.runner.grammar import GrammarError, Grammars
-from kvrelay.scheduling.step import Draw
+from kvrelay.scheduling.step import Chunk, Draw
 
 MODEL_VOCAB = VOCAB_SIZE + 13
 EOS = [0, EOS_TOKEN_ID]
@@ -161,3 +161,40 @@ def test_grammars_that_outgrow_the_budget_are_dropped_and_give_the_same_masks(fo
         assert ids == allowed(large, grammar, tokens)
         tokens.append(generator.choice([i for i in ids if i not in EOS]))
         assert sum(e.built_s + e.masked_s for e in small._compiled.values()) < 1.1 * budget_s
+
+
+def test_drafts_end_where_the_grammar_forbids_them_and_go_on_with_what_it_forces(
+    grammars, tokenizer, monkeypatch
+):
+    monkeypatch.setattr(grammar_module, "_DRAFT_MASKS_S", 1e9)
+    grammar = 'start: /[0-9]+/ ": the user" /[0-9]/'
+    one, colon, letter = (tokenizer.token_to_id(each) for each in "1:x")
+    allowed(grammars, grammar)
+    assert grammars.drafts(grammar, (one,), (one, letter, one), 8) == (one,)
+    drafts = grammars.drafts(grammar, (one,), (one, colon, letter), 20)
+    assert tokenizer.decode(list(drafts)) == "1: the user"
+    assert grammars.drafts(grammar, (one,), (one, colon), 3) == drafts[:3]
+    monkeypatch.setattr(grammar_module, "_DRAFT_MASKS_S", -1e-12)
+    assert grammars.drafts(grammar, (one,), (one, colon), 3) == ()  # Masks take too long.
+
+
+@pytest.mark.parametrize("accepted", [0, 1, 3])
+def test_after_drafts_a_matcher_goes_on_without_reading_the_answer_again(
+    grammars, tokenizer, monkeypatch, accepted
+):
+    grammar = "start: /1*2[0-9]/ | /1*3[a-z]/"
+    one, two, three = (tokenizer.token_to_id(each) for each in "123")
+    known, drafts = (one,) * 50, (one, one, one, two)
+    allowed(grammars, grammar, known)
+    sampling = Sampling(999, grammar=grammar)
+    grammars.on_step([Chunk((one,), 50, (), sampling, (Draw(0, (), known),), drafts=drafts)])
+    for count in range(len(drafts) + 1):
+        allowed(grammars, grammar, known + drafts[:count])
+    grammars.on_step([])
+    reads, read = [], grammar_module._read
+    monkeypatch.setattr(grammar_module, "_read", lambda m, new: reads.append(new) or read(m, new))
+
+    after = allowed(grammars, grammar, (*known, *drafts[:accepted], three))
+
+    assert tokenizer.token_to_id("x") in after and one not in after
+    assert reads == [(*drafts[:accepted], three)]

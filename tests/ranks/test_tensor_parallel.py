@@ -243,3 +243,17 @@ def test_a_rank_that_cannot_load_ends_the_start_with_its_cause(workers, model, t
 
     assert worker.process.wait(90) == 1
     assert worker.log.splitlines()[-1].startswith(f"kvrelay: rank 1: tensor {name} overflows")
+
+
+@pytest.mark.exhaustive
+def test_two_ranks_give_the_same_bits_with_drafts_as_without(workers):
+    drafting = workers.shared("decode", 2)
+    plain = workers.start("decode", 2, speculation="off")
+    request = SAMPLED | {"prompt": prompt(40), "max_tokens": 200, "ignore_eos": False}
+    request["guided_regex"] = "([a-c]: the user asks a question, ){40}"
+    expected = uncached(workers.frontend(workers.shared("prefill", 1), plain), request)
+    before = drafting.metric('kvrelay_draft_tokens_total{outcome="accepted"')
+
+    assert uncached(workers.pair(1, 2), request) == expected
+    assert drafting.metric('kvrelay_draft_tokens_total{outcome="accepted"') > before
+    assert plain.metric("kvrelay_draft_tokens_total") == 0

@@ -52,6 +52,9 @@ class Client:
             due.clear()
         return token.id == self.request.stop_at
 
+    def on_drafts(self, accepted, rejected):
+        self._require(accepted in (0, 1) and rejected >= 0, "was told of impossible drafts")
+
     def on_end(self, error):
         if error:
             self._require(error.code in self._excused, f"got the error: {error.message}")

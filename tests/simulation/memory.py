@@ -37,12 +37,13 @@ class ShortOfMemory(Model):
             rows = sum(len(c.tokens) + len(c.drafts) + len(c.draws[1:]) for c in chunks)
             # Memory may run out after the forward pass, which has written KV and states by then.
             if rows <= most_rows or rng.random() < 0.5:
-                results = [self._run_chunk(self._resolve(chunk)) for chunk in chunks]
+                results = [self._run_any(self._resolve(chunk)) for chunk in chunks]
             return results if rows <= most_rows else _NO_MEMORY
 
-        self._last = run_part(step.chunks)
+        filled = [*map(self._fill, step.chunks)]
+        self._last = run_part(filled)
         if self._last is _NO_MEMORY:
-            self._last = run_in_parts(step.chunks, _NO_MEMORY, run_part, self._copy)
+            self._last = run_in_parts(filled, _NO_MEMORY, run_part, self._copy)
             world.tally["steps run in parts"] += 1
         outcomes = zip(step.chunks, self._last, strict=True)
         self._given_up = [chunk.sampling for chunk, result in outcomes if result.retry]

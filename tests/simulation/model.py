@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from kvrelay.kv.footprint import NO_BLOCK
 from kvrelay.protocol.sampling import Token
 from kvrelay.scheduling.step import ChunkResult
+from tests.simulation import drafts
 from tests.simulation.violation import Violation
 
 VOCAB_SIZE = 12
@@ -57,8 +58,27 @@ class Model:
         return self.rerun(step)
 
     def rerun(self, step):
-        self._last = [self._run_chunk(self._resolve(chunk)) for chunk in step.chunks]
+        self._last = [self._run_any(self._resolve(self._fill(chunk))) for chunk in step.chunks]
         return self._last
+
+    def _fill(self, chunk):
+        def next_token(tokens, position):
+            kv = _true_kv(chunk.sampling, tokens, chunk.long_rope)
+            return _draw(kv, chunk.sampling, chunk.draws[0].choice, position).id
+
+        return drafts.fill(chunk, next_token)
+
+    def _run_any(self, chunk):
+        if chunk.drafts:
+            return drafts.verify(chunk, self._run_chunk, self._spoil)
+        return self._run_chunk(chunk)
+
+    def _spoil(self, chunk):
+        row, slot = divmod(chunk.start, self._footprint.block_size)
+        for group in range(self._footprint.groups):
+            self._block(chunk, row, group)[slot] = drafts.REJECTED
+        for block in (block for save in chunk.saves for block in save.blocks):
+            self.memory[block][0] = drafts.REJECTED
 
     def _resolve(self, chunk):
         if chunk.follows is None:

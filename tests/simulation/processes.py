@@ -13,7 +13,7 @@ from kvrelay.prefill.role import PrefillRole
 from kvrelay.protocol.actions import Copy, Send
 from kvrelay.protocol.messages import Peer, Return, Severed, Submit, WorkerInfo
 from kvrelay.worker import core
-from tests.simulation import invariants
+from tests.simulation import drafts, invariants
 from tests.simulation.copier import Copier
 from tests.simulation.memory import ShortOfMemory
 from tests.simulation.model import VOCAB_SIZE
@@ -144,6 +144,7 @@ class Worker(Process):
                 self.world.tally[f"steps planned ahead on {self.role}"] += 1
             invariants.check_pause(self.core, step)
             invariants.check_windows(self.core)
+            drafts.check_room(self.core, step, self._steps)
             self._count(step)
         for action in self.core.take_actions():
             if isinstance(action, Send):
@@ -204,6 +205,8 @@ class Worker(Process):
         if self.world.rng.random() < RERUN_CHANCE:
             results = self.model.rerun(step)
         self.core.finish_step(results, self.now_s)
+        drafts.check_cache(self.core, self.model.memory)
+        drafts.count(self.world.tally, step, results, self.world.scenario.footprint)
         if self._steps:
             self._start(self._steps[0])
 

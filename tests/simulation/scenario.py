@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass, replace
 
+from msgspec import structs
+
 from kvrelay.frontend.dispatch.prompt import Prompt
 from kvrelay.kv.footprint import Footprint
 from kvrelay.protocol.capabilities import GRAMMAR, LOCAL_PREFILL
 from kvrelay.protocol.sampling import Sampling
 from kvrelay.runtime.tenants import Tenant
 from kvrelay.scheduling.scheduler import Limits
-from tests.simulation.model import POISON
+from tests.simulation.drafts import predict
+from tests.simulation.model import POISON, VOCAB_SIZE, reference_answer
 
 UNLIMITED = 1_000_000
 
@@ -90,7 +93,8 @@ class Scenario:
         self.num_blocks["decode"] += rng.choice((0, 4)) * state_blocks
         long_rope_after = rng.randint(2, 16) if rng.random() < 0.15 else None
         seqs, prompt_tokens = rng.choice((1, 2, 4, 8)), rng.randint(2, step_tokens)
-        self.limits = Limits(seqs, step_tokens, prompt_tokens, long_rope_after, seqs == 2)
+        drafts = rng.choice(("off", "lookup", "lookup", "model"))
+        self.limits = Limits(seqs, step_tokens, prompt_tokens, long_rope_after, seqs == 2, drafts)
         self.step_s = rng.choice((0.005, 0.02, 0.05))
         self.max_attempts = UNLIMITED if self.weather == "storm" else rng.randint(1, 3)
         self.max_waiting = rng.choice((2, UNLIMITED, UNLIMITED, UNLIMITED))
@@ -153,13 +157,23 @@ class Scenario:
                 presence_penalty=rng.choice((0, 1, 1)),  # With it, steps carry the whole answer.
                 stop_token_ids=_tokens(rng, rng.choice((0, 0, 1, 3))),
                 score_prompt=rng.random() < 0.15,
-                grammar=rng.choice(("", "", "any")),  # It steers only the routing.
+                grammar=rng.choice(("", "", "any")),  # It forbids no token.
             )
             if all(
                 self.footprint.blocks_needed(role, len(tokens), sampling.max_tokens, n) <= blocks
                 for role, blocks in self.num_blocks.items()
             ):
-                return Prompt(tokens, sampling, n, "salt" * salt)
+                return self._predicted(rng, Prompt(tokens, sampling, n, "salt" * salt))
+
+    def _predicted(self, rng, prompt):
+        """Half of the prompts come with a prediction. It goes on past a stop."""
+        if rng.random() < 0.5:
+            return prompt
+        endless = replace(prompt, sampling=structs.replace(prompt.sampling, stop_token_ids=()))
+        answer = [
+            token.id for token, _ in reference_answer(endless, 0, self.limits.long_rope_after)
+        ]
+        return replace(prompt, prediction=predict(rng, answer, VOCAB_SIZE))
 
     def _fault(self, rng, kinds):
         """Faults come soon after a request, when there is something to break."""

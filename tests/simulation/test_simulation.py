@@ -14,6 +14,7 @@ from kvrelay.protocol.handoff import TRANSITIONS
 from tests.simulation.churn import simulate_churn
 from tests.simulation.crowd import simulate_crowd
 from tests.simulation.planted import BUGS, CROWD_BUGS
+from tests.simulation.planted_drafts import DRAFT_BUGS
 from tests.simulation.planted_tier import TIER_BUGS
 from tests.simulation.violation import Violation
 from tests.simulation.world import simulate
@@ -63,6 +64,17 @@ def test_every_promise_holds_and_every_transition_is_taken(monkeypatch):
         "chunks planned behind one that was given up",
         "blocks loaded from the host tier",
         "chunks of a prompt that outruns its blocks",
+        *(
+            f"drafts {kind}: {outcome}"
+            for kind in (
+                "of the lookup",
+                "of a grammar",
+                "of a model",
+                "with a state",
+                "with a window",
+            )
+            for outcome in ("accepted", "rejected")
+        ),
         "paths: rerouted",
         "rooms on workers that lack a capability",
         "requests: missing_capability",
@@ -105,6 +117,14 @@ def test_a_planted_bug_of_the_host_tier_is_caught(plant, monkeypatch):
     with pytest.raises(Violation, match=TIER_BUGS[plant]):
         for seed in range(SEEDS):
             simulate_churn(seed)
+
+
+@pytest.mark.parametrize("plant", DRAFT_BUGS, ids=lambda plant: plant.__name__)
+def test_a_planted_bug_in_drafts_is_caught(plant, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(Violation, match=DRAFT_BUGS[plant]):
+        for seed in range(SEEDS):
+            simulate(seed)
 
 
 def test_nobody_starves_in_a_crowd():

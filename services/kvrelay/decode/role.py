@@ -113,7 +113,10 @@ class DecodeRole:
         room, (choice,) = sequence.submit.room, sequence.choices
         frontend = self._engine.owners[room]
         if sequence.prompt_done:
-            delta = sequence.delta(choice, result.drawn[0])
+            accepted = result.drawn[:-1]
+            for draft in sequence.accepted_drafts(accepted) if accepted else ():
+                self._engine.outbox.report(frontend, draft)
+            delta = sequence.delta(choice, result.drawn[-1], result.drafted - len(accepted))
             self._engine.outbox.report(frontend, delta)
             goes_on = delta.finish is None
         else:
@@ -122,7 +125,7 @@ class DecodeRole:
             self._engine.outbox.report(frontend, prompt_result)
             goes_on = any(first.finish is None for first in prompt_result.firsts)
         if goes_on:
-            sequence.append(result.drawn[0].id)
+            sequence.append(result.drawn[-1].id)
         else:
             self.cancel_choice(room, choice)
 

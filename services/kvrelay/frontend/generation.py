@@ -163,3 +163,6 @@ class Usage(Struct):
     """Both by prompt. A prompt's cached count is known before its first update."""
     generated_tokens: list[int]
     """By choice."""
+    accepted_drafts: int = 0
+    rejected_drafts: int = 0
+    """Both of all choices. They depend on the workers' load, so no event may depend on them."""

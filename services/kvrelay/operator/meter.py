@@ -96,12 +96,14 @@ class Meter:
 
 def _between(before: Status, after: Status, span_s: float) -> Usage:
     load, new, old = after.load, after.load.work, before.load.work
+    # Drafts fill only the room that the load leaves, so they are no part of the demand.
+    drafts = new.accepted_drafts + new.rejected_drafts - old.accepted_drafts - old.rejected_drafts
     return Usage(
         worker_s=span_s,
-        busy_s=new.busy_s - old.busy_s,
+        busy_s=max(0.0, new.busy_s - old.busy_s - (new.drafting_s - old.drafting_s)),
         steps=new.steps - old.steps,
         rooms=new.rooms - old.rooms,
-        computed_tokens=new.computed_tokens - old.computed_tokens,
+        computed_tokens=new.computed_tokens - old.computed_tokens - drafts,
         prompt_tokens=new.prompt_tokens - old.prompt_tokens,
         cached_tokens=new.cached_tokens - old.cached_tokens,
         queue_growth_tokens=load.queued_tokens - before.load.queued_tokens,

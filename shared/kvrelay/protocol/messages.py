@@ -101,6 +101,8 @@ class Submit(_Tagged, frozen=True):
     """None from an older frontend. The room then counts as a request of its own."""
     return_from: Peer | None = None
     """A decode worker that may have more of the prompt cached than prefill has."""
+    prediction: tuple[Count, ...] = ()
+    """What the client expects the answer to be. A source of drafts, which a worker may ignore."""
 
 
 class Abort(_Tagged, frozen=True):
@@ -132,6 +134,9 @@ class Delta(_Tagged, frozen=True, gc=False):
     position: Count
     token: Token
     finish: Finish | None
+    rejected_drafts: Count = 0
+    """How many the step that drew it threw away. Only a step's last token counts them."""
+    was_draft: bool = False
 
 
 class PromptResult(_Tagged, frozen=True, tag="Opening"):
@@ -232,6 +237,11 @@ class Work(Struct):
     """Summed over all chunks: the length of the sequence at the chunk's end."""
     steps: int = 0
     busy_s: float = 0.0
+    accepted_drafts: int = 0
+    rejected_drafts: int = 0
+    """Both are among `computed_tokens`."""
+    drafting_s: float = 0.0
+    """An estimate of the part of `busy_s` that went into drafts. More load would displace it."""
 
 
 class Link(Struct, frozen=True):

@@ -7,8 +7,10 @@ only spare the usual step from reading them all again.
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +22,7 @@ from kvrelay.models.config import ModelCard
 from kvrelay.protocol.sampling import Sampling
 from kvrelay.runtime.recent import Recent
 from kvrelay.runtime.settings import DEFAULT_MEMORY_BUDGET_MB
-from kvrelay.scheduling.step import Draw
+from kvrelay.scheduling.step import MAX_DRAFTS, Chunk, Draw
 
 MAX_COMPILED = 256
 MAX_CURSORS = 1024
@@ -28,6 +30,8 @@ MAX_CURSORS = 1024
 BYTES_PER_CPU_S = 400 * 2**20
 """llguidance builds a lexer's states as it meets them, and does not tell their size. So a grammar
 is charged for its time, at twice the rate at which the fastest-growing regex that we know grows."""
+_DRAFT_MASKS_S = 0.005
+"""How long the masks of one chunk's drafts may take, since the other streams wait for them."""
 _IDLE_S = 2.0
 _REBUILD_FACTOR = 4
 """A grammar in use is dropped only once its masks took this many times what rebuilding takes."""
@@ -54,6 +58,9 @@ class _Compiled:
         """It has read no token, and is only ever copied."""
         self.cursors: Recent[tuple[int, ...], LLMatcher] = Recent(MAX_CURSORS)
         """Tokens -> a matcher that has read them."""
+        self.bookmarks: Recent[tuple[int, ...], LLMatcher] = Recent(MAX_CURSORS)
+        """The same, for copies that stay behind while a cursor reads drafts that may be wrong."""
+        self.last_mask_s = 0.0
         self.built_s, self.masked_s = built_s, 0.0
         """CPU time spent on compiling and on reading whole answers, and on everything else."""
         self.used_at_s = time.monotonic()
@@ -64,6 +71,9 @@ class _Compiled:
             return matcher
         if (matcher := self.cursors.pop(tokens[:-1], None)) is not None:
             return _read(matcher, tokens[-1:])
+        for known in range(max(0, len(tokens) - MAX_DRAFTS - 1), len(tokens))[::-1]:
+            if (matcher := self.bookmarks.pop(tokens[:known], None)) is not None:
+                return _read(matcher, tokens[known:])
         started_s = time.thread_time()
         matcher = _read(self.start.deep_copy(), tokens)
         spent_s = time.thread_time() - started_s
@@ -72,7 +82,7 @@ class _Compiled:
 
 
 class Grammars:
-    """`allowed` belongs to one thread at a time. The rest may be called on any."""
+    """`allowed`, `drafts` and `on_step` belong to one thread at a time, and the rest to any."""
 
     def __init__(
         self, folder: Path, card: ModelCard, budget_bytes: int = DEFAULT_MEMORY_BUDGET_MB * 2**20
@@ -87,6 +97,8 @@ class Grammars:
         """The one that was used longest ago comes first."""
         self._budget_s = budget_bytes / BYTES_PER_CPU_S
         self._unchecked_s = 0.0
+        self._drafted: list[tuple[_Compiled, tuple[int, ...]]] = []
+        """The cursors that the last step has left at the end of its drafts."""
 
     @property
     def problem(self) -> str | None:
@@ -133,13 +145,61 @@ class Grammars:
             raise GrammarError(f"the grammar cannot go on: {_DEAD_END}")
         return mask
 
+    def drafts(
+        self, grammar: str, tokens: tuple[int, ...], guesses: tuple[int, ...], most: int
+    ) -> tuple[int, ...]:
+        """The leading guesses that may follow `tokens`, and then what the grammar forces."""
+        if not (found := self._cursor(grammar, tokens)):
+            return ()
+        started_s = time.thread_time()
+        compiled, matcher = found[0], found[1].deep_copy()
+        if compiled.last_mask_s * most > _DRAFT_MASKS_S:
+            most = int(_DRAFT_MASKS_S / compiled.last_mask_s)
+        drafts = [*takewhile(self._is_text, guesses[:most])]
+        del drafts[matcher.try_consume_tokens(drafts) :]
+        if len(drafts) < most:
+            drafts += takewhile(self._is_text, matcher.compute_ff_tokens())
+        compiled.masked_s += time.thread_time() - started_s
+        return tuple(drafts[:most])
+
+    def on_step(self, chunks: Iterable[Chunk]) -> None:
+        """Call this before a step's masks, so that a wrong draft leaves a matcher to go on from."""
+        while self._drafted:
+            compiled, tokens = self._drafted.pop()
+            compiled.cursors.pop(tokens, None)
+        for chunk in chunks:
+            if chunk.drafts and chunk.sampling.grammar and chunk.draws:
+                tokens = chunk.draws[0].generated
+                if found := self._cursor(chunk.sampling.grammar, tokens):
+                    compiled, matcher = found
+                    compiled.bookmarks[tokens] = matcher.deep_copy()
+                    self._drafted.append((compiled, tokens + chunk.drafts))
+
+    def _is_text(self, token: int) -> bool:
+        return token < self._vocab_size and token not in self._eos
+
+    def _cursor(self, grammar: str, tokens: tuple[int, ...]) -> tuple[_Compiled, LLMatcher] | None:
+        """A matcher that has read the tokens, and stays cached. What is wrong, `allowed` says."""
+        if (compiled := self._find(grammar)) is None or (tokens and tokens[-1] in self._eos):
+            return None
+        try:
+            matcher = compiled.advance(tokens)
+        except GrammarError:
+            return None
+        if matcher.is_error():
+            return None
+        compiled.cursors[tokens] = matcher
+        return compiled, matcher
+
     def _next(
         self, compiled: _Compiled, tokens: tuple[int, ...]
     ) -> tuple[LLMatcher, NDArray[np.bool_]]:
         started_s = time.thread_time()
         matcher = compiled.advance(tokens)
+        masking_s = time.thread_time()
         mask = self._mask(matcher)
-        spent_s = time.thread_time() - started_s
+        compiled.last_mask_s = time.thread_time() - masking_s
+        spent_s = masking_s + compiled.last_mask_s - started_s
         compiled.masked_s += spent_s
         self._unchecked_s += spent_s
         if self._unchecked_s > self._budget_s / 64:

@@ -220,9 +220,12 @@ def read_results(
 def _result(chunk: Chunk, own: range, tokens: list[Token], errors: dict[int, str]) -> ChunkResult:
     first_draw, end = own.start + len(chunk.scored), own.stop
     for pick, draft in enumerate(chunk.drafts, first_draw):
-        if tokens[pick].id != draft:
-            end = pick + 1  # The later picks continue a wrong guess, and so do their errors.
+        # The picks after a wrong guess are void. One that fails is left to the next step, which
+        # never comes if the tokens before it end the answer.
+        if tokens[pick].id != draft or pick + 1 in errors:
+            end = pick + 1
             break
     if failed := [pick for pick in errors if own.start <= pick < end]:
         return ChunkResult(error=errors[min(failed)])
-    return ChunkResult(tuple(tokens[first_draw:end]), tuple(tokens[own.start : first_draw]))
+    drawn, scores = tuple(tokens[first_draw:end]), tuple(tokens[own.start : first_draw])
+    return ChunkResult(drawn, scores, drafted=len(chunk.drafts))

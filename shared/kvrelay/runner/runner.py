@@ -80,6 +80,7 @@ class Runner:
         """
         if step.copies:
             self._copy(step.copies)
+        self.grammars.on_step(step.chunks)
         launched = self._attempt(step.chunks)
         if isinstance(launched, Fault):
             launched = self._run_in_parts(step.chunks, launched)

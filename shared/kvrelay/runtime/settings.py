@@ -197,7 +197,9 @@ class EngineSettings(ServingSettings):
     max_num_batched_tokens: int = Field(default_factory=_by_device(256, 8192), ge=1)
     """The most tokens in one step; longer prompts go in chunks. Default: 256, or 8192 on a GPU."""
     decode_prompt_tokens: int = Field(default_factory=_by_device(32, 512), ge=1)
-    """The most prompt tokens in a decode step that has streams. Default: 32, or 512 on a GPU."""
+    """The most prompt tokens and drafts beside streams in a step. Default: 32, or 512 on a GPU."""
+    speculation: Literal["auto", "off"] = "auto"
+    """auto checks guessed tokens in a step wherever that is faster. The answer stays the same."""
     max_waiting: int = Field(2048, ge=1)
     """The most sub-requests that wait on one worker."""
     step_timeout_s: float = Field(120, gt=0)

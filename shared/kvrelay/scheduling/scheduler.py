@@ -1,7 +1,7 @@
 """Continuous batching over a paged pool: which tokens go into the next step.
 
 Streams (sequences that are generating) come first, one token each. Prompts share the rest of a step
-in the order of a FairQueue, in which a prompt costs its uncached tokens.
+in the order of a FairQueue, in which a prompt costs its uncached tokens. Drafts get what is left.
 
 A stream that needs a block when none is free preempts another, which is later recomputed. So does a
 newcomer, if another holds far more than it asks for: seats.py says who. A sequence gets all the
@@ -13,7 +13,7 @@ is wasted: its result is dropped, and its KV is never published.
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass
 from itertools import accumulate, chain
 
@@ -24,6 +24,8 @@ from kvrelay.kv.pool import BlockPool
 from kvrelay.kv.tier import HostTier
 from kvrelay.protocol.messages import Work
 from kvrelay.scheduling.blocks import BlockManager
+from kvrelay.scheduling.draft_rows import DraftRows
+from kvrelay.scheduling.drafting import Drafting, Speculation
 from kvrelay.scheduling.seats import Seats
 from kvrelay.scheduling.sequence import Sequence
 from kvrelay.scheduling.shares import FairQueue, Ledger, Place, Urgency
@@ -36,13 +38,14 @@ class Limits:
     """The seats in the batch: the most sequences in a step."""
     max_step_tokens: int
     max_prompt_tokens: int
-    """The part of a step that prompts may take beside streams. It bounds the streams' pause."""
+    """What prompts and drafts may add to a step of streams. It bounds the streams' pause."""
     long_rope_after: int | None = None
     """A LongRoPE model rotates every key of a longer sequence differently. So a sequence that
     grows past this length is computed again, as after a preemption."""
     slow_steps: bool = False
     """Whether a step takes far longer than planning it, as on a CPU. None is then planned ahead
     while streams are joining, which would keep them waiting for one more."""
+    speculation: Speculation = "off"
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +94,8 @@ class Scheduler:
         """The blocks of computed prompts that wait for another worker."""
         self.preemptions = 0
         self.work = Work()
+        rows = DraftRows(pool, footprint, self._blocks)
+        self._drafting = Drafting(limits.speculation, rows, self.work, slow_steps=limits.slow_steps)
         self._refused: Sequence | None = None
         """The last that could not be admitted, for want of blocks or seats."""
         self._claims: dict[Sequence, int] = {}
@@ -221,18 +226,24 @@ class Scheduler:
         pinned = [*chain.from_iterable(copies)]
         if self.footprint.state_blocks:
             plan = {each: self._with_state(each, chunk, pinned) for each, chunk in plan.items()}
+        self._drafting.add_to(plan, 0 if self._flights else self._draft_room(plan), pinned)
         step = Step(tuple(plan.values()), tuple(copies))
         index_of = dict(zip(plan, range(len(plan)), strict=True))
         self._flights.append(_StepInFlight(step, index_of, pinned))
         return step, admitted
 
-    def complete(self, results: list[ChunkResult]) -> list[tuple[Sequence, ChunkResult]]:
+    def complete(
+        self, results: list[ChunkResult], now_s: float = 0.0
+    ) -> list[tuple[Sequence, ChunkResult]]:
         """Account for the oldest step. Return the results of the sequences still wanted."""
         flight, wanted = self._flights.popleft(), []
         rows = context = drawn = 0
-        for sequence, chunk, result in zip(
+        for sequence, planned, answered in zip(
             flight.index_of, flight.step.chunks, results, strict=True
         ):
+            chunk, result = planned, answered
+            if (chunk.drafts or chunk.open_rows) and result.drawn and sequence in self.running:
+                chunk, result = self._drafting.settle(sequence, chunk, result, flight.pinned)
             end = chunk.start + len(chunk.tokens)
             rows += end - chunk.start
             context += end
@@ -249,11 +260,15 @@ class Scheduler:
                     self._blocks.publish_saves(sequence, chunk)
             wanted.append((sequence, result))
         self.pool.release(flight.pinned)
+        self._drafting.on_step(flight.step, flight.index_of.keys(), now_s)
         self.work.steps += 1
         self.work.computed_tokens += rows
         self.work.context_tokens += context
         self.work.generated_tokens += drawn
         return wanted
+
+    def _draft_room(self, sequences: Sized) -> int:
+        return min(self.max_prompt_tokens, self._limits.max_step_tokens - len(sequences))
 
     def _choose_rope(self, sequence: Sequence) -> None:
         if self._limits.long_rope_after:
@@ -355,6 +370,11 @@ class Scheduler:
         if len(self._flights) > 1 or self._has_a_just_claim():
             return False
         if self.streams_joining and self._limits.slow_steps:
+            return False
+        flight = self._flights[0]
+        if self._drafting.must_wait(
+            flight.step, flight.index_of, self._draft_room(flight.index_of)
+        ):
             return False
         return self._grow_ahead() or self._fills_a_step_ahead()
 

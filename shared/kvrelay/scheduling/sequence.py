@@ -6,6 +6,7 @@ from kvrelay.kv.footprint import NO_BLOCK
 from kvrelay.kv.pool import block_key, root_key
 from kvrelay.protocol.messages import Delta, PromptResult, Share, Submit
 from kvrelay.protocol.sampling import Token, finish_reason
+from kvrelay.scheduling.guesser import Guesser
 from kvrelay.scheduling.shares import Urgency
 from kvrelay.scheduling.step import Chunk, Draw
 
@@ -56,6 +57,8 @@ class Sequence:
         self.prompt_done = False
         """Whether the prompt is computed, and the first tokens are drawn."""
         self.scores: list[Token] = []
+        self.guesser: Guesser | None = None
+        """Made when drafts are first sought for it."""
 
     @property
     def remaining(self) -> int:
@@ -155,10 +158,16 @@ class Sequence:
         if self._history is not None:
             self._history += (token_id,)
 
-    def delta(self, choice: int, token: Token) -> Delta:
+    def accepted_drafts(self, tokens: tuple[Token, ...]) -> list[Delta]:
+        """Report its last tokens, which were drafts. None of them ends the answer."""
+        room, (choice,) = self.submit.room, self.choices
+        numbered = enumerate(tokens, self.position - len(tokens))
+        return [Delta(room, choice, at, token, None, was_draft=True) for at, token in numbered]
+
+    def delta(self, choice: int, token: Token, rejected_drafts: int = 0) -> Delta:
         """Report a token drawn after the last one."""
         finish = finish_reason(self.submit.sampling, token.id, self.position)
-        return Delta(self.submit.room, choice, self.position, token, finish)
+        return Delta(self.submit.room, choice, self.position, token, finish, rejected_drafts)
 
     def finish_prompt(self, drawn: tuple[Token, ...]) -> PromptResult:
         """Report the computed prompt, with the first token of each choice."""

@@ -58,7 +58,7 @@ class _Splitter:
 
     def _divide(self, chunk: Chunk, fault: Fault) -> ChunkResult:
         if chunk.drafts:
-            return self._results([_without_drafts(chunk)])[0]
+            return self._results([chunk.with_drafts(())])[0]
         if len(chunk.tokens) > self.least_tokens:
             first, second = _halve_tokens(chunk)
         elif len(chunk.draws) > 1:
@@ -74,11 +74,6 @@ class _Splitter:
         if late.error:
             return late
         return ChunkResult(early.drawn + late.drawn, early.scores + late.scores)
-
-
-def _without_drafts(chunk: Chunk) -> Chunk:
-    end = chunk.start + len(chunk.tokens)
-    return replace(chunk, drafts=(), saves=tuple(s for s in chunk.saves if s.length <= end))
 
 
 def _halve_tokens(chunk: Chunk) -> tuple[Chunk, Chunk]:

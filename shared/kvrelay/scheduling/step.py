@@ -4,8 +4,12 @@ Everything here is immutable, since the runner reads it on another thread.
 """
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from kvrelay.protocol.sampling import Sampling, Token
+
+MAX_DRAFTS = 31
+"""Of one chunk, which then has 32 rows."""
 
 
 class Draw(Struct, frozen=True, gc=False):
@@ -28,6 +32,18 @@ class Save(Struct, frozen=True, gc=False):
 
     length: int
     blocks: tuple[int, ...]
+
+
+class Ask(Struct, frozen=True, gc=False):
+    """What the draft model needs in order to continue a stream."""
+
+    stream: tuple[int, int]
+    """(room, choice)."""
+    cache_salt: str
+    tokens: tuple[int, ...]
+    """The prompt and the answer so far."""
+    least_chance: float
+    """A draft is worth its row if it is this likely to be accepted, with all those before it."""
 
 
 class Chunk(Struct, frozen=True, gc=False):
@@ -62,7 +78,21 @@ class Chunk(Struct, frozen=True, gc=False):
     state: tuple[int, ...] = ()
     """The blocks of the recurrent state at `start`, which one run leaves alone. Unread at 0."""
     saves: tuple[Save, ...] = ()
-    """By ascending length. The scheduler's last is the state that the next chunk starts from."""
+    """By ascending length. The next chunk starts from the last at the sequence's new end."""
+    open_rows: int = 0
+    """Rows after `drafts` that have blocks too. The worker may fill them with more drafts."""
+    ask: Ask | None = None
+    """If set, the draft model fills the `draft_rows`, and `drafts` is only a hint to it."""
+
+    @property
+    def draft_rows(self) -> int:
+        return len(self.drafts) + self.open_rows
+
+    def with_drafts(self, drafts: tuple[int, ...]) -> "Chunk":
+        """Ready to run with these drafts, which must fit into its `draft_rows`."""
+        end = self.start + len(self.tokens) + len(drafts)
+        saves = tuple(save for save in self.saves if save.length <= end)
+        return replace(self, drafts=drafts, saves=saves, open_rows=0, ask=None)
 
 
 class Step(Struct, frozen=True, gc=False):
@@ -79,3 +109,5 @@ class ChunkResult(Struct, frozen=True, gc=False):
     """Why this chunk's request cannot go on, such as NaN logits. Shown to the client."""
     retry: bool = False
     """Whether the error is this worker's and not the request's, so that another may do better."""
+    drafted: int = 0
+    """How many drafts the chunk ran with."""

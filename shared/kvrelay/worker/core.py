@@ -7,6 +7,7 @@ its steps is up to the role, prefill or decode.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 
 from msgspec.structs import astuple, replace
 
@@ -206,7 +207,7 @@ class WorkerCore:
         """Take the results of the oldest step in flight."""
         assert self._step_started_s is not None
         self.scheduler.work.busy_s += now_s - self._step_started_s
-        wanted = self.scheduler.complete(results)
+        wanted = self.scheduler.complete(results, now_s)
         self._step_started_s, self._stuck = now_s if self.scheduler.busy else None, False
         for sequence, result in wanted:
             room = sequence.submit.room
@@ -346,7 +347,10 @@ def _problem_with(submit: Submit, info: WorkerInfo) -> str | None:
     numbers = [*astuple(sampling), *(bias for _, bias in sampling.logit_bias)]
     if getattr(submit, info.role) != info.peer:
         return "the request names another worker"
-    if max([*submit.prompt, *submit.generated, *biased, *masked]) >= info.vocab_size:
+    if (
+        max(chain(submit.prompt, submit.generated, submit.prediction, biased, masked))
+        >= info.vocab_size
+    ):
         return "a token id is outside the vocabulary"
     if any(isinstance(number, float) and not math.isfinite(number) for number in numbers):
         return "a sampling parameter is not finite"

@@ -101,6 +101,7 @@ class WorkerLoop:
                 max_prompt_tokens,
                 runner.model.decoder.spec.long_rope_after,
                 slow_steps=settings.device == "cpu",
+                speculation="off" if sends or settings.speculation == "off" else "lookup",
             ),
             max_waiting=settings.max_waiting,
             heartbeat_timeout_s=settings.heartbeat_timeout_s,

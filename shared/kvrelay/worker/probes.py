@@ -58,6 +58,8 @@ class _WorkerMetrics(Collector):
         yield CounterMetricFamily(
             "kvrelay_cache_hit_tokens", "Those found in the cache.", work.cached_tokens
         )
+        drafts = {"accepted": work.accepted_drafts, "rejected": work.rejected_drafts}
+        yield counters("kvrelay_draft_tokens", "Guessed tokens.", "outcome", drafts)
         preemptions = self._core.scheduler.preemptions
         yield CounterMetricFamily("kvrelay_preemptions", "Sequences preempted.", preemptions)
 

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct, field, structs
 from kvrelay.frontend import limits
 from kvrelay.frontend.dialects import choices, openai
 from kvrelay.frontend.dialects.base import Dialect, Encoder
+from kvrelay.frontend.dialects.prediction import Prediction
 from kvrelay.frontend.errors import invalid, unsupported
 from kvrelay.frontend.fields import Body, Json, Positive, Refused, TopLogprobs
 from kvrelay.frontend.generation import (
@@ -128,7 +129,6 @@ class ChatBody(openai.OpenAiBody, kw_only=True):
         "include_reasoning": (True,),
         "modalities": ([], ["text"]),
         "moderation": (),
-        "prediction": (),
         "separate_reasoning": (True,),
         "store": (False,),
         "verbosity": ("medium",),
@@ -139,6 +139,7 @@ class ChatBody(openai.OpenAiBody, kw_only=True):
     max_completion_tokens: Positive | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
+    prediction: Prediction | None = None
 
 
 def needs_grammar(fields: Json) -> bool:
@@ -152,6 +153,8 @@ def parse(model: ServedModel, fields: Json) -> tuple[Generation, Encoder]:
         raise invalid("top_logprobs", "it needs logprobs to be true")
     logprobs = body.top_logprobs if body.logprobs else None
     options = openai.sampling_options(body, logprobs)
+    if body.prediction:
+        options = structs.replace(options, prediction=body.prediction.text)
     conversation = structs.replace(parse_conversation(fields), output=openai.output_format(body))
     generation = prepare_chat(model, conversation, options)
     return generation, ChatEncoder(model, body, generation, logprobs)

@@ -75,7 +75,7 @@ class ChoicesEncoder(Encoder):
                 ids = [token.id for token in joined.tokens]  # An echo's come first.
                 choice["token_ids"] = ids[len(ids) - joined.generated :]
             choices.append(orjson.Fragment(orjson.dumps(choice)))
-        reply = self._envelope() | {"choices": choices, "usage": _total_usage(usage)}
+        reply = self._envelope() | {"choices": choices, "usage": self._total_usage(usage)}
         return orjson.dumps(reply if self.prompt_in_choice else reply | about_prompt)
 
     def end(self, error: ApiError | None, usage: Usage) -> bytes:
@@ -83,7 +83,7 @@ class ChoicesEncoder(Encoder):
         if error is not None:
             last = error_body(error)
         elif self._final_usage:
-            last = self._envelope() | {"choices": [], "usage": _total_usage(usage)}
+            last = self._envelope() | {"choices": [], "usage": self._total_usage(usage)}
         return (b"data: %b\n\n" % orjson.dumps(last) if last else b"") + b"data: [DONE]\n\n"
 
     def _chunk(self, choice: Json, update: Update, usage: Usage) -> bytes:
@@ -105,6 +105,16 @@ class ChoicesEncoder(Encoder):
             start = b"data: " + orjson.dumps(self._envelope())[:-1] + b',"choices":['
             self._chunk_start = start if update.generated else b""
         return start + orjson.dumps(choice) + end
+
+    def _total_usage(self, usage: Usage) -> Json:
+        counts = usage.prompt_tokens, usage.cached_tokens, usage.generated_tokens
+        total = _usage(*map(sum, counts))
+        if usage.accepted_drafts or usage.rejected_drafts or self._generation.prompts[0].prediction:
+            total["completion_tokens_details"] = {
+                "accepted_prediction_tokens": usage.accepted_drafts,
+                "rejected_prediction_tokens": usage.rejected_drafts,
+            }
+        return total
 
     def _envelope(self) -> Json:
         return self._head | {"system_fingerprint": self.fingerprint()}
@@ -145,10 +155,6 @@ def _join(updates: list[Update]) -> Update:
         [offset for update in updates for offset in update.offsets],
         updates[0].scores,
     )
-
-
-def _total_usage(usage: Usage) -> Json:
-    return _usage(sum(usage.prompt_tokens), sum(usage.cached_tokens), sum(usage.generated_tokens))
 
 
 def _usage(prompt_tokens: int, cached_tokens: int, generated: int) -> Json:

@@ -40,6 +40,8 @@ class Prompt:
     tenant: str = DEFAULT_TENANT
     priority: int = 0
     """Like `tenant`, it is the same for all the prompts of a request."""
+    prediction: tuple[int, ...] = ()
+    """What the client expects the answer to be. Workers take drafts from it."""
 
 
 class Listener(Protocol):
@@ -56,6 +58,9 @@ class Listener(Protocol):
 
         Raising ApiError fails the whole request with it.
         """
+
+    def on_drafts(self, accepted: int, rejected: int) -> None:
+        """Count the drafts that come with the next token. Unlike it, they depend on timing."""
 
     def on_end(self, error: ApiError | None) -> None:
         """The last call: every choice has ended, or the request has failed or was aborted."""

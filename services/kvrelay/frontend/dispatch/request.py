@@ -229,6 +229,7 @@ class Room:
             shortcut=self.route.shortcut,
             share=self.request.share,
             return_from=self.route.return_from.info.peer if self.route.return_from else None,
+            prediction=prompt.prediction,
         )
 
     def note_answer_cached(self) -> None:
@@ -279,6 +280,8 @@ class Room:
             # The first token comes from prefill, so only a later one shows that both workers cope.
             if due.position > len(self.generated):
                 self.losses = 0
+            if due.was_draft or due.rejected_drafts:
+                listener.on_drafts(due.was_draft, due.rejected_drafts)
             stop = listener.on_token(subrequest.index, choice, due.token, due.finish)
             if stop or due.finish:
                 self.choices.remove(choice)

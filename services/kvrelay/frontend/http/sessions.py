@@ -150,6 +150,9 @@ class _TokenRecorder:
         self._generated.append(token.id)
         return self._listener.on_token(prompt_index, choice, token, finish)
 
+    def on_drafts(self, accepted: int, rejected: int) -> None:
+        self._listener.on_drafts(accepted, rejected)
+
     def on_end(self, error: ApiError | None) -> None:
         """A piece that has lost its lock is aborted, and its client is told the cause."""
         self._listener.on_end(error and (self._lock.error or error))

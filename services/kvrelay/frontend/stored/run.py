@@ -70,6 +70,9 @@ class Run:
         top = tuple((rival, max(logprob, MIN_LOGPROB)) for rival, logprob in token.top)
         return self._add(Drawn(Token(token.id, max(token.logprob, MIN_LOGPROB), top), finish))
 
+    def on_drafts(self, accepted: int, rejected: int) -> None:
+        """They stay out of the log, whose events are a function of the tokens."""
+
     def on_end(self, error: ApiError | None) -> None:
         if not self.ended:
             self._lease.append(self._reader.ending(error))

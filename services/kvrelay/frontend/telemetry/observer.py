@@ -58,6 +58,9 @@ class RequestTimer:
         last_s[choice] = now_s
         return self._listener.on_token(prompt_index, choice, token, finish)
 
+    def on_drafts(self, accepted: int, rejected: int) -> None:
+        self._listener.on_drafts(accepted, rejected)
+
     def on_end(self, error: ApiError | None) -> None:
         self._listener.on_end(error)
 

@@ -259,6 +259,10 @@ class Answer:
             self._wake_reader()
         return cut_here
 
+    def on_drafts(self, accepted: int, rejected: int) -> None:
+        self.usage.accepted_drafts += accepted
+        self.usage.rejected_drafts += rejected
+
     def on_end(self, error: ApiError | None) -> None:
         self.ended, self.error = True, error
         self._wake_reader()

@@ -22,6 +22,7 @@ def admitted_bytes(generation: Generation) -> int:
     tokens = sum(len(prompt.tokens) for prompt in generation.prompts)
     listed = len(sampling.allowed_token_ids) + sum(map(len, sampling.bad_words))
     size = _CHOICE_BYTES * n * len(generation.prompts) + _PROMPT_TOKEN_BYTES * tokens
+    size += _PROMPT_TOKEN_BYTES * sum(len(prompt.prediction) for prompt in generation.prompts)
     size += 40 * listed + 120 * len(sampling.logit_bias) + 2 * len(sampling.grammar)
     size += 8 * sum(map(len, generation.stops))
     size += sum(3 * n * len(echo.text) + 40 * len(echo.offsets) for echo in generation.echoes)

@@ -230,3 +230,5 @@ class SamplingOptions(_Renamable, frozen=True, kw_only=True):
     skip_special: bool = True
     cache_salt: str = ""
     priority: int = 0
+    prediction: str = ""
+    """Text that much of the answer may repeat. It changes only the speed."""

@@ -6,6 +6,7 @@ it waits for a child process, and so must stay off the event loop.
 
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 
 from msgspec import structs
 
@@ -47,6 +48,8 @@ def prepare_chat(
     ids = Unmarked(encoding, rendered.text).ids if model.quoter else encoding.ids
     prompt = _prompt(model, options, sampling, tuple(ids), param, which)
     _check_reported(options, len(prompt.tokens))
+    if options.prediction:
+        prompt = replace(prompt, prediction=_prediction(model, options))
     generation = _generation(model, options, [prompt], [], rendered.markup)
     return structs.replace(generation, new_turn=conversation.ending != "continue_last")
 
@@ -186,6 +189,16 @@ def _encode(
     if encoding is None:
         raise too_long(model, param, f"{which} has more")
     return encoding
+
+
+def _prediction(model: ServedModel, options: SamplingOptions) -> tuple[int, ...]:
+    param, limit = options.param("prediction"), model.context_len
+    encoding = model.vocabulary.encode(options.prediction, add_special=False, limit=limit)
+    if encoding is None:
+        raise invalid(param, f"it is longer than the model's context of {limit} tokens")
+    tokens = encoding.ids
+    check_token_ids(tokens, model.vocab_size, param)
+    return tuple(map(model.token_ids.__getitem__, tokens))
 
 
 def _prompt(

@@ -19,6 +19,7 @@ from kvrelay.loading.checkpoint import fetch_model
 from kvrelay.loading.host_cache import check_room
 from kvrelay.loading.loader import RankGroup
 from kvrelay.protocol.actions import Copied, Copy, MoverAction, MoverEvent
+from kvrelay.runner.drafts import finish_drafts
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import EngineSettings
 from kvrelay.scheduling.step import ChunkResult, Step
@@ -126,6 +127,7 @@ class Leader:
 
     def launch(self, step: Step) -> Callable[[], list[ChunkResult]]:
         """Like `Runner.launch`, but the function returned waits for every rank."""
+        step = finish_drafts(step, self.runner.grammars)
         if not self._children:
             return self.runner.launch(step)
         frame = encode(self._packer.pack(step))
