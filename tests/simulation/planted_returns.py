@@ -32,6 +32,13 @@ def returned_blocks_are_cached_at_the_grant(patch):
             intake._pool.publish(block, key)
 
 
+def a_return_is_granted_while_the_host_tier_copies(patch):
+    @_wrap(patch, ReturnIntake, "_announce")
+    def _(original, intake, own):
+        own.copy = None
+        original(intake, own)
+
+
 def a_return_that_wrote_nothing_is_cached(patch):
     @_wrap(patch, ReturnIntake, "_finish")
     def _(original, intake, own):
@@ -81,6 +88,7 @@ RETURN_BUGS = {
     a_late_return_frees_its_targets: "a write landed in block",
     a_link_that_we_closed_counts_as_drained: "a write landed in block",
     returned_blocks_are_cached_at_the_grant: "which is shared|wrong KV",
+    a_return_is_granted_while_the_host_tier_copies: "a write landed in block",
     a_return_that_wrote_nothing_is_cached: "wrong KV",
     a_close_frees_the_sources_of_a_return: "free while a write reads it",
     a_settlement_forgets_its_writes: "a write landed in block",

@@ -54,6 +54,8 @@ class _Return:
     grant: ReturnGrant | None = None
     targets: dict[bytes, int] = field(default_factory=dict)
     """The granted blocks, by the key that each will be cached under."""
+    copy: int | None = None
+    """The host tier's copy of what the targets held. Decode is told of the grant after it."""
     kept: list[int] = field(default_factory=list)
     """Cached blocks of the same prefix, held so that the targets do not evict them."""
     writes: int | None = None
@@ -115,6 +117,13 @@ class ReturnIntake:
             self._give_up(own, "lost")
             if gone:
                 self._fire(own, Event.GONE)
+
+    def advance(self) -> None:
+        """Send the grants that waited for the host tier."""
+        for own in self._returns.values():
+            if own.copy is not None and self._engine.scheduler.tier.has_ended(own.copy):
+                own.copy = None
+                self._announce(own)
 
     def repeat(self, now_s: float) -> None:
         for own in list(self._returns.values()):
@@ -178,8 +187,8 @@ class ReturnIntake:
     def _grant(self, own: _Return) -> None:
         """Reserve the blocks that this pool lacks, or give up, or leave the return to wait."""
         pool, keys = self._pool, own.stretch.block_keys()
-        kept = [block for key in own.cached.block_keys() + keys for block in pool.match([key])]
-        lacking = [key for key in keys if not pool.match([key])]
+        kept = pool.match(key for key in own.cached.block_keys() + keys if key in pool.keys)
+        lacking = [key for key in keys if key not in pool.keys]
         most = self._most_blocks(own.decode)
         taken = len(lacking) + sum(pool.references[block] == 0 for block in kept)
         if not lacking:
@@ -191,7 +200,8 @@ class ReturnIntake:
         elif len(lacking) + sum(len(each.targets) for each in self._from(own.decode.id)) <= most:
             pool.retain(kept)
             own.kept = kept
-            own.targets = dict(zip(lacking, pool.allocate(len(lacking)), strict=True))
+            _, targets, own.copy = self._engine.scheduler.tier.acquire([], len(lacking))
+            own.targets = dict(zip(lacking, targets, strict=True))
             own.grant = ReturnGrant(own.room, tuple(map(own.targets.get, keys)))
             self._fire(own, Event.RESERVED)
 
@@ -249,7 +259,7 @@ class ReturnIntake:
         if own.state is State.EXPECTING:
             most = self._most_blocks(own.decode)
             send(own.decode, ReturnAsk(own.room, stretch.start, stretch.keys, most))
-        elif own.state is State.GRANTED and own.grant:
+        elif own.state is State.GRANTED and own.grant and own.copy is None:
             send(own.decode, own.grant)
         elif own.state in (State.QUARANTINED, State.DELIVERED, State.RELEASED):
             send(own.decode, ReturnClose(own.room))

@@ -153,6 +153,7 @@ class PrefillRole:
             self.end(room.id)
 
     def advance(self, now_s: float) -> None:
+        self._returns.advance()
         for room in list(self._writing.values()):
             self._write(room, now_s)
             if room.prompt_result and not room.targets:

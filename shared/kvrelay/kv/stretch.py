@@ -45,7 +45,7 @@ class Stretch:
                 continue
             needed = [self._state_keys(end)]
             needed += [self._keys(group, firsts[group], end) for group, size in windows if size]
-            if all(pool.match([key]) for keys in needed for key in keys):
+            if all(key in pool.keys for keys in needed for key in keys):
                 return self.up_to(end)
         return self.up_to(self.start)
 
