@@ -116,10 +116,7 @@ class Intake:
 
     def grant(self) -> None:
         """Serve offers in their fair order, while there are blocks and seats for them."""
-        withheld, self._withheld = self._withheld, {}
-        for room in withheld.values():
-            if room.state is State.GRANTED:
-                self._announce(room)
+        self._send_withheld()
         while self._waiting and (room := self._reserve_next()):
             sequence, footprint = room.sequence, self._engine.scheduler.footprint
             length = len(sequence.tokens)
@@ -148,6 +145,12 @@ class Intake:
         for room in self._granted.values():
             if room.state in IN_QUARANTINE:
                 yield from room.sequence.held()
+
+    def _send_withheld(self) -> None:
+        withheld, self._withheld = self._withheld, {}
+        for room in withheld.values():
+            if room.state is State.GRANTED:
+                self._announce(room)
 
     def _reserve_next(self) -> _Room | None:
         scheduler = self._engine.scheduler
