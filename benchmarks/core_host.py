@@ -13,7 +13,8 @@ from collections import deque
 
 from kvrelay.decode.role import DecodeRole
 from kvrelay.protocol.actions import Send
-from kvrelay.protocol.messages import Peer, Submit, WorkerInfo, encode
+from kvrelay.protocol.codec import encode
+from kvrelay.protocol.messages import Peer, Submit, WorkerInfo
 from kvrelay.protocol.sampling import Sampling, Token
 from kvrelay.scheduling.scheduler import Limits
 from kvrelay.scheduling.step import ChunkResult

@@ -11,7 +11,8 @@ from harness.cluster import Cluster, Endpoint
 from harness.redis_server import LocalRedis
 from harness.requests import ANY, NAN_TOKEN
 from harness.waiting import wait_until
-from kvrelay.protocol.messages import Offer, Peer, Ping, encode
+from kvrelay.protocol.codec import encode
+from kvrelay.protocol.messages import Offer, Peer, Ping
 from kvrelay.transport.curve import Curve
 
 SECRET, PASSWORD = "the cluster's own secret", "p4ss/w0rd"

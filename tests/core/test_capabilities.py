@@ -9,14 +9,13 @@ from kvrelay.frontend.dispatch.prompt import Home, Prompt
 from kvrelay.frontend.errors import ApiError
 from kvrelay.protocol import capabilities
 from kvrelay.protocol.capabilities import GRAMMAR, LOCAL_PREFILL
+from kvrelay.protocol.codec import decode, encode
 from kvrelay.protocol.messages import (
     Delta,
     Output,
     Peer,
     PromptResult,
     Submit,
-    decode,
-    encode,
 )
 from kvrelay.protocol.sampling import Sampling, Token
 from tests.core.parts import DECODE, PREFILL, Recorder, status

@@ -15,7 +15,7 @@ from kvrelay.prefill.role import PrefillRole
 from kvrelay.protocol import messages as m
 from kvrelay.protocol.actions import Linked
 from kvrelay.protocol.capabilities import RETURNS
-from kvrelay.protocol.messages import BadMessageError, decode, encode
+from kvrelay.protocol.codec import BadMessageError, decode, encode
 from kvrelay.protocol.sampling import Sampling, Token
 from tests.core.parts import DECODE, FRONTEND, PREFILL, Recorder, finish, status, worker_core
 

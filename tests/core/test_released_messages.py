@@ -11,6 +11,7 @@ import msgspec
 import pytest
 
 from kvrelay.protocol import messages as m
+from kvrelay.protocol.codec import decode, encode
 from kvrelay.protocol.sampling import CAPABILITY_FIELDS, Sampling, Token
 
 RECORDED = json.loads(Path(__file__).with_name("released_messages.json").read_text())
@@ -52,13 +53,13 @@ def known_part(new, old):
 
 @pytest.mark.parametrize("kind", RECORDED)
 def test_we_read_what_the_last_release_wrote(kind):
-    assert m.decode(bytes.fromhex(RECORDED[kind]), "me") == (SENDER, MESSAGES[kind])
+    assert decode(bytes.fromhex(RECORDED[kind]), "me") == (SENDER, MESSAGES[kind])
 
 
 @pytest.mark.parametrize("kind", RECORDED)
 def test_we_write_what_the_last_release_wrote_and_only_add_to_it(kind):
     old = msgspec.msgpack.decode(bytes.fromhex(RECORDED[kind]))
-    new = msgspec.msgpack.decode(m.encode(SENDER, "me", MESSAGES[kind]))
+    new = msgspec.msgpack.decode(encode(SENDER, "me", MESSAGES[kind]))
     assert known_part(new, old) == old
 
 

@@ -6,7 +6,7 @@ import msgspec
 
 from kvrelay.decode.role import DecodeRole
 from kvrelay.prefill.role import PrefillRole
-from kvrelay.protocol.messages import encode
+from kvrelay.protocol.codec import encode
 from tests.core import test_codec
 from tests.core.parts import DECODE, FRONTEND, PREFILL
 from tests.fuzz.mutate import damaged, mutated

@@ -1,4 +1,4 @@
-"""Every control message, and its bytes. Any message may be lost, repeated, delayed or overtaken.
+"""Every control message. Any message may be lost, repeated, delayed or overtaken.
 
 When all goes well, a room (one attempt at a prompt) takes these:
 
@@ -14,7 +14,7 @@ capabilities.py.
 
 from typing import Annotated, Literal
 
-from msgspec import DecodeError, Meta, Struct, field, msgpack
+from msgspec import Meta, Struct, field
 
 from kvrelay.protocol.sampling import Count, Finish, Sampling, Token
 
@@ -390,39 +390,3 @@ class ReturnSettle(_Tagged, frozen=True):
 Handoff = Offer | Grant | Seal | Close | Settle
 Return = ReturnAsk | ReturnOffer | ReturnGrant | ReturnSeal | ReturnClose | ReturnSettle
 Message = Ping | Submit | Abort | Drain | Output | Status | Greeting | Severed | Handoff | Return
-
-
-# Messages as bytes: typed MessagePack, checked as it is read.
-
-
-class BadMessageError(ValueError):
-    """The bytes are not a message of this protocol for this process."""
-
-
-class _Envelope(Struct, frozen=True, array_like=True):
-    version: int
-    sender: Peer
-    recipient: str
-    """An instance id, or empty when the sender knows only an address."""
-    message: Message
-
-
-_encoder = msgpack.Encoder()
-_decoder = msgpack.Decoder(_Envelope)
-
-
-def encode(sender: Peer, recipient: str, message: Message) -> bytes:
-    return _encoder.encode(_Envelope(PROTOCOL_VERSION, sender, recipient, message))
-
-
-def decode(data: bytes, own_id: str) -> tuple[Peer, Message]:
-    """Return the sender and its message, or raise BadMessageError."""
-    try:
-        envelope = _decoder.decode(data)
-    except (DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise BadMessageError("malformed") from error
-    if envelope.version != PROTOCOL_VERSION:
-        raise BadMessageError("version")
-    if envelope.recipient not in ("", own_id):
-        raise BadMessageError("foreign")
-    return envelope.sender, envelope.message

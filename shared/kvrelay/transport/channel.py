@@ -14,7 +14,8 @@ from dataclasses import dataclass
 import zmq
 import zmq.asyncio
 
-from kvrelay.protocol.messages import BadMessageError, Message, Peer, decode, encode
+from kvrelay.protocol.codec import BadMessageError, decode, encode
+from kvrelay.protocol.messages import Message, Peer
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.metrics import Tally
 from kvrelay.runtime.process import join_host_port, resolve
