@@ -38,6 +38,9 @@ class Conversations(World):
         if roomy:
             scenario.mixed, scenario.max_waiting, scenario.counts["frontend"] = False, UNLIMITED, 1
             scenario.limits = replace(scenario.limits, long_rope_after=None)
+            # Decode saves no state that it was handed, so a shortcut may repeat a step's tokens.
+            if scenario.footprint.state_blocks:
+                scenario.disaggregate = "always"
         for pool in scenario.capabilities.values():
             for number in range(len(pool)):
                 if not (scenario.mixed and rng.random() < 0.3):
