@@ -10,7 +10,7 @@ from kvrelay.decode.role import DecodeRole
 from kvrelay.protocol.messages import Delta, Failure
 from kvrelay.protocol.sampling import Token
 from kvrelay.scheduling.step import ChunkResult
-from tests.core.parts import DECODE, FRONTEND, local_submit, reports, worker_core
+from tests.core.parts import DECODE, DRAWN, FRONTEND, finish, local_submit, reports, worker_core
 
 VOCAB = 5000
 
@@ -131,3 +131,22 @@ def test_a_prediction_outside_the_vocabulary_fails_its_room():
     core = worker_core(DECODE, DecodeRole)
     core.on_message(FRONTEND, replace(local_submit(1, (1,), max_tokens=9), prediction=(50,)), 0.0)
     assert reports(core) == [Failure(1, "error", "a token id is outside the vocabulary")]
+
+
+@pytest.mark.parametrize("host_blocks", [0, 100])
+def test_drafts_drop_no_cached_block_that_a_host_tier_would_store(host_blocks):
+    options = {"num_blocks": 20, "prompt_tokens": 32, "host_blocks": host_blocks}
+    core = worker_core(DECODE, DecodeRole, speculation="lookup", **options)
+    submit = local_submit(1, (1,) * 4, max_tokens=40)
+    core.on_message(FRONTEND, replace(submit, prediction=(DRAWN,) * 40), 0.0)
+    first, pool = core.next_step(0.0), core.scheduler.pool
+    cached = pool.allocate(pool.free)
+    for block in cached:
+        pool.publish(block, bytes([block]))
+    pool.release(cached)
+    finish(core, first)
+
+    (chunk,) = core.next_step(0.0).chunks
+
+    # The stream's last block has room for three.
+    assert len(chunk.drafts) == 3 if host_blocks else len(chunk.drafts) > 3

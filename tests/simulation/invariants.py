@@ -34,7 +34,7 @@ def _blocks_of(chunk):
 
 def _holdings(core):
     scheduler, role = core.scheduler, core._role
-    held = [*(flight.pinned for flight in scheduler._flights), *scheduler._blocks.copies]
+    held = [*(flight.pinned for flight in scheduler._flights._queue), *scheduler._blocks.copies]
     held += [sequence.held() for sequence in scheduler.copying]
     held += [pair for wait in scheduler._blocks._waits.values() for pair in wait.copies]
     for copy, _ in scheduler.tier._in_flight:
@@ -54,7 +54,7 @@ def _holdings(core):
 
 def check_pause(core, step):
     """Beside a stream, prompts get no more of a step than their budget."""
-    (flight,) = (flight for flight in core.scheduler._flights if flight.step is step)
+    (flight,) = (flight for flight in core.scheduler._flights._queue if flight.step is step)
     sizes = {each: len(step.chunks[index].tokens) for each, index in flight.index_of.items()}
     if len(sizes) > core.scheduler.max_seqs:
         raise Violation(f"a step has {len(sizes)} sequences")
@@ -112,7 +112,7 @@ def quarantined_rooms(core):
 def worker_leftovers(core, live_ids):
     """The names of whatever an idle worker should not have. Tombstones may stay."""
     scheduler, role, pool = core.scheduler, core._role, core.scheduler.pool
-    owners = [core, scheduler, scheduler._blocks, scheduler.tier, role]
+    owners = [core, scheduler, scheduler._flights, scheduler._blocks, scheduler.tier, role]
     owners += [] if isinstance(role, PrefillRole) else [role._intake, role._intake._waiting]
     seats = scheduler.seats
     owners += [scheduler.waiting, scheduler._parked, seats, seats.held, seats._turns]

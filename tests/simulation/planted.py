@@ -15,6 +15,7 @@ from kvrelay.protocol.handoff import TRANSITIONS, Event, State
 from kvrelay.protocol.messages import Abort
 from kvrelay.scheduling import blocks, sequence, splitting
 from kvrelay.scheduling.blocks import BlockManager
+from kvrelay.scheduling.flights import Flights
 from kvrelay.scheduling.scheduler import Scheduler
 from kvrelay.scheduling.seats import Seats
 from kvrelay.scheduling.shares import FairQueue, Ledger
@@ -65,7 +66,7 @@ def received_blocks_are_cached_before_the_seal(patch):
         original(intake, room)
         if room.state is State.GRANTED:
             room.sequence.computed = len(room.sequence.tokens)
-            intake._engine.scheduler._publish(room.sequence)
+            intake._engine.scheduler._flights.publish(room.sequence)
 
 
 def an_abort_frees_the_sources_of_a_write(patch):
@@ -94,7 +95,7 @@ def blocks_are_freed_under_a_step_planned_ahead(patch):
     def _(original, scheduler, leaving):
         original(scheduler, leaving)
         if len(scheduler._flights) == 2:
-            first, second = scheduler._flights
+            first, second = scheduler._flights._queue
             first.pinned.extend(second.pinned)
             second.pinned.clear()
 
@@ -171,7 +172,7 @@ def a_window_never_slides(patch):
 
 
 def a_window_is_freed_under_a_step(patch):
-    patch.setattr(Scheduler, "_publish", lambda self, s: self.pool.release(self._blocks.publish(s)))
+    patch.setattr(Flights, "publish", lambda self, s: self._pool.release(self._blocks.publish(s)))
 
 
 def groups_share_their_keys(patch):
@@ -179,9 +180,9 @@ def groups_share_their_keys(patch):
 
 
 def a_state_is_updated_in_place(patch):
-    @_wrap(patch, Scheduler, "_with_state")
-    def _(original, scheduler, stepping, chunk, pinned):
-        chunk = original(scheduler, stepping, chunk, pinned)
+    @_wrap(patch, Flights, "_with_state")
+    def _(original, flights, stepping, chunk, pinned):
+        chunk = original(flights, stepping, chunk, pinned)
         stepping.states[:2] = stepping.states[1::-1]
         return replace(chunk, saves=(*chunk.saves[:-1], Save(chunk.saves[-1].length, chunk.state)))
 

@@ -171,7 +171,7 @@ class Worker(Process):
         tally, footprint = self.world.tally, self.world.scenario.footprint
         if self.role == "decode" and any(len(chunk.draws) > 1 for chunk in step.chunks):
             tally["prompts with several choices computed on decode"] += 1
-        for sequence, index in self.core.scheduler._flights[-1].index_of.items():
+        for sequence, index in self.core.scheduler._flights._queue[-1].index_of.items():
             chunk = step.chunks[index]
             if 0 < chunk.start == sequence.cached_tokens:
                 tally["hits on a saved state"] += bool(chunk.state)

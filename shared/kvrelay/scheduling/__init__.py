@@ -1,6 +1,7 @@
 """Decides which tokens a worker computes next. Pure. Internal.
 
 scheduler   continuous batching: admits, preempts, and plans each step
+flights     the steps in flight: the blocks that they keep, and what their results change
 shares      fair shares among tenants and requests, which frontends use too
 seats       who gets into the batch, who is in the next step, and who gives way
 blocks      which blocks a sequence gets, lets go of, and finds in the cache

@@ -19,15 +19,23 @@ _MAX_DRAFTS_WITH_STATE = 8
 
 
 class DraftRows:
-    def __init__(self, pool: BlockPool, footprint: Footprint, blocks: BlockManager) -> None:
+    def __init__(
+        self, pool: BlockPool, footprint: Footprint, blocks: BlockManager, *, spares_cache: bool
+    ) -> None:
+        """With `spares_cache`, drafts take only empty blocks. A host tier needs that, since a
+        cached block that they took would be dropped before it was stored.
+        """
         self._pool = pool
         self._footprint = footprint
         self._blocks = blocks
+        self._spares_cache = spares_cache
 
     def most(self, sequence: Sequence, streams: int) -> int:
         """How many drafts a stream can take, while blocks stay free for `streams` to grow."""
         footprint, length = self._footprint, len(sequence.tokens)
         spare = max(0, self._pool.free - streams * footprint.groups)
+        if self._spares_cache:
+            spare = min(spare, self._pool.empty)
         most = MAX_DRAFTS
         if footprint.state_blocks:
             # As if each draft also began a row, and saved a state to the cache.

@@ -9,15 +9,12 @@ blocks that its known tokens need on admission, so one that only prefills is nev
 
 Two steps can be in flight, so that the device never waits for the host. The second is planned
 before the first one's tokens are known. If one of those ends its sequence, the second step's row
-is wasted: its result is dropped, and its KV is never published.
+is wasted.
 """
 
-from collections import deque
 from collections.abc import Iterator, Sized
 from dataclasses import dataclass
 from itertools import accumulate, chain
-
-from msgspec.structs import replace
 
 from kvrelay.kv.footprint import Footprint
 from kvrelay.kv.pool import BlockPool
@@ -26,10 +23,11 @@ from kvrelay.protocol.messages import Work
 from kvrelay.scheduling.blocks import BlockManager
 from kvrelay.scheduling.draft_rows import DraftRows
 from kvrelay.scheduling.drafting import Drafting, Speculation
+from kvrelay.scheduling.flights import Flights
 from kvrelay.scheduling.seats import Seats
 from kvrelay.scheduling.sequence import Sequence
 from kvrelay.scheduling.shares import FairQueue, Ledger, Place, Urgency
-from kvrelay.scheduling.step import Chunk, ChunkResult, Save, Step
+from kvrelay.scheduling.step import Chunk, ChunkResult, Step
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,15 +44,6 @@ class Limits:
     """Whether a step takes far longer than planning it, as on a CPU. None is then planned ahead
     while streams are joining, which would keep them waiting for one more."""
     speculation: Speculation = "off"
-
-
-@dataclass(frozen=True, slots=True)
-class _StepInFlight:
-    step: Step
-    index_of: dict[Sequence, int]
-    """The index of each sequence's chunk in the step."""
-    pinned: list[int]
-    """Blocks that the step uses and no sequence holds. They are released when it completes."""
 
 
 class Scheduler:
@@ -94,13 +83,13 @@ class Scheduler:
         """The blocks of computed prompts that wait for another worker."""
         self.preemptions = 0
         self.work = Work()
-        rows = DraftRows(pool, footprint, self._blocks)
+        rows = DraftRows(pool, footprint, self._blocks, spares_cache=host_blocks > 0)
         self._drafting = Drafting(limits.speculation, rows, self.work, slow_steps=limits.slow_steps)
+        self._flights = Flights(pool, footprint, self._blocks, self._drafting, self.work)
         self._refused: Sequence | None = None
         """The last that could not be admitted, for want of blocks or seats."""
         self._claims: dict[Sequence, int] = {}
         """Those that have just found too few blocks free, and how many each needs."""
-        self._flights: deque[_StepInFlight] = deque()
 
     @property
     def busy(self) -> bool:
@@ -158,7 +147,7 @@ class Scheduler:
         self._claims.pop(sequence, None)
         self.copying.pop(sequence, None)
         self._blocks.abandon_wait(sequence)
-        self._let_go(sequence, sequence.held())
+        self._flights.let_go(sequence, sequence.held())
         sequence.blocks, sequence.states = [], []
 
     def reserve(self, sequence: Sequence, forks: int, streams: int, *, receives: bool) -> bool:
@@ -175,7 +164,7 @@ class Scheduler:
     def fork(self, parent: Sequence, first_tokens: dict[int, int]) -> list[Sequence]:
         """Run each choice on from a prompt whose KV is complete, and remove the parent."""
         parent.computed = len(parent.tokens)
-        self._publish(parent)
+        self._flights.publish(parent)
         children = []
         for choice, token in first_tokens.items():
             child = Sequence(parent.submit, (choice,))
@@ -205,7 +194,7 @@ class Scheduler:
         admitted += self._run_copied()
         preempted = self.preemptions > before and bool(self.running)
         plan: dict[Sequence, Chunk] = {}
-        prompts, in_flight = [], self._flights[0].index_of if self._flights else {}
+        prompts, in_flight = [], self._flights.oldest.index_of if self._flights else {}
         for sequence in self.seats.in_next_step():
             unplanned = len(sequence.tokens) - sequence.planned
             if unplanned > 1:
@@ -220,52 +209,13 @@ class Scheduler:
         while not preempted and len(self.running) >= self.max_seqs and (joining := self._admit()):
             admitted.append(joining)
         admitted = [each for each in admitted if each not in self.copying]
-        copies, self._blocks.copies = self._blocks.copies, []
-        if not plan and not copies:
-            return None, admitted
-        pinned = [*chain.from_iterable(copies)]
-        if self.footprint.state_blocks:
-            plan = {each: self._with_state(each, chunk, pinned) for each, chunk in plan.items()}
-        self._drafting.add_to(plan, 0 if self._flights else self._draft_room(plan), pinned)
-        step = Step(tuple(plan.values()), tuple(copies))
-        index_of = dict(zip(plan, range(len(plan)), strict=True))
-        self._flights.append(_StepInFlight(step, index_of, pinned))
-        return step, admitted
+        return self._flights.launch(plan, self._draft_room(plan)), admitted
 
     def complete(
         self, results: list[ChunkResult], now_s: float = 0.0
     ) -> list[tuple[Sequence, ChunkResult]]:
         """Account for the oldest step. Return the results of the sequences still wanted."""
-        flight, wanted = self._flights.popleft(), []
-        rows = context = drawn = 0
-        for sequence, planned, answered in zip(
-            flight.index_of, flight.step.chunks, results, strict=True
-        ):
-            chunk, result = planned, answered
-            if (chunk.drafts or chunk.open_rows) and result.drawn and sequence in self.running:
-                chunk, result = self._drafting.settle(sequence, chunk, result, flight.pinned)
-            end = chunk.start + len(chunk.tokens)
-            rows += end - chunk.start
-            context += end
-            if sequence not in self.running:
-                continue
-            if result.error is None:
-                drawn += len(result.drawn)
-                sequence.computed = end
-                if chunk.scored:
-                    sequence.scores[chunk.start :] = result.scores
-                if end // self.block_size > sequence.published:
-                    self._publish(sequence)
-                if chunk.saves:
-                    self._blocks.publish_saves(sequence, chunk)
-            wanted.append((sequence, result))
-        self.pool.release(flight.pinned)
-        self._drafting.on_step(flight.step, flight.index_of.keys(), now_s)
-        self.work.steps += 1
-        self.work.computed_tokens += rows
-        self.work.context_tokens += context
-        self.work.generated_tokens += drawn
-        return wanted
+        return self._flights.complete(results, self.running, now_s)
 
     def _draft_room(self, sequences: Sized) -> int:
         return min(self.max_prompt_tokens, self._limits.max_step_tokens - len(sequences))
@@ -273,26 +223,6 @@ class Scheduler:
     def _choose_rope(self, sequence: Sequence) -> None:
         if self._limits.long_rope_after:
             sequence.choose_rope(self._limits.long_rope_after)
-
-    def _publish(self, sequence: Sequence) -> None:
-        if behind := self._blocks.publish(sequence):
-            self._let_go(sequence, behind)
-
-    def _let_go(self, sequence: Sequence, blocks: list[int]) -> None:
-        """Release some of a sequence's blocks, as soon as no step in flight uses them."""
-        if users := [flight for flight in self._flights if sequence in flight.index_of]:
-            users[-1].pinned.extend(blocks)
-        else:
-            self.pool.release(blocks)
-
-    def _with_state(self, sequence: Sequence, chunk: Chunk, pinned: list[int]) -> Chunk:
-        """Have a chunk read one of its sequence's two states and write the other."""
-        end = chunk.start + len(chunk.tokens)
-        for_cache = self._blocks.plan_saves(sequence, chunk.start, end)
-        pinned += [block for save in for_cache for block in save.blocks]
-        source, target = sequence.states[:2]
-        sequence.states[:2] = target, source
-        return replace(chunk, state=source, saves=(*for_cache, Save(end, target)))
 
     def _plan_prompts(
         self, plan: dict[Sequence, Chunk], begun: list[Sequence], *, admitting: bool
@@ -371,7 +301,7 @@ class Scheduler:
             return False
         if self.streams_joining and self._limits.slow_steps:
             return False
-        flight = self._flights[0]
+        flight = self._flights.oldest
         if self._drafting.must_wait(
             flight.step, flight.index_of, self._draft_room(flight.index_of)
         ):
@@ -412,7 +342,7 @@ class Scheduler:
         return index < sequence.reusable_tokens // size and any(
             other.computed // size <= index < min(other.planned, len(other.tokens)) // size
             and other.block_keys(index + 1, size)[index] == sequence.keys[index]
-            for other in self._flights[0].index_of
+            for other in self._flights.oldest.index_of
         )
 
     def _admit(self, rival: Sequence | None = None) -> Sequence | None:
