@@ -20,7 +20,7 @@ def checks(rig: Rig) -> Checks:
     def measure(command: list[str]) -> str:
         with serving(command, model) as server:
             rate, figures = chat(rig, server)
-            name = f"{Path(command[0]).name}{_version(server)}"
+            name = _name(command) + _version(server)
         rates.append(rate)
         return f"{name}, ready in {server.ready_s:.0f} s; {figures}"
 
@@ -34,6 +34,11 @@ def checks(rig: Rig) -> Checks:
     # A rehearsal that names no peer has our server stand in for one.
     yield "the peer", partial(measure, shlex.split(rig.peer) or ours)
     yield "ours over the peer's", compare
+
+
+def _name(command: list[str]) -> str:
+    """The rest of a command may hold a key."""
+    return command[2] if command[1:2] == ["-m"] else Path(command[0]).name
 
 
 def _version(server: Server) -> str:
