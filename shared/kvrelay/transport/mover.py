@@ -25,7 +25,6 @@ import struct
 import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +48,7 @@ from kvrelay.runtime.errors import StartupError
 from kvrelay.transport import cuda_ipc
 from kvrelay.transport.agent import Agent, overlap
 from kvrelay.transport.names import TCP, UNKNOWN
+from kvrelay.transport.remote import DataPath, Remote, Transfer
 from kvrelay.transport.ucx import Choice, ucx_log
 
 log = logging.getLogger(__name__)
@@ -68,42 +68,6 @@ _ERRORS: tuple[type[Exception], ...] = tuple(
     getattr(nixl, name) for name in dir(nixl) if name.endswith("Error")
 )
 _CONNECT_ERRORS: tuple[type[Exception], ...] = (msgspec.DecodeError, *_ERRORS)
-
-
-class _Path(msgspec.Struct, frozen=True, array_like=True):
-    """What the sender knows of its writes to one peer."""
-
-    transport: str
-    bytes_per_s: float
-    refused: bool
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class _Transfer:
-    handle: Any
-    write: Write | None
-    """None is a trial."""
-    timed_bytes: int
-    """0 if it is too small, or shares the path with another, to say anything about speed."""
-    started_s: float
-
-
-@dataclass(slots=True)
-class _Remote:
-    id: str
-    agent: Agent
-    heads: range
-    """The KV heads that both sides hold. Within a block they are one span."""
-    heard: bool = False
-    broke_s: float | None = None
-    disconnected: bool = False
-    transfers: list[_Transfer] = field(default_factory=list)
-    started: int = 0
-    """How many transfers, of which the first are the trials."""
-    transport: str | None = None
-    path: _Path | None = None
-    mappings: cuda_ipc.Mappings | None = None
-    """Of its GPU memory, from the first transfer to it until the connection breaks."""
 
 
 class Mover:
@@ -162,7 +126,7 @@ class Mover:
         self.agent = msgspec.msgpack.encode(self._own)
         """What a peer's `Connect` needs."""
         self._actions: queue.SimpleQueue[MoverAction] = queue.SimpleQueue()
-        self._remotes: dict[str, _Remote] = {}
+        self._remotes: dict[str, Remote] = {}
         self._gone: set[str] = set()
         self._unanswered: set[str] = set()
         self._transports_seen: dict[bool, set[str]] = {False: set(), True: set()}
@@ -218,7 +182,7 @@ class Mover:
         except _CONNECT_ERRORS as error:
             log.warning("NIXL cannot connect to %r: %s", peer_id, error)
             return
-        remote = self._remotes[peer_id] = _Remote(peer_id, agent, heads)
+        remote = self._remotes[peer_id] = Remote(peer_id, agent, heads)
         self._notify(remote, _ASK)
         if peer_id in self._unanswered:
             self._unanswered.remove(peer_id)
@@ -245,7 +209,7 @@ class Mover:
         block_bytes = agent.heads * self._head_bytes
         return [first + block * block_bytes for block in blocks], len(shared) * head_bytes
 
-    def _try_out(self, remote: _Remote) -> None:
+    def _try_out(self, remote: Remote) -> None:
         span_bytes, spans = self._trial_shape(remote)
         sources, targets = (
             [agent.scratch + span * span_bytes for span in range(spans)]
@@ -254,7 +218,7 @@ class Mover:
         self._start(remote, None, sources, targets, span_bytes)
         self._check_transfers(remote)
 
-    def _trial_shape(self, remote: _Remote) -> tuple[int, int]:
+    def _trial_shape(self, remote: Remote) -> tuple[int, int]:
         """The size and number of a trial's spans. They are like a real write's, if they fit."""
         room_bytes = min(self._own.scratch_bytes, remote.agent.scratch_bytes)
         span_bytes = min(len(remote.heads) * self._head_bytes, room_bytes)
@@ -262,7 +226,7 @@ class Mover:
 
     def _start(
         self,
-        remote: _Remote,
+        remote: Remote,
         write: Write | None,
         sources: list[int],
         targets: list[int],
@@ -272,7 +236,7 @@ class Mover:
             remote.mappings = cuda_ipc.Mappings(remote.agent.ipc_handles)
         size = len(sources) * span_bytes
         telling = not remote.transfers and size >= math.prod(self._trial_shape(remote))
-        transfer = _Transfer(None, write, 0, 0.0)
+        transfer = Transfer(None, write, 0, 0.0)
         # The first real write is watched too, in case UCX treats the pool unlike the scratch.
         remote.started += 1
         watch = self._ucx.watch() if remote.started <= _TRIALS + 1 else nullcontext(Choice([]))
@@ -286,7 +250,7 @@ class Mover:
                 [],
             )
             with watch as choice:
-                transfer = _Transfer(handle, write, size if telling else 0, time.monotonic())
+                transfer = Transfer(handle, write, size if telling else 0, time.monotonic())
                 self._nixl.postXferReq(handle, b"")
         except _ERRORS as error:
             self._end(remote, transfer, error)
@@ -295,7 +259,7 @@ class Mover:
         gpu = self._own.gpu is not None
         self._learn_transport(remote, choice.transport(gpu=gpu, span_bytes=span_bytes))
 
-    def _learn_transport(self, remote: _Remote, printed: str | None) -> None:
+    def _learn_transport(self, remote: Remote, printed: str | None) -> None:
         seen = self._transports_seen[remote.agent.machine == self._own.machine]
         if printed:
             seen.add(printed)
@@ -305,7 +269,7 @@ class Mover:
             # never mixes peers on this machine with those on others.
             remote.transport = next(iter(seen)) if len(seen) == 1 else UNKNOWN
 
-    def _check_transfers(self, remote: _Remote) -> None:
+    def _check_transfers(self, remote: Remote) -> None:
         for transfer in list(remote.transfers):
             failure = None
             try:
@@ -316,7 +280,7 @@ class Mover:
             remote.transfers.remove(transfer)
             self._end(remote, transfer, failure)
 
-    def _end(self, remote: _Remote, transfer: _Transfer, error: Exception | None) -> None:
+    def _end(self, remote: Remote, transfer: Transfer, error: Exception | None) -> None:
         if error is None:
             self._measure(remote, transfer)
         else:
@@ -329,13 +293,13 @@ class Mover:
         if write := transfer.write:
             self._emit(Written(write.room, write.index, ok=error is None))
 
-    def _break(self, remote: _Remote, error: Exception | None) -> None:
+    def _break(self, remote: Remote, error: Exception | None) -> None:
         """The peer never hears of a write that failed, so only a disconnect can free its blocks."""
         remote.disconnected |= isinstance(error, nixl.nixlRemoteDisconnectError)
         if remote.broke_s is None and (self._sends or remote.disconnected):
             remote.broke_s = time.monotonic()
 
-    def _measure(self, remote: _Remote, transfer: _Transfer) -> None:
+    def _measure(self, remote: Remote, transfer: Transfer) -> None:
         if remote.started < _TRIALS or not self._sends:
             return
         rate = transfer.timed_bytes / (time.monotonic() - transfer.started_s)
@@ -343,7 +307,7 @@ class Mover:
             weight = _NEWEST_WEIGHT if transfer.timed_bytes else 0
             rate = weight * rate + (1 - weight) * before.bytes_per_s
         transport = remote.transport or UNKNOWN
-        remote.path = _Path(transport, rate, self._refuses(transport))
+        remote.path = DataPath(transport, rate, self._refuses(transport))
         if before is None:
             self._answer(remote)
             self._report(remote)
@@ -370,14 +334,14 @@ class Mover:
         elif kind == _ANSWER:
             if not self._sends:
                 with suppress(msgspec.DecodeError):
-                    remote.path = msgspec.msgpack.decode(body, type=_Path)
+                    remote.path = msgspec.msgpack.decode(body, type=DataPath)
             self._report(remote)
 
-    def _answer(self, remote: _Remote) -> None:
+    def _answer(self, remote: Remote) -> None:
         if remote.broke_s is None:
             self._notify(remote, _ANSWER + msgspec.msgpack.encode(remote.path))
 
-    def _report(self, remote: _Remote) -> None:
+    def _report(self, remote: Remote) -> None:
         """Nothing is granted to a peer that was never `Linked`, so nothing moves on its path."""
         path = remote.path
         if path is None or remote.broke_s is not None:
@@ -389,7 +353,7 @@ class Mover:
         else:
             self._emit(Linked(remote.id, path.transport, path.bytes_per_s))
 
-    def _notify(self, remote: _Remote, notice: bytes) -> None:
+    def _notify(self, remote: Remote, notice: bytes) -> None:
         try:
             self._nixl.genNotif(remote.id, notice)
         except nixl.nixlRemoteDisconnectError as error:
@@ -397,7 +361,7 @@ class Mover:
         except _ERRORS as error:
             log.debug("cannot probe %s: %s", remote.id, error)
 
-    def _bury(self, remote: _Remote, broke_s: float) -> None:
+    def _bury(self, remote: Remote, broke_s: float) -> None:
         if remote.mappings:
             remote.mappings.close()
         if remote.transfers or time.monotonic() - broke_s < DRAIN_S:
