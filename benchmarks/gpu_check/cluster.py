@@ -61,7 +61,9 @@ class Cluster:
         self._used_before_bytes = self._used_bytes()
 
     def start(self, stack: ExitStack) -> str:
-        command = kvrelay_up(self._rig, disaggregate="always", pool_wait_s=PATIENCE_S)
+        command = kvrelay_up(
+            self._rig, disaggregate="always", return_kv="always", pool_wait_s=PATIENCE_S
+        )
         self.server = stack.enter_context(serving(command, self._model))
         self._front = self.server.endpoint
         blocks = {role: worker["blocks"]["total"] for role, worker in self._workers().items()}
@@ -80,10 +82,11 @@ class Cluster:
 
     def kill(self, role: str) -> str:
         """A stream is open meanwhile, and a conversation has had each worker write to the other."""
-        request = self._request(*self._rig.pick((1000, 200), (12, 6)))
+        request = self._request(*self._rig.pick((1000, 200), (14, 6)))
         first_turn = self._front.complete(**request, return_token_ids=True)
         next_turn = [*request["prompt"], *first_turn["choices"][0]["token_ids"], 1]
-        self._front.complete(**request | {"prompt": next_turn, "max_tokens": 2})
+        usage = self._front.complete(**request | {"prompt": next_turn, "max_tokens": 2})["usage"]
+        returned = usage["prompt_tokens_details"]["cached_tokens"] > len(request["prompt"])
         victim = self._workers()[role]
 
         with Stream(self._front, **request) as stream, ThreadPoolExecutor(1) as reader:
@@ -99,11 +102,13 @@ class Cluster:
             f"its replacement has {after} KV blocks of its {before}; "
             f"an open stream paused for {pause_s.result():.1f} s"
         )
+        if not returned:
+            found += "; decode had returned no block, and so had not mapped prefill's pool"
         assert freed_s < math.inf, f"its memory was not free after {_WATCH_S} s; {found}"
         assert after == before, found
         assert resumed == expected, "the open stream's answer changed"
         assert answer_of(self._front.complete(**request)) == expected, "a new answer differs"
-        return f"its memory was free in {freed_s:.2f} s; {found}, and its answer was the same"
+        return f"its memory was free in {freed_s:.2f} s, and answers were the same; {found}"
 
     def _kill_and_watch(self, victim: dict[str, Any]) -> float:
         """Two workers hold equal shares, so half must go. A pool that stayed would be far more

@@ -1,4 +1,4 @@
-"""The parts, most valuable first: when the time is up, the rest are left out."""
+"""The parts, those that measure a target first: when the time is up, the rest are left out."""
 
 from dataclasses import dataclass
 
@@ -18,13 +18,13 @@ PARTS = {
     "speed": Part("benchmarks.gpu_check.speed", 240),
     "bits": Part("benchmarks.gpu_check.speed", 180, "same_bits_checks"),
     "cluster": Part("benchmarks.gpu_check.cluster", 240),
-    "engine": Part("benchmarks.gpu_check.engine", 240),
     "fp8-speed": Part("benchmarks.gpu_check.speed", 180, "fp8_checks"),
+    "peer": Part("benchmarks.gpu_check.peer", 360),
+    "engine": Part("benchmarks.gpu_check.engine", 240),
     "kernels": Part("harness.gpu.kernels", 180),
     "tiles": Part("harness.gpu.tiles", 120),
     "sampling": Part("harness.gpu.sampling", 90),
     "handoff": Part("benchmarks.gpu_check.handoff", 120),
     "tier": Part("benchmarks.gpu_check.tier", 120),
-    "peer": Part("benchmarks.gpu_check.peer", 360),
     "models": Part("benchmarks.gpu_check.models", 240),
 }

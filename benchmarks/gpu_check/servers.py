@@ -72,6 +72,7 @@ def kvrelay_up(rig: Rig, **options: Any) -> list[str]:
     # Workers that interpret kernels on a busy CPU can be silent for seconds.
     options |= rig.pick({}, rehearsed | {"heartbeat_timeout_s": 4})
     options |= {"device": str(rig.device), "load_format": "dummy", "deterministic": True}
+    options |= {"speculation": "off"}
     return [*KVRELAY, "up", "--model", "{model}", "--port", "{port}", *flags(**options)]
 
 
