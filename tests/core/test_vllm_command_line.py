@@ -53,6 +53,12 @@ def test_kv_offloading_is_the_host_tier(run):
     assert (settings.host_cache_gb, idle) == (8, ["--kv-offloading-backend"])
 
 
+@pytest.mark.parametrize(("method", "model"), [("draft_model", "org/small"), ("eagle3", None)])
+def test_only_a_whole_model_is_taken_from_a_speculative_config(run, method, model):
+    settings, idle = run(f"""serve -sc '{{"method": "{method}", "model": "org/small"}}' org/big""")
+    assert (settings.model, settings.draft_model, bool(idle)) == ("org/big", model, not model)
+
+
 @pytest.mark.parametrize("names", [("a,b",), ("a, b", "c")])
 def test_a_comma_is_part_of_a_name_all_the_way_to_the_frontend(run, monkeypatch, names):
     settings, _ = run("up " + shlex.join(f"--served-model-name={name}" for name in names))

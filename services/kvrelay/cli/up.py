@@ -22,6 +22,7 @@ from kvrelay.cli.options import environment
 from kvrelay.cli.private_redis import find_redis_server, private_redis
 from kvrelay.cli.settings import LocalSettings
 from kvrelay.loading.checkpoint import fetch_model
+from kvrelay.loading.draft_model import fetch_draft_model
 from kvrelay.operator.controller import Controller
 from kvrelay.operator.gpu_slices import GpuSlice
 from kvrelay.operator.local import LocalDriver
@@ -70,6 +71,7 @@ def run_cluster(settings: LocalSettings, idle_flags: Sequence[str] = ()) -> None
         listen(settings.host, port).close()
     if settings.redis_url:
         asyncio.run(_check_redis(settings.redis_url))
+    fetch_draft_model(settings)
     checkpoint, config = fetch_model(settings, layout.ranks.values())
     if layout.gpus:
         layout = _fit_gpus(

@@ -144,6 +144,8 @@ def translate(given: Sequence[str], own: Mapping[str, bool]) -> Translated:
         flag, values = _split(word)
         if flag == "--generation-config":
             result.words += _generation_config(values, rest)
+        elif flag == "--speculative-config" and (model := _draft_model(values, rest)):
+            result.words.append(f"--draft-model={model}")
         elif flag in _LISTS:
             values = values or _take_values(rest)
             greedy = flag if len(values) > 1 else greedy
@@ -205,6 +207,18 @@ def _generation_config(values: list[str], rest: deque[str]) -> list[str]:
     if values not in ([], ["auto"], ["vllm"]):
         raise StartupError("--generation-config reads only the model's own file")
     return [] if values == ["vllm"] else ["--generation-config"]
+
+
+def _draft_model(values: list[str], rest: deque[str]) -> str | None:
+    """The model of --speculative-config, if it is a whole one. The value is then taken."""
+    try:
+        config = json.loads((values or rest)[0])
+        model = str(config["model"]) if config["method"] == "draft_model" else None
+    except (ValueError, LookupError, TypeError):
+        return None
+    if model and not values:
+        rest.popleft()
+    return model
 
 
 def _is_idle(flag: str, values: list[str], rest: deque[str]) -> bool:

@@ -53,7 +53,10 @@ class RankGroup:
     """Waits until every rank has given a number, and returns them all."""
 
 
-def load_model(settings: EngineSettings, group: RankGroup | None = None) -> LoadedModel:
+def load_model(
+    settings: EngineSettings, group: RankGroup | None = None, beside_bytes: int = 0
+) -> LoadedModel:
+    """`beside_bytes` are those of a draft model that this process has loaded."""
     group = group or RankGroup()
     device = find_device(settings, group.shard.rank)
     if device.type == "cuda":
@@ -68,7 +71,7 @@ def load_model(settings: EngineSettings, group: RankGroup | None = None) -> Load
     layout = kv_layout(spec, backend.kv_dtype, settings.block_size, group.shard)
     packer = Packer(settings, backend, weights)
     fit_in = partial(fit, settings, device, config, weights.shapes, packer.bytes_needed, layout)
-    fitting = fit_when_free(fit_in, device)
+    fitting = fit_when_free(partial(fit_in, beside_bytes=beside_bytes), device)
     # One block table serves every rank, so their caches must be equally long.
     rows, blocks = min(group.gather(fitting.step_tokens)), min(group.gather(fitting.blocks))
     try:

@@ -46,12 +46,15 @@ def fit(
     weight_bytes: int,
     layout: KvLayout,
     free_gpu_bytes: int | None = None,
+    beside_bytes: int = 0,
 ) -> Sizing:
     """For a rank with these matrices, which have yet to be loaded. May raise StartupError.
 
     The step is halved for as long as its activations crowd out the KV pool. `free_gpu_bytes` is
-    taken in place of what is free now.
+    taken in place of what is free now. `beside_bytes` are a draft model's, and count as weights.
     """
+    if beside_bytes and free_gpu_bytes is None and device.type == "cuda":
+        free_gpu_bytes = torch.cuda.mem_get_info(device)[0] + beside_bytes  # It has them already.
     ranks, rows = settings.tensor_parallel_size, settings.max_num_batched_tokens
     row_bytes = 4 * sum(width for _, width in buffers(config.spec, shapes))
     if ranks > 2:  # A sum in rank order holds every rank's term.
@@ -59,7 +62,7 @@ def fit(
     context_len = config.card.context_len(settings.max_model_len)
     least_rows = min(rows, max(_LEAST_STEP_TOKENS, settings.max_num_seqs))
     while True:
-        model_bytes = weight_bytes + rows * row_bytes + 4 * HOST_LOGITS
+        model_bytes = weight_bytes + beside_bytes + rows * row_bytes + 4 * HOST_LOGITS
         try:
             blocks = _count_blocks(
                 settings, device, config, layout, rows, model_bytes, free_gpu_bytes

@@ -20,6 +20,11 @@ class _Tokenizer(msgspec.Struct):
     added_tokens: list[dict[str, Any]] = []
 
 
+class _AddedToken(msgspec.Struct):
+    id: int
+    content: str
+
+
 class _Settings(msgspec.Struct):
     added_tokens_decoder: dict[int, dict[str, Any]] = {}
 
@@ -48,3 +53,19 @@ def tokenizer_json(file: Path) -> str:
         return source
     parts = msgspec.json.decode(source, type=dict[str, msgspec.Raw])
     return msgspec.json.encode(parts | {"added_tokens": added + more}).decode()
+
+
+def token_names(file: Path) -> dict[int, str]:
+    """By id. Raises StartupError if the tokenizer is damaged."""
+    try:
+        tokenizer = msgspec.json.decode(tokenizer_json(file), type=_Tokenizer)
+        vocab = msgspec.json.decode(
+            tokenizer.model.vocab, type=dict[str, int] | list[tuple[str, float]]
+        )
+        added = msgspec.convert(tokenizer.added_tokens, list[_AddedToken])
+    except (msgspec.DecodeError, msgspec.ValidationError) as error:
+        raise StartupError(f"cannot read {file}: {error}") from error
+    if isinstance(vocab, list):  # Unigram's: each token with its score, in the order of the ids.
+        vocab = {name: token_id for token_id, (name, _) in enumerate(vocab)}
+    names = {token_id: name for name, token_id in vocab.items()}
+    return names | {token.id: token.content for token in added}

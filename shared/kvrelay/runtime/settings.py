@@ -200,6 +200,8 @@ class EngineSettings(ServingSettings):
     """The most prompt tokens and drafts beside streams in a step. Default: 32, or 512 on a GPU."""
     speculation: Literal["auto", "off"] = "auto"
     """auto checks guessed tokens in a step wherever that is faster. The answer stays the same."""
+    draft_model: str | None = None
+    """A small model with the same vocabulary, which guesses tokens on decode workers."""
     max_waiting: int = Field(2048, ge=1)
     """The most sub-requests that wait on one worker."""
     step_timeout_s: float = Field(120, gt=0)

@@ -27,6 +27,7 @@ from kvrelay.protocol.messages import (
 from kvrelay.runtime.clock import HEARTBEAT_S, AwakeClock
 from kvrelay.runtime.recent import Recent
 from kvrelay.runtime.settings import WorkerSettings
+from kvrelay.scheduling.drafting import Speculation
 from kvrelay.scheduling.scheduler import Limits
 from kvrelay.scheduling.step import ChunkResult, Step
 from kvrelay.transport.channel import Channel
@@ -94,6 +95,7 @@ class WorkerLoop:
             step_tokens=footprint.step_tokens,
             host_blocks=len(self.ranks.copier.slots),
         )
+        drafter: Speculation = "model" if self.ranks.drafter else "lookup"
         config = WorkerConfig(
             Limits(
                 settings.max_num_seqs,
@@ -101,7 +103,7 @@ class WorkerLoop:
                 max_prompt_tokens,
                 runner.model.decoder.spec.long_rope_after,
                 slow_steps=settings.device == "cpu",
-                speculation="off" if sends or settings.speculation == "off" else "lookup",
+                speculation="off" if sends or settings.speculation == "off" else drafter,
             ),
             max_waiting=settings.max_waiting,
             heartbeat_timeout_s=settings.heartbeat_timeout_s,

@@ -16,9 +16,11 @@ from typing import Any
 
 from kvrelay.loading.backends import find_device
 from kvrelay.loading.checkpoint import fetch_model
+from kvrelay.loading.draft_model import fetch_draft_model
 from kvrelay.loading.host_cache import check_room
 from kvrelay.loading.loader import RankGroup
 from kvrelay.protocol.actions import Copied, Copy, MoverAction, MoverEvent
+from kvrelay.runner.draft_model import ModelDrafter
 from kvrelay.runner.drafts import finish_drafts
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import EngineSettings
@@ -112,9 +114,18 @@ class Leader:
         if settings.device != "cpu":
             check_allocator()
         check_room(settings, settings.host_cache_bytes)  # Before minutes are spent on loading.
+        # It comes first, so that the KV pool can take all that is left.
+        draft_model = None if sends else fetch_draft_model(settings)
+        self.drafter = ModelDrafter(draft_model) if draft_model else None
+        beside_bytes = self.drafter.held_bytes if self.drafter else 0
 
         def load(settings: EngineSettings, group: RankGroup) -> tuple[Rank, list[bytes]]:
-            own = load_rank(worker_id, settings, group, lambda e: post(Moved(0, e)), sends=sends)
+            def emit(event: MoverEvent | Copied) -> None:
+                post(Moved(0, event))
+
+            own = load_rank(
+                worker_id, settings, group, emit, sends=sends, beside_bytes=beside_bytes
+            )
             return own, [own.mover.agent, *(c.receive_result().agent for c in self._children)]
 
         if settings.tensor_parallel_size == 1:
@@ -127,6 +138,8 @@ class Leader:
 
     def launch(self, step: Step) -> Callable[[], list[ChunkResult]]:
         """Like `Runner.launch`, but the function returned waits for every rank."""
+        if self.drafter:
+            step = self.drafter.fill(step)
         step = finish_drafts(step, self.runner.grammars)
         if not self._children:
             return self.runner.launch(step)

@@ -37,8 +37,9 @@ def load_rank(
     emit: Callable[[MoverEvent | Copied], None],
     *,
     sends: bool,
+    beside_bytes: int = 0,
 ) -> Rank:
-    loaded = load_model(settings, group)
+    loaded = load_model(settings, group, beside_bytes)
     runner = Runner(settings, loaded)
     mover = Mover(
         rank_name(worker_id, group.shard.rank),
