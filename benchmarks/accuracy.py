@@ -1,6 +1,6 @@
-"""What the CPU's number formats cost in accuracy, against transformers in fp32.
+"""What the number formats cost in accuracy, against transformers in fp32.
 
-python -m benchmarks.accuracy [--model M] [--text FILE] [--windows 8] [--length 512]
+python -m benchmarks.accuracy [--model M] [--text FILE] [--windows 8] [--length 512] [--fp8]
 
 The default text is the language reference that comes with Python.
 """
@@ -28,6 +28,19 @@ FORMATS: dict[str, dict[str, Any]] = {
     "default": {},
     "--quantization int8": {"quantization": "int8"},
 }
+_WEIGHTS, _ACTIVATIONS = {"quantization": "fp8"}, {"fp8_activations": "on"}
+_KV = {"kv_cache_dtype": "fp8"}
+FP8_FORMATS: dict[str, dict[str, Any]] = {
+    name: {"backend": "torch"} | options
+    for name, options in (
+        ("no fp8", {}),
+        ("weights", _WEIGHTS),
+        ("weights, activations", _WEIGHTS | _ACTIVATIONS),
+        ("KV", _KV),
+        ("weights, KV", _WEIGHTS | _KV),
+        ("weights, activations, KV", _WEIGHTS | _ACTIVATIONS | _KV),
+    )
+}
 
 
 def ours(model: str, length: int, **options: Any) -> Logits:
@@ -40,7 +53,7 @@ def ours(model: str, length: int, **options: Any) -> Logits:
     def logits(tokens: list[int]) -> torch.Tensor:
         batch = Rows(np.array(tokens, np.int32), placement, rows, rows)
         loaded.decoder.head(loaded.decoder.forward(batch, loaded.cache, None), out)
-        return torch.tensor(out)
+        return torch.tensor(loaded.backend.download(out))
 
     return logits
 
@@ -61,7 +74,9 @@ def main() -> None:
     parser.add_argument("--text", type=Path)
     parser.add_argument("--windows", type=int, default=8, help="spread evenly over the text")
     parser.add_argument("--length", type=int, default=512, help="tokens in each window")
-    parser.add_argument("--default-only", action="store_true", help="for a large model")
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--default-only", action="store_true", help="for a large model")
+    which.add_argument("--fp8", action="store_true", help="FP8's formats, on the torch backend")
     arguments = parser.parse_args()
     model, length, threads = arguments.model, arguments.length, torch.get_num_threads()
     text = arguments.text.read_text("utf-8-sig") if arguments.text else "".join(topics.values())
@@ -71,9 +86,11 @@ def main() -> None:
     starts = np.linspace(0, len(ids) - length, arguments.windows, dtype=int)
     windows = [ids[start : start + length] for start in starts]
 
-    formats = {"default": {}} if arguments.default_only else FORMATS
+    formats = FP8_FORMATS if arguments.fp8 else FORMATS
+    if arguments.default_only:
+        formats = {"default": {}}
     candidates = {name: ours(model, length, **options) for name, options in formats.items()}
-    if not arguments.default_only:
+    if formats is FORMATS:
         candidates["transformers, bf16 inputs"] = reference(model, bf16_inputs=True)
     torch.set_num_threads(threads)
     exact, truth = reference(model), []

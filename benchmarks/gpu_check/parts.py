@@ -21,6 +21,7 @@ PARTS = {
     "fp8-speed": Part("benchmarks.gpu_check.speed", 180, "fp8_checks"),
     "peer": Part("benchmarks.gpu_check.peer", 360),
     "engine": Part("benchmarks.gpu_check.engine", 240),
+    "fp8": Part("harness.gpu.fp8", 150),
     "kernels": Part("harness.gpu.kernels", 180),
     "tiles": Part("harness.gpu.tiles", 120),
     "sampling": Part("harness.gpu.sampling", 90),

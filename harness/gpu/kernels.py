@@ -78,7 +78,7 @@ def checks(rig: Rig) -> Checks:
 
 def noise(ops: TritonBackend, *shape: int, seed: int = 0, scale: float = 1) -> Tensor:
     values = scale * np.random.default_rng((seed, *shape)).standard_normal(shape, np.float32)
-    return torch.from_numpy(values).to(ops.device, ops.kv_dtype)
+    return torch.from_numpy(values).to(ops.device, ops.dtype)
 
 
 def reference(ops: TritonBackend) -> TorchBackend:

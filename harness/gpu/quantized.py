@@ -12,6 +12,7 @@ from harness.gpu.experts import Experts, check_experts, check_experts_bits
 from harness.gpu.rig import Checks, Rig
 from kvrelay.kernels.ops import AnyBackend, Mixture
 from kvrelay.kernels.quantized import Code, Format, Quantized
+from kvrelay.kernels.triton import TritonBackend
 
 Kind = tuple[Code, torch.dtype, int | None]
 """A code, the type of its scales, and a group's size. None scatters the groups."""
@@ -28,8 +29,8 @@ KINDS: dict[str, Kind] = {
 _PEAKS = {"fp8": 200, "fp4": 6, "int4": 12}
 
 
-def checks(rig: Rig, ops: AnyBackend, tolerance: float) -> Checks:
-    dtype, size = ops.kv_dtype, rig.pick((200, 2880, 1100), (4, 40, 20))
+def checks(rig: Rig, ops: TritonBackend, tolerance: float) -> Checks:
+    dtype, size = ops.dtype, rig.pick((200, 2880, 1100), (4, 40, 20))
     stacks = rig.pick((200, 1024, 768, 16), (4, 24, 16, 2))
     for name in rig.pick(list(KINDS), ["mxfp4"]):
         kind = KINDS[name]

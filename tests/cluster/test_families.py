@@ -61,6 +61,29 @@ def test_a_quantized_checkpoint_has_the_logprobs_of_its_weights(
     check_handoff(tmp_path, empty_database(), folder, Reference(plain), ranks, lengths=(55,))
 
 
+@pytest.mark.exhaustive
+def test_an_fp8_cache_is_handed_over_as_it_is_in_half_the_bytes(tmp_path, empty_database):
+    folder = write_tiny_checkpoint(tmp_path / "model")
+    request = {"prompt": prompt(48, seed=1), "max_tokens": 4, "temperature": 0, "logprobs": 0}
+
+    def serve(disaggregate, **formats):
+        logs = tmp_path / f"{disaggregate}{len(formats)}"
+        logs.mkdir()
+        with Cluster(logs, model=folder, redis_url=empty_database()) as cluster:
+            roles = {"prefill": int(disaggregate == "always"), "decode": 1}
+            for role in filter(roles.get, roles):
+                cluster.start(role, backend="torch", quantization="fp8", **formats)
+            frontend = cluster.frontend(disaggregate=disaggregate)
+            frontend.wait_for_pools(**roles)
+            answer = frontend.complete(**request, ignore_eos=True)["choices"][0]["logprobs"]
+            frontend.wait_until_idle()
+            return answer["token_logprobs"], frontend.workers("decode")[0]["kv_bytes_received"]
+
+    handed, fp8_bytes = serve("always", kv_cache_dtype="fp8")
+    assert handed == pytest.approx(serve("auto", kv_cache_dtype="fp8")[0], abs=1e-3)
+    assert 0 < 2 * fp8_bytes == serve("always")[1]
+
+
 def check_handoff(tmp_path, redis_url, folder, reference, sizes, lengths=(1, 55, 64, 65, 100, 33)):
     with Cluster(tmp_path, model=folder, redis_url=redis_url) as cluster:
         for role, ranks in zip(("prefill", "decode"), sizes, strict=True):

@@ -33,11 +33,13 @@ def test_a_pasted_line_equals_the_same_in_our_own_words(run):
         "serve org/model -tp 2 --max-model-len 32k --dtype half --served-model-name a b "
         "--enable-prefix-caching --enable-auto-tool-choice --tool-call-parser hermes "
         "--gpu_memory_utilization=0.8 --allowed-origins '[\"*\"]' --generation-config auto "
+        "-q fp8 --kv-cache-dtype fp8_e4m3 "
         "--load-format auto -pp 1 -O3 --no-enable-chunked-prefill --api-key -k --enforce-eager"
     )
     own, none = run(
         "up --model org/model --tensor-parallel-size 2 --max-model-len 32000 --dtype float16 "
         "--served-model-name a --served-model-name b --gpu-memory-utilization 0.8 "
+        "--quantization fp8 --kv-cache-dtype fp8 "
         "--allowed-origins * --generation-config --api-key=-k --enforce-eager"
     )
     assert (pasted, none) == (own, [])

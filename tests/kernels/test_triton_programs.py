@@ -38,6 +38,7 @@ def test_triton_kernels_compile_once_for_batches_of_any_size(capability, tmp_pat
     # A variant for each model, tile or filter. One for a batch's size would stall a served step.
     launched.update(_attend=4, _rotate_and_store=1, _narrow=1, _grouped_linear=1, _gated=2)
     launched.update(_linear=2, _grouped_linear=2)  # Quantized.
+    launched -= Counter(["_round_rows", "_fp8_linear", "_fp8_grouped_linear"])  # test_triton_fp8.
     assert Counter(kernel["name"] for kernel in kernels) == launched
     for kernel in kernels:
         assert kernel["cubin_bytes"] > 0

@@ -20,6 +20,11 @@ LEAST_PEAK, MOST_PEAK = 2.0**-100, 2.0**100
 """A row whose largest lies outside these is scaled as if it did not, so every scale is normal."""
 
 
+def has_tensor_cores(device: torch.device) -> bool:
+    """Whether it multiplies FP8, as Ada, Hopper and later GPUs do."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
 def round_weights(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Whole rows of a matrix, as uint8 codes and fp32 scales of [rows, 1]."""
     rows = rows.float()

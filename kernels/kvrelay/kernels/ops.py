@@ -115,6 +115,8 @@ class Backend(Protocol[Array, Matrix, Paging]):
     """Whether ops may still be running after their queue has ended, as on a GPU."""
     fixed_point: FixedPoint | None
     """The integers in which weights are multiplied, if any."""
+    fp8_activations: bool
+    """Whether a product with FP8 weights rounds its other operand too, as `fp8.py` says."""
 
     @property
     def description(self) -> str: ...

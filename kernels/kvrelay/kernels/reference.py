@@ -55,13 +55,20 @@ class TorchBackend:
     """Implements `Backend`. `dtype` is that of the activations, and weights are cast to it."""
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, kv_dtype: torch.dtype, threads: int = 1
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        kv_dtype: torch.dtype,
+        threads: int = 1,
+        *,
+        fp8_activations: bool = False,
     ) -> None:
         self.device = device
         self.kv_dtype = kv_dtype
         self.threads = threads
         self.asynchronous = False
         self.fixed_point: FixedPoint | None = None
+        self.fp8_activations = fp8_activations
         self._dtype = dtype
         self.delta_net = torch_delta_net.delta_net
         self.split_gates = torch_delta_net.split_gates
@@ -77,7 +84,7 @@ class TorchBackend:
         return self._dtype.itemsize
 
     def pack(self, weight: Weight | Chunks, bias: Tensor | None) -> TorchMatrix:
-        return TorchMatrix.pack(weight, bias, self.device, self._dtype)
+        return TorchMatrix.pack(weight, bias, self.device, self._dtype, self.fp8_activations)
 
     def join(self, first: TorchMatrix, others: Sequence[TorchMatrix]) -> TorchMatrix:
         return first.join(others)
@@ -231,7 +238,7 @@ class TorchBackend:
             start = (expert - mixture.held.start) * outputs
             own = slice(start, start + outputs)
             bias = None if stack.bias is None else stack.bias[own]
-            return functional.linear(rows, stack.floats(rows.dtype, own), bias)
+            return functional.linear(stack.inputs(rows), stack.floats(rows.dtype, own), bias)
 
         for expert in set(choices.flatten().tolist()).intersection(mixture.held):
             rows, places = torch.where(choices == expert)

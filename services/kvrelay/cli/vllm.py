@@ -103,7 +103,6 @@ _REFUSALS = {
     "--enable-lora": _NO_LORA,
     "--hf-overrides": _EDIT_CONFIG,
     "--hf-token": _Refusal("set HF_TOKEN"),
-    "--kv-cache-dtype": _Refusal("KV has the model's type", ("auto",)),
     "--kv-offloading-backend": _Refusal("--host-cache-gb needs none", ("native",)),
     "--logprobs-mode": _Refusal("logprobs are the model's own", ("raw_logprobs",)),
     "--lora-modules": _NO_LORA,

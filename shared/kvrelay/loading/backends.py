@@ -1,9 +1,11 @@
 """Which device and which kernels the settings ask for, and whether this machine has them."""
 
 import os
+from functools import partial
 
 import torch
 
+from kvrelay.kernels.fp8 import FP8, has_tensor_cores
 from kvrelay.kernels.ops import AnyBackend, FixedPoint
 from kvrelay.kernels.reference import TorchBackend
 from kvrelay.models.config import ModelConfig
@@ -23,10 +25,20 @@ def find_device(settings: EngineSettings, rank: int = 0) -> torch.device:
             "--deterministic rules out --backend torch, whose bits depend on the batch: "
             "use --backend auto"
         )
-    if settings.quantization != "none" and not is_native(settings):
+    if settings.quantization == "int8" and not is_native(settings):
         raise StartupError(
-            f"--quantization {settings.quantization} needs the native kernels: "
-            "use --device cpu and --backend auto"
+            "--quantization int8 needs the native kernels: "
+            "use --device cpu and --backend auto, or else --quantization fp8"
+        )
+    if settings.kv_cache_dtype == "fp8" and is_native(settings):
+        raise StartupError(
+            "the native CPU kernels keep KV in float16: leave out --kv-cache-dtype fp8, "
+            "or use --device cuda or --backend torch"
+        )
+    if settings.fp8_activations == "on" and is_native(settings):
+        raise StartupError(
+            "the native CPU kernels multiply FP8 weights in fp32: leave out --fp8-activations on, "
+            "or use --device cuda or --backend torch"
         )
     if settings.quantization != "none" and settings.exact_weights:
         raise StartupError(f"--exact-weights rules out --quantization {settings.quantization}")
@@ -37,7 +49,7 @@ def find_device(settings: EngineSettings, rank: int = 0) -> torch.device:
     if not torch.cuda.is_available():
         cause = "no GPU is visible" if torch.version.cuda else "this build of torch lacks it"
         raise StartupError(f"--device {settings.device} needs CUDA, but {cause}")
-    first, gpus = int(settings.device.partition(":")[2] or 0), torch.cuda.device_count()
+    first, gpus = _first_gpu(settings), torch.cuda.device_count()
     if first >= gpus:
         raise StartupError(f"--device {settings.device} does not exist: CUDA sees {gpus} GPUs")
     if (last := first + settings.tensor_parallel_size - 1) >= gpus:
@@ -46,6 +58,20 @@ def find_device(settings: EngineSettings, rank: int = 0) -> torch.device:
             f"{settings.tensor_parallel_size} needs GPUs {first} to {last}, but CUDA sees {gpus}"
         )
     return torch.device("cuda", first + rank)
+
+
+def _first_gpu(settings: EngineSettings) -> int:
+    return int(settings.device.partition(":")[2] or 0)
+
+
+def rounds_activations(settings: EngineSettings) -> bool:
+    """Whether FP8 weights multiply FP8 activations. It changes answers, so no timing has a say."""
+    if settings.fp8_activations != "auto":
+        return settings.fp8_activations == "on"
+    if settings.device == "cpu" or settings.backend == "torch":
+        return False
+    gpus = range(_first_gpu(settings), _first_gpu(settings) + settings.tensor_parallel_size)
+    return all(has_tensor_cores(torch.device("cuda", gpu)) for gpu in gpus)
 
 
 def choose_dtype(settings: EngineSettings, config: ModelConfig) -> torch.dtype | None:
@@ -66,15 +92,19 @@ def make_backend(
     threads = settings.threads or usable_cores()
     if is_native(settings):
         return _native_backend(settings, spec.attention[0].head_dim, dtype, threads)
+    kv_dtype = FP8 if settings.kv_cache_dtype == "fp8" else None
     if settings.backend != "torch":
-        return _triton_backend(device, dtype, settings.deterministic)
+        return _triton_backend(settings, device, dtype, kv_dtype)
+    reference = partial(TorchBackend, device, fp8_activations=rounds_activations(settings))
     if device.type == "cuda":
-        return TorchBackend(device, dtype, kv_dtype=dtype)
+        return reference(dtype, kv_dtype or dtype)
     threads = max(1, threads // settings.tensor_parallel_size)
-    return TorchBackend(device, torch.float32, torch.float16, threads)
+    return reference(torch.float32, kv_dtype or torch.float16, threads)
 
 
-def _triton_backend(device: torch.device, dtype: torch.dtype, deterministic: bool) -> AnyBackend:
+def _triton_backend(
+    settings: EngineSettings, device: torch.device, dtype: torch.dtype, kv_dtype: torch.dtype | None
+) -> AnyBackend:
     if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
         raise StartupError("--backend triton needs --device cuda, or TRITON_INTERPRET=1")
     try:
@@ -86,7 +116,13 @@ def _triton_backend(device: torch.device, dtype: torch.dtype, deterministic: boo
             "Triton is not installed: install the gpu extra, or use --backend torch"
         ) from error
     try:
-        backend: AnyBackend = TritonBackend(device, dtype, deterministic)
+        backend: AnyBackend = TritonBackend(
+            device,
+            dtype,
+            settings.deterministic,
+            kv_dtype=kv_dtype,
+            fp8_activations=rounds_activations(settings),
+        )
     except ValueError as error:
         raise StartupError(str(error)) from error
     return backend

@@ -13,7 +13,6 @@ import hashlib
 import msgspec
 import torch
 
-from kvrelay.kernels.ops import FixedPoint
 from kvrelay.kv.layout import KvLayout
 from kvrelay.models.config import ModelConfig
 from kvrelay.models.spec import Llama3Scaling
@@ -26,22 +25,23 @@ def fingerprint(
     config: ModelConfig,
     weights_digest: int,
     dtype: torch.dtype,
-    fixed_point: FixedPoint | None,
+    products: str | None,
     layout: KvLayout,
 ) -> str:
+    """`products` names the narrow type to which they round activations, if they do."""
     describe = _version_1 if config.spec.is_plain else _version_2
-    text = describe(config, weights_digest, dtype, fixed_point or "none", layout)
+    text = describe(config, weights_digest, dtype, products or "none", layout)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def _version_2(
-    config: ModelConfig, digest: int, dtype: torch.dtype, fixed_point: str, layout: KvLayout
+    config: ModelConfig, digest: int, dtype: torch.dtype, products: str, layout: KvLayout
 ) -> str:
     """JSON with sorted keys. A new key must be left out wherever it changes nothing."""
     description = {
         "version": 2,
         "model": config.spec,
-        "weights": {"digest": f"{digest:x}", "dtype": str(dtype), "fixed_point": fixed_point},
+        "weights": {"digest": f"{digest:x}", "dtype": str(dtype), "fixed_point": products},
         "kv": {"format": _BLOCK_FORMAT, "dtype": str(layout.dtype), "tokens": layout.block_size},
     }
     if layout.windows != (None,) or layout.state:
@@ -51,7 +51,7 @@ def _version_2(
 
 
 def _version_1(
-    config: ModelConfig, digest: int, dtype: torch.dtype, fixed_point: str, layout: KvLayout
+    config: ModelConfig, digest: int, dtype: torch.dtype, products: str, layout: KvLayout
 ) -> str:
     spec, first = config.spec, config.spec.layers[0]
     attention, rope = spec.attention[0], spec.attention[0].rope
@@ -76,4 +76,4 @@ def _version_1(
     )
     head_shape = f"({layout.layers}, 2, {layout.block_size}, {layout.head_dim})"
     block = f"({_BLOCK_FORMAT}, {head_shape}, {layout.dtype})"
-    return f"({digest}, {model}, {dtype}, '{fixed_point}', {block})"
+    return f"({digest}, {model}, {dtype}, '{products}', {block})"

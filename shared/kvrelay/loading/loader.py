@@ -84,6 +84,9 @@ def load_model(
         raise StartupError(f"not enough memory for the model and its KV pool: {cause}") from error
 
     digest = sum(group.gather(digest))
+    rounds = backend.fp8_activations and "fp8" in weights.codes
+    products, note = ("fp8", ", fp8 activations") if rounds else (backend.fixed_point, "")
+    note += ", fp8 KV" * (settings.kv_cache_dtype == "fp8")
     ranks = f" on each of {group.shard.size} ranks" if group.shard.size > 1 else ""
     return LoadedModel(
         folder=folder,
@@ -93,8 +96,8 @@ def load_model(
         decoder=decoder,
         backend=backend,
         cache=cache,
-        fingerprint=fingerprint(config, digest, weights.dtype, backend.fixed_point, layout),
+        fingerprint=fingerprint(config, digest, weights.dtype, products, layout),
         tokenizer_digest=tokenizer_digest(folder),
-        description=f"{backend.description}{ranks}, {weights.description}",
+        description=f"{backend.description}{ranks}, {weights.description}{note}",
         compromises=compromises(settings, Sizing(rows, blocks), layout, context_len),
     )

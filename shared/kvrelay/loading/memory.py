@@ -57,8 +57,8 @@ def fit(
         free_gpu_bytes = torch.cuda.mem_get_info(device)[0] + beside_bytes  # It has them already.
     ranks, rows = settings.tensor_parallel_size, settings.max_num_batched_tokens
     row_bytes = 4 * sum(width for _, width in buffers(config.spec, shapes))
-    if ranks > 2:  # A sum in rank order holds every rank's term.
-        row_bytes += ranks * config.spec.hidden_size * layout.dtype.itemsize
+    if ranks > 2:  # A sum in rank order holds every rank's term, which is never as narrow as FP8.
+        row_bytes += ranks * config.spec.hidden_size * max(2, layout.dtype.itemsize)
     context_len = config.card.context_len(settings.max_model_len)
     least_rows = min(rows, max(_LEAST_STEP_TOKENS, settings.max_num_seqs))
     while True:

@@ -29,6 +29,11 @@ def tune_kernels(
     assert isinstance(backend, TritonBackend)
     if settings.kernel_tuning == "off":
         backend.tuner = Untuned()
+    for slot in shapes:
+        layer, stacked, _ = slot.partition(".experts_")
+        experts = shapes[f"{layer}.experts_down"][0] // spec.hidden_size if stacked else 0
+        backend.prepare_fp8(packed[slot], experts)
+    if settings.kernel_tuning == "off":
         return
     model = Model(
         layout,

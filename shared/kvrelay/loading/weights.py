@@ -17,13 +17,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.kernels.quantized import Format, Quantized
+from kvrelay.kernels.quantized import Code, Format, Quantized
 from kvrelay.loading import formats
 from kvrelay.loading.backends import choose_dtype
 from kvrelay.loading.checkpoint import weight_files
 from kvrelay.loading.formats.base import Reader
 from kvrelay.loading.formats.dummy import PERIOD, DummyReader, repeated
 from kvrelay.loading.formats.groups import cut_format, cut_inputs
+from kvrelay.loading.formats.rounded import RoundingReader
 from kvrelay.loading.tensors import CHUNK_NUMBERS, FLOATS, Header, TensorFiles
 from kvrelay.models.config import ModelConfig
 from kvrelay.models.families.experts import as_stored
@@ -33,16 +34,23 @@ from kvrelay.runtime.settings import EngineSettings
 
 # Slots that quantizers leave alone, whether or not a config says so.
 _NEVER_QUANTIZED = ("embedding", "head", "router", "shared_gate")
+# DeltaNet's rates are a few outputs, and an error in one compounds over the whole sequence.
+_NEVER_ROUNDED = (*_NEVER_QUANTIZED, "rates")
 
 
 def open_weights(
     settings: EngineSettings, folder: Path, config: ModelConfig, device: torch.device, shard: Shard
 ) -> "Weights":
     dtype = choose_dtype(settings, config)
-    if settings.load_format != "dummy":
-        return CheckpointWeights(folder, config, dtype, shard)
-    declared = {"float16": torch.float16, "float32": torch.float32}.get(config.dtype or "")
-    return DummyWeights(config, dtype or declared or torch.bfloat16, device, shard)
+    weights: Weights
+    if settings.load_format == "dummy":
+        declared = {"float16": torch.float16, "float32": torch.float32}.get(config.dtype or "")
+        weights = DummyWeights(config, dtype or declared or torch.bfloat16, device, shard)
+    else:
+        weights = CheckpointWeights(folder, config, dtype, shard)
+    if settings.quantization == "fp8":
+        weights.round_to_fp8(device)
+    return weights
 
 
 class Weights(ABC):
@@ -61,14 +69,38 @@ class Weights(ABC):
         """Of the matrices that are not quantized, as they are read."""
         self.shard = shard
         self.shapes = matrix_shapes(table, shard)
-        codes = sorted({reader.format.code for reader in readers.values()})
-        self.description = " and ".join([*codes, str(dtype).removeprefix("torch.")]) + " weights"
         self.identity = repr((origin, table, dtype, shard))
         """Equal, on one host, between weights that read the same."""
-        self._readers = readers
+        self._readers: Mapping[str, Reader | DummyReader | RoundingReader] = readers
         # The ranks divide the hashing, so that none has to read the whole checkpoint.
         names = sorted(parameter.name for parameter in table)
         self._unhashed, self._digest = set(names[shard.rank :: shard.size]), 0
+
+    @property
+    def codes(self) -> list[Code]:
+        """Of the whole model's quantized matrices."""
+        return sorted({reader.format.code for reader in self._readers.values()})
+
+    @property
+    def description(self) -> str:
+        return " and ".join([*self.codes, str(self.dtype).removeprefix("torch.")]) + " weights"
+
+    def round_to_fp8(self, device: torch.device) -> None:
+        """Have the layers' matrices rounded on `device` as they are read. Call this before any is.
+
+        An FP8 checkpoint stays as it is: its makers chose what to leave in floats.
+        """
+        if others := [code for code in self.codes if code != "fp8"]:
+            raise StartupError(
+                f"the checkpoint is quantized already, to {others[0]}: leave out --quantization fp8"
+            )
+        if not self._readers:
+            self.identity += " rounded to fp8"
+            self._readers = {
+                each.name: RoundingReader(each, self._fetch, self._content, device)
+                for each in self.table
+                if each.form == "matrix" and not each.slot.endswith(_NEVER_ROUNDED)
+            }
 
     def format_of(self, parameter: Parameter) -> Format | None:
         """Of this rank's share of one expert, if the matrix is quantized."""
@@ -187,10 +219,13 @@ class DummyWeights(Weights):
             and (scheme := config.quantization.scheme_of(each.name.removesuffix(".weight")))
         }
         super().__init__(table, dtype, shard, ("dummy", config.quantization), readers)
-        self.description = f"dummy {self.description}"
         self._device = device
         self._runs: dict[str, Tensor] = {}
         """On the device, for the matrix whose chunks are being read."""
+
+    @property
+    def description(self) -> str:
+        return f"dummy {super().description}"
 
     def _fetch(self, parameter: Parameter, part: slice | int) -> Tensor:
         outputs, *rest = parameter.shape()

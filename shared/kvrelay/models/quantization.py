@@ -1,8 +1,8 @@
 """Reads a config's `quantization_config`, or refuses it by name.
 
 The config says how to read a quantized module's tensors. Which modules are quantized is up to the
-tensors themselves; only made-up weights go by the config for that. Activations and KV are never
-quantized here, so what a config says of them is ignored.
+tensors themselves; only made-up weights go by the config for that. The settings decide how
+activations and KV are rounded, so what a config says of them is ignored.
 """
 
 import re

@@ -14,7 +14,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MEMORY_BUDGET_MB = 512
 
 _MULTIPLES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
-_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_DTYPE_ALIASES = {"half": "float16", "float": "float32", "fp8_e4m3": "fp8"}
 _DEFAULT_PORT = re.compile(r"^(?:(http://.+):80|(https://.+):443)$")
 
 
@@ -172,8 +172,12 @@ class EngineSettings(ServingSettings):
     """How many processes, each with a GPU of its own on CUDA, share one worker's model."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The type to which weights are converted at load. auto follows the checkpoint."""
-    quantization: Literal["none", "int8"] = "none"
-    """int8 keeps a byte for each weight, on the native CPU backend."""
+    quantization: Literal["none", "int8", "fp8"] = "none"
+    """Round the weights to a byte each as they load. int8 is for the native CPU backend alone."""
+    fp8_activations: Literal["auto", "on", "off"] = "auto"
+    """Round to FP8 what FP8 weights multiply, as tensor cores need. auto: where a GPU has those."""
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    """fp8 halves the KV pool's blocks and each handoff. The native CPU backend refuses it."""
     exact_weights: bool = False
     """On the CPU, multiply bfloat16 weights in fp32 and not in 16-bit fixed point. It is slower."""
     private_weights: bool = False
@@ -211,7 +215,7 @@ class EngineSettings(ServingSettings):
     def host_cache_bytes(self) -> int:
         return round(self.host_cache_gb * 1e9)
 
-    @field_validator("dtype", mode="before")
+    @field_validator("dtype", "kv_cache_dtype", mode="before")
     @classmethod
     def _read_dtype(cls, value: object) -> object:
         return _DTYPE_ALIASES.get(str(value).strip(), value)

@@ -48,6 +48,7 @@ class NativeBackend:
         self.asynchronous = False
         self.instruction_set = instruction_set or instruction_sets()[0]
         self.fixed_point = fixed_point
+        self.fp8_activations = False
         self.shared: SharedWeights | None = None
         """Where `pack` puts the weights, or finds them, if not in this process's own memory."""
         self._weights = Arena()

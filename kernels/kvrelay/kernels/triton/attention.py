@@ -21,6 +21,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.kernels.triton import span_attention
+from kvrelay.kernels.triton.fp8 import as_operand, key_offsets, widen
 from kvrelay.kernels.triton.matmul import dot
 from kvrelay.kernels.triton.paging import TASK_ROWS, Cutting, TritonPaging
 from kvrelay.kernels.triton.span_attention import NO_WINDOW, Tile, shrinkage
@@ -96,7 +97,7 @@ def _launch(
     prompts: bool,
 ) -> None:
     kv_heads, layers, _, block_size, head_dim = paging.cache.layout.block_shape
-    heads = q.shape[1] // head_dim
+    cache, heads = as_operand(paging.cache.tensor), q.shape[1] // head_dim
     group = heads // kv_heads
     tile_d = max(16, triton.next_power_of_2(head_dim))
     shrink = shrinkage(head_dim, q.itemsize)
@@ -105,7 +106,7 @@ def _launch(
     def launch(tasks: Tensor, rows: int, tile_m: int, partials: Tensor | None) -> None:
         tiles = triton.cdiv(rows * group, tile_m)
         _attend[(len(tasks) * tiles * kv_heads,)](
-            *(q, paging.cache.tensor, paging.positions, paging.tables, tasks, out, partials, sinks),
+            *(q, cache, paging.positions, paging.tables, tasks, out, partials, sinks),
             *(
                 tiles,
                 layer,
@@ -186,9 +187,9 @@ def _attend(
         # the last block, and their scores dropped.
         block = tl.load(table + tl.minimum(n // BLOCK_SIZE, (end - 1) // BLOCK_SIZE))
         start, slot = block.to(tl.int64) * (KV_HEADS * LAYERS * 2 * PLANE), n % BLOCK_SIZE
-        keys = tl.load(
-            planes + (start + slot)[None, :] + d[:, None] * BLOCK_SIZE, (d < HEAD_DIM)[:, None], 0.0
-        )
+        along = key_offsets(cache, start, slot, BLOCK_SIZE)[None, :]
+        keys = tl.load(planes + along + d[:, None] * BLOCK_SIZE, (d < HEAD_DIM)[:, None], 0.0)
+        keys = widen(keys, queries.dtype)
         scores = dot(queries, keys, tl.zeros((TILE_M, TILE_N), tl.float32)) * SCALE
         age = position - n[None, :]
         scores = tl.where((age >= 0) & (age < window), scores, -float("inf"))
@@ -200,6 +201,7 @@ def _attend(
             (n < end)[:, None] & (d < HEAD_DIM)[None, :],
             0.0,
         )
+        values = widen(values, queries.dtype)
         weighted = dot(weights.to(values.dtype), values, weighted * fade[:, None])
         peak, total = new_peak, total * fade + tl.sum(weights, 1)
 

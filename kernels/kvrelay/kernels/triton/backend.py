@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ from kvrelay.kernels.triton import (
     rowwise,
 )
 from kvrelay.kernels.triton.delta_net import TritonStates, delta_net
+from kvrelay.kernels.triton.fp8_products import Fp8Products
 from kvrelay.kernels.triton.paging import Plan, TritonPaging
 from kvrelay.kernels.triton.sampler import TritonSampler
 from kvrelay.kernels.triton.stream import Stream
@@ -31,14 +33,20 @@ from kvrelay.kv.layout import KvCache
 
 
 class TritonBackend:
-    """Implements `Backend`. Weights, activations and the cache all have `dtype`.
+    """Implements `Backend`. Weights and activations have `dtype`, as the cache does by default.
 
     No op waits for the device, and none checks an index: a bad one would end the process. Indices
     may be tensors on the device, and then the ops can be captured in a graph.
     """
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, deterministic: bool = False
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        deterministic: bool = False,
+        *,
+        kv_dtype: torch.dtype | None = None,
+        fp8_activations: bool = False,
     ) -> None:
         """Raises ValueError for a GPU that is too old."""
         if device.type == "cuda" and (version := torch.cuda.get_device_capability(device)) < (8, 0):
@@ -49,10 +57,12 @@ class TritonBackend:
         # Triton 3.9 warns that it will stop fusing multiplications and additions unless asked to.
         os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
         self.device = device
-        self.dtype = self.kv_dtype = dtype
+        self.dtype, self.kv_dtype = dtype, kv_dtype or dtype
         self.threads = 1
         self.asynchronous = True
         self.fixed_point: FixedPoint | None = None
+        self.fp8_activations = fp8_activations
+        self.fp8_products = Fp8Products(device, dtype, deterministic)
         self.stream = Stream(device)
         self.hopper = device.type == "cuda" and version[0] == 9
         self.tuner = tuner_for(device)
@@ -67,7 +77,7 @@ class TritonBackend:
         self.delta_net = delta_net
         self.split_gates = torch_delta_net.split_gates
         self.sigmoid_mul = torch_delta_net.sigmoid_mul
-        self.mix_experts = experts.mix_experts
+        self.mix_experts = partial(experts.mix_experts, self.fp8_products.grouped_linear)
 
     @property
     def description(self) -> str:
@@ -96,19 +106,29 @@ class TritonBackend:
             product_tuning.compile(self.product_tiles, matrices, self.dtype)
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
-        return self.kv_dtype.itemsize
+        return self.dtype.itemsize
 
     def pack(self, weight: Weight | Chunks, bias: Tensor | None) -> TorchMatrix:
-        return TorchMatrix.pack(weight, bias, self.device, self.kv_dtype)
+        return TorchMatrix.pack(weight, bias, self.device, self.dtype, self.fp8_activations)
 
     def join(self, first: TorchMatrix, others: Sequence[TorchMatrix]) -> TorchMatrix:
         return first.join(others)
+
+    def prepare_fp8(self, matrix: TorchMatrix, stacked: int = 0) -> None:
+        """Choose the kernels for its FP8 parts. It stacks so many experts, or none.
+
+        This may raise StartupError.
+        """
+        with self.stream.current():
+            for part in (matrix, *matrix.joined):
+                if part.fp8_inputs:
+                    self.fp8_products.prepare(part, stacked, self.tuner)
 
     def upload(self, values: Floats) -> Tensor:
         return torch.tensor(values, device=self.device)
 
     def empty(self, rows: int, width: int) -> Tensor:
-        return torch.zeros(rows, width, dtype=self.kv_dtype, device=self.device)
+        return torch.zeros(rows, width, dtype=self.dtype, device=self.device)
 
     def download(self, x: Tensor) -> Floats:
         return x.float().cpu().numpy()
@@ -128,7 +148,7 @@ class TritonBackend:
             return TritonStates(cache, *self.stream.send(placement))
 
     def sampler(self, vocab_size: int, max_rows: int, max_seqs: int) -> TritonSampler:
-        return TritonSampler(self.stream, self.device, self.kv_dtype, vocab_size, max_seqs)
+        return TritonSampler(self.stream, self.device, self.dtype, vocab_size, max_seqs)
 
     def survives(self, error: Exception) -> bool:
         """A fault of the GPU is not always raised as one, and fails every later call."""
@@ -142,7 +162,9 @@ class TritonBackend:
 
     def linear(self, x: Tensor, matrix: TorchMatrix, out: Tensor) -> None:
         for part, columns in matrix.parts(out):
-            if self._is_tiled(part):
+            if part.fp8_inputs:
+                self.fp8_products.linear(x, part, columns)
+            elif self._is_tiled(part):
                 tile = matmul.tile_for(self.product_tiles, part.weight, len(x))
                 matmul.linear(x, part.weight, part.bias, columns, tile)
             else:
@@ -173,8 +195,9 @@ class TritonBackend:
         across_ranks(x)
 
     def _is_tiled(self, matrix: TorchMatrix) -> bool:
-        """Whether `matmul` multiplies it, and not cuBLAS."""
-        return self._deterministic or isinstance(matrix.weight, Quantized)
+        """Whether `matmul` multiplies it, and not cuBLAS or `fp8_products`."""
+        tiled = self._deterministic or isinstance(matrix.weight, Quantized)
+        return tiled and not matrix.fp8_inputs
 
     def _index(self, indices: Indices | Tensor) -> Tensor:
         return indices if isinstance(indices, Tensor) else self.stream.send([indices])[0]

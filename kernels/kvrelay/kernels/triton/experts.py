@@ -6,6 +6,7 @@ A "pair" is a row and one of its choices, numbered row * chosen + choice. Tiles 
 the batch, so a pair's bits do not depend on which others share its expert.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -23,14 +24,23 @@ _TILE = 1024
 """The elements that one program takes, in the kernels that multiply no matrices."""
 
 
-class _Groups(NamedTuple):
+class Groups(NamedTuple):
     members: Tensor
     """[held experts, rows]: the pairs that chose each expert, and then garbage."""
     counts: Tensor
     """[held experts]."""
 
+    def most_tiles(self, pairs: int, tile_rows: int) -> int:
+        """Tiles of rows are numbered through the experts. A grid is for the most there can be."""
+        return min(len(self.counts), pairs) + pairs // tile_rows
+
+
+Product = Callable[[Tensor, TorchMatrix, Groups, Tensor], None]
+"""One like `multiply`."""
+
 
 def mix_experts(
+    product: Product,
     x: Tensor,
     scores: Tensor,
     gate_up: TorchMatrix,
@@ -52,16 +62,16 @@ def mix_experts(
         *(scores, choices, weights, rows),
         *(scores.shape[1], chosen, mixture.normalized, tile_r, tile_e),
     )
-    groups = _Groups(choices.new_empty(len(held), rows), choices.new_empty(len(held)))
+    groups = Groups(choices.new_empty(len(held), rows), choices.new_empty(len(held)))
     _group[(len(held),)](choices, *groups, rows, held.start, chosen, _TILE)
 
-    _multiply(x, gate_up, groups, wide)
+    product(x, gate_up, groups, wide)
     if mixture.limit is None:
         rowwise.silu_mul(wide, gated)
     else:
         grid = (triton.cdiv(pairs * width, _TILE),)
         _clamped_swiglu[grid](wide, gated, pairs, mixture.limit, width, _TILE)
-    _multiply(gated, down, groups, terms)
+    product(gated, down, groups, terms)
     _sum_terms[(triton.cdiv(rows * hidden, _TILE),)](
         terms, choices, weights, out, rows, held.start, held.stop, chosen, hidden, _TILE
     )
@@ -112,12 +122,11 @@ def _group(choices, members, counts, rows, first_held, CHOSEN: tl.constexpr, TIL
     tl.store(counts + held, count)
 
 
-def _multiply(x: Tensor, stack: TorchMatrix, groups: _Groups, out: Tensor) -> None:
+def multiply(x: Tensor, stack: TorchMatrix, groups: Groups, out: Tensor) -> None:
     """out[pair] = the pair's row of `x` times its expert. `x` has a row for each row or pair."""
     (experts, rows), (pairs, outputs) = groups.members.shape, out.shape
     tile_m, tile_n, matrix = 64, 128, operand(stack.weight, x)
-    most_tiles = min(experts, pairs) + pairs // tile_m
-    _grouped_linear[(most_tiles * triton.cdiv(outputs, tile_n),)](
+    _grouped_linear[(groups.most_tiles(pairs, tile_m) * triton.cdiv(outputs, tile_n),)](
         *(x, *matrix.tensors, stack.bias, *groups, out, rows, pairs // len(x)),
         *(experts, outputs, x.shape[1], triton.next_power_of_2(experts)),
         *(*matrix.constants, tile_m, tile_n, matrix.tile_k),
@@ -148,15 +157,10 @@ def _grouped_linear(
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
 ):
-    # Row tiles are numbered through the experts. The grid is for the most that there can be.
     across: tl.constexpr = (OUTPUTS + TILE_N - 1) // TILE_N
-    tile, each = tl.program_id(0) // across, tl.arange(0, TILE_E)
-    tiles = (tl.load(counts + each, each < EXPERTS, 0) + TILE_M - 1) // TILE_M
-    earlier = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(earlier.to(tl.int32), 0)
+    expert, member = find_tile(counts, tl.program_id(0) // across, EXPERTS, TILE_E, TILE_M)
     if expert >= EXPERTS:
         return
-    member = (tile - tl.sum(tl.where(earlier, tiles, 0), 0)) * TILE_M + tl.arange(0, TILE_M)
     live = member < tl.load(counts + expert)
     pair = tl.load(members + expert * rows + member, live, 0)
     m, live = (pair // pairs_per_input).to(tl.int64)[:, None], live[:, None]
@@ -175,6 +179,16 @@ def _grouped_linear(
         total += tl.load(bias + n, column < OUTPUTS, 0.0).to(tl.float32)[None, :]
     at = pair.to(tl.int64)[:, None] * OUTPUTS + column[None, :]
     tl.store(out + at, total, live & (column[None, :] < OUTPUTS))
+
+
+@triton.jit
+def find_tile(counts, tile, EXPERTS: tl.constexpr, TILE_E: tl.constexpr, TILE_M: tl.constexpr):
+    """Its expert, at least EXPERTS if there is no such tile, and its places among the members."""
+    each = tl.arange(0, TILE_E)
+    tiles = (tl.load(counts + each, each < EXPERTS, 0) + TILE_M - 1) // TILE_M
+    earlier = tl.cumsum(tiles, 0) <= tile
+    first = (tile - tl.sum(tl.where(earlier, tiles, 0), 0)) * TILE_M
+    return tl.sum(earlier.to(tl.int32), 0), first + tl.arange(0, TILE_M)
 
 
 @triton.jit(do_not_specialize=["pairs"])

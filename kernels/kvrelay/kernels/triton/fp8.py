@@ -21,6 +21,19 @@ def as_operand(tensor: Tensor) -> Tensor:
 
 
 @triton.jit
+def key_offsets(cache, start, slot, BLOCK_SIZE: tl.constexpr):
+    """start + slot, for a tile of positions that begins at a multiple of its length.
+
+    Triton prefetches bytes several at a time, but then forgets that these are adjacent, and fails.
+    """
+    offsets = start + slot
+    if cache.dtype.element_ty == tl.uint8:
+        run: tl.constexpr = min(BLOCK_SIZE & -BLOCK_SIZE, 16)
+        offsets = tl.max_contiguous(tl.multiple_of(offsets, run), run)
+    return offsets
+
+
+@triton.jit
 def widen(tile, dtype: tl.constexpr):
     """FP8 codes as `dtype`, which holds them exactly. A tile of floats is only cast."""
     if tile.dtype == tl.uint8:

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvrelay.kernels.triton.fp8 import as_operand, narrow, saturate
 from kvrelay.kernels.triton.paging import TritonPaging
 
 _TILE = 2048
@@ -101,7 +102,7 @@ def rotate_and_store(
     tile_d = triton.next_power_of_2(head_dim // 2)
     tile_h = max(1, _TILE // (2 * tile_d))
     _rotate_and_store[(triton.cdiv(len(q) * (heads + kv_heads), tile_h),)](
-        *(qkv, cos_sin, q_norm, k_norm, paging.positions, paging.blocks, q, cache),
+        *(qkv, cos_sin, q_norm, k_norm, paging.positions, paging.blocks, q, as_operand(cache)),
         *(len(q), layer, eps, torch.finfo(cache.dtype).max),
         *(heads, kv_heads, layers, block_size, head_dim, cos_sin.shape[1], tile_h, tile_d),
     )
@@ -179,11 +180,6 @@ def _norm_weights(of_queries, of_keys, is_query, live):
 @triton.jit
 def _store_pair(keys, key, values, source, live, LIMIT: tl.constexpr):
     value = tl.load(source, live, 0.0).to(tl.float32)
-    tl.store(keys, _saturate(tl.where(value == value, key, value), LIMIT), live)
-    tl.store(values, _saturate(tl.where(value == value, value, 0.0), LIMIT), live)
-
-
-@triton.jit
-def _saturate(x, LIMIT: tl.constexpr):
-    """A NaN stays one, which a GPU's minimum and maximum would not let it."""
-    return tl.where(x > LIMIT, LIMIT, tl.where(x < -LIMIT, -LIMIT, x))
+    key, value = tl.where(value == value, key, value), tl.where(value == value, value, 0.0)
+    tl.store(keys, narrow(saturate(key, LIMIT), keys.dtype.element_ty), live)
+    tl.store(values, narrow(saturate(value, LIMIT), values.dtype.element_ty), live)

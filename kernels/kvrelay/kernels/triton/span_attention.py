@@ -20,7 +20,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.kernels.triton import paging as plans
-from kvrelay.kernels.triton.fp8 import as_operand, widen
+from kvrelay.kernels.triton.fp8 import as_operand, key_offsets, widen
 from kvrelay.kernels.triton.matmul import dot
 from kvrelay.kernels.triton.paging import TritonPaging
 
@@ -160,9 +160,8 @@ def _attend_spans(
         # the last block, and their scores dropped.
         block = tl.load(table + tl.minimum(n // BLOCK_SIZE, (end - 1) // BLOCK_SIZE))
         start, slot = block.to(tl.int64) * block_stride, n % BLOCK_SIZE
-        keys = tl.load(
-            planes + (start + slot)[None, :] + d[:, None] * BLOCK_SIZE, (d < HEAD_DIM)[:, None], 0
-        )
+        along = key_offsets(cache, start, slot, BLOCK_SIZE)[None, :]
+        keys = tl.load(planes + along + d[:, None] * BLOCK_SIZE, (d < HEAD_DIM)[:, None], 0)
         scores = tl.full((TILE_M, TILE_N), 0, tl.float32)
         scores = dot(queries, widen(keys, queries.dtype), scores)
         # Only the tiles at a context's two ends hold keys that some row must not see.

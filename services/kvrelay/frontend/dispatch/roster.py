@@ -111,7 +111,7 @@ class Roster:
             if worker.compatible:
                 log.info("worker %s joined at %s", worker.id, info.peer.address)
                 if len({each.info.fingerprint for each in self.workers.values()}) > 1:
-                    message = "the workers' weights differ: %s has %s, with the fingerprint %s"
+                    message = "the workers' weights or formats differ: %s has %s, fingerprint %s"
                     log.warning(message, worker.id, info.model, info.fingerprint)
             else:
                 log.warning("worker %s has another tokenizer, and gets no work", worker.id)

@@ -22,7 +22,7 @@ READERS: dict[Storage, type[Reader]] = {
     "pack-quantized": PackQuantized,
 }
 
-# These would quantize activations or KV, which keep their own types here.
+# Scales for activations and KV. kernels/fp8.py says how those are rounded here.
 _UNUSED = re.compile(r"[._](input|output|activation|q|k|v|kv|prob)_(scale|zero_point)$")
 
 
