@@ -37,8 +37,8 @@ from tests.support.namespaces import Network
 KV_BLOCKS = 1024
 """So few that every block is reused many times, which is when a late write or copy would show."""
 HOST_BLOCKS = 4 * KV_BLOCKS
-ECHO_EVERY, ECHO_AFTER = 5, 150
-"""Every fifth request comes again this many later, when its blocks are in a host tier."""
+ECHO_EVERY, ECHO_AFTER = 5, 250
+"""Every fifth request comes again this many later, when it has moved to a host tier."""
 _NAMES = {
     "redis": "restart Redis",
     "full": "fill Redis",
@@ -71,7 +71,7 @@ def block_bytes(model):
 
 def rounds(requests, enough):
     """Every request once, and again until the faults are over. Each round starts with no cache."""
-    earlier = deque(maxlen=ECHO_AFTER)
+    earlier = deque(((each, "reference") for each in requests), maxlen=ECHO_AFTER)
     for number in itertools.count():
         for request in requests:
             if number and enough.is_set():

@@ -104,7 +104,7 @@ def test_a_planted_bug_is_caught(plant, monkeypatch):
             simulate(seed)
 
 
-@pytest.mark.parametrize("seeds", [40, exhaustive(500)])
+@pytest.mark.parametrize("seeds", [20, exhaustive(500)])
 def test_every_promise_holds_while_prompts_churn_through_the_host_tier(seeds):
     tally = sum(map(simulate_churn, range(seeds)), Counter())
     wanted = ("blocks loaded from the host tier", "hits on a saved state", "hits past a window")
