@@ -153,6 +153,7 @@ def _linear_by_tma(
     """The descriptors read zeros past their ends. One build serves matrices of any shape."""
     first_row, first_column = _corner(rows, outputs, TILE_M, TILE_N)
     total = tl.zeros((TILE_M, TILE_N), tl.float32)
+    tl.assume(inputs > 0)  # If the loop might not run, Triton 3.6's build waits after each wgmma.
     for start in range(0, inputs, TILE_K):
         total = dot(x.load([first_row, start]), weight.load([first_column, start]).T, total)
     m = (first_row + tl.arange(0, TILE_M)).to(tl.int64)[:, None]
