@@ -111,6 +111,8 @@ def _serve(
         "kv_blocks": 6000 if config else 600,
         "max_num_seqs": 24,
         "max_num_batched_tokens": 512,
+        # A search for each family's shapes would take most of the check's minutes.
+        "kernel_tuning": "off" if config else "auto",
     } | changes
     settings = rig.settings(config or rig.pick(SMALL, TINY), **fields)
     group = None

@@ -66,14 +66,16 @@ class Loads(NamedTuple):
 
 
 def tiles_for(model: Model, hopper: bool, prompts: bool) -> list[Tile]:
-    """The first has the shape of the first kernel's fixed tile, and defines the bits of all."""
+    """The first is as tall as the first kernel's fixed tile, and defines the bits of all."""
     tiles = [Tile(64, 4, 3)]
     if prompts:
         tiles += [Tile(128, 8, 3), *(Tile(64, 4, 5), Tile(128, 8, 5)) * hopper]
     else:
         tiles += [Tile(16, 4, 3), Tile(16, 4, 5), *(Tile(64, 4, 5), Tile(16, 4, 7)) * hopper]
     shrink = shrinkage(model.layout.head_dim, model.dtype.itemsize)
-    return list(dict.fromkeys(tile._replace(pairs=max(16, tile.pairs // shrink)) for tile in tiles))
+    if shrink > 1:  # With fewer warps, their sums would not fit in the registers.
+        tiles = [Tile(max(16, tile.pairs // shrink), 8, tile.stages) for tile in tiles]
+    return list(dict.fromkeys(tiles))
 
 
 class Probe:
