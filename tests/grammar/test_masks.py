@@ -198,3 +198,49 @@ def test_after_drafts_a_matcher_goes_on_without_reading_the_answer_again(
 
     assert tokenizer.token_to_id("x") in after and one not in after
     assert reads == [(*drafts[:accepted], three)]
+
+
+def verify(grammars, grammar, known, drafts, choices=1):
+    """What a step asks of the grammars for each of its choices."""
+    draws = (Draw(0, (), known),)
+    chunk = Chunk(known[-1:], len(known), (), Sampling(999, grammar=grammar), draws, drafts=drafts)
+    grammars.on_step([chunk] * choices)
+    for count in [*range(len(drafts) + 1)] * choices:
+        allowed(grammars, grammar, known + drafts[:count])
+
+
+def test_choices_with_the_same_tokens_and_drafts_do_not_read_the_answer_again(
+    grammars, tokenizer, monkeypatch
+):
+    grammar, one = "start: /1*2/", (tokenizer.token_to_id("1"),)
+    allowed(grammars, grammar, one * 50)
+    reads, read = [], grammar_module._read
+    monkeypatch.setattr(grammar_module, "_read", lambda m, new: reads.append(new) or read(m, new))
+    for known in (50, 52, 56):
+        verify(grammars, grammar, one * known, one * 3, choices=2)
+    assert max(map(len, reads)) <= 4
+
+
+def test_accepted_drafts_and_ended_answers_leave_no_matchers_behind(grammars, tokenizer):
+    grammar, one = "start: /1*3/", (tokenizer.token_to_id("1"),)
+    allowed(grammars, grammar)
+    compiled = grammars._find(grammar)
+    for known in range(1, 120, 3):
+        grammars.drafts(grammar, one * known, one * 2, 2)
+        verify(grammars, grammar, one * known, one * 2)
+    assert len(compiled.bookmarks) + len(compiled.cursors) < 12
+    for _ in range(8):
+        grammars.on_step([])
+    assert not compiled.bookmarks
+
+
+def test_drafts_end_where_masks_turn_slow(grammars, tokenizer, monkeypatch):
+    grammar, one = "start: /1*4/", (tokenizer.token_to_id("1"),)
+    allowed(grammars, grammar)
+    masks, compute = [], grammar_module.LLMatcher.compute_bitmask
+    monkeypatch.setattr(
+        grammar_module.LLMatcher, "compute_bitmask", lambda m: masks.append(1) or compute(m)
+    )
+    monkeypatch.setattr(grammar_module.time, "thread_time", lambda: 0.002 * len(masks))
+    grammars._find(grammar).last_mask_s = 0.0
+    assert grammars.drafts(grammar, one, one * 31, 31) == one * 3

@@ -6,7 +6,7 @@ only spare the usual step from reading them all again.
 
 import threading
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
@@ -32,6 +32,9 @@ BYTES_PER_CPU_S = 400 * 2**20
 is charged for its time, at twice the rate at which the fastest-growing regex that we know grows."""
 _DRAFT_MASKS_S = 0.005
 """How long the masks of one chunk's drafts may take, since the other streams wait for them."""
+_BOOKMARK_STEPS = 8
+"""A bookmark grows with its answer, and nothing says when that has ended. So it lasts this many
+steps, which lets a stream sit out a few."""
 _IDLE_S = 2.0
 _REBUILD_FACTOR = 4
 """A grammar in use is dropped only once its masks took this many times what rebuilding takes."""
@@ -58,7 +61,7 @@ class _Compiled:
         """It has read no token, and is only ever copied."""
         self.cursors: Recent[tuple[int, ...], LLMatcher] = Recent(MAX_CURSORS)
         """Tokens -> a matcher that has read them."""
-        self.bookmarks: Recent[tuple[int, ...], LLMatcher] = Recent(MAX_CURSORS)
+        self.bookmarks: dict[tuple[int, ...], LLMatcher] = {}
         """The same, for copies that stay behind while a cursor reads drafts that may be wrong."""
         self.last_mask_s = 0.0
         self.built_s, self.masked_s = built_s, 0.0
@@ -71,9 +74,11 @@ class _Compiled:
             return matcher
         if (matcher := self.cursors.pop(tokens[:-1], None)) is not None:
             return _read(matcher, tokens[-1:])
-        for known in range(max(0, len(tokens) - MAX_DRAFTS - 1), len(tokens))[::-1]:
-            if (matcher := self.bookmarks.pop(tokens[:known], None)) is not None:
-                return _read(matcher, tokens[known:])
+        for known in sorted({*map(len, self.bookmarks)}, reverse=True):
+            near = 0 <= len(tokens) - known <= MAX_DRAFTS + 1
+            if near and (matcher := self.bookmarks.get(tokens[:known])) is not None:
+                # It stays, since another choice may have the same tokens.
+                return _read(matcher.deep_copy(), tokens[known:])
         started_s = time.thread_time()
         matcher = _read(self.start.deep_copy(), tokens)
         spent_s = time.thread_time() - started_s
@@ -99,6 +104,8 @@ class Grammars:
         self._unchecked_s = 0.0
         self._drafted: list[tuple[_Compiled, tuple[int, ...]]] = []
         """The cursors that the last step has left at the end of its drafts."""
+        self._bookmarked: deque[list[tuple[_Compiled, tuple[int, ...]]]] = deque()
+        """By step, the oldest first."""
 
     @property
     def problem(self) -> str | None:
@@ -151,12 +158,19 @@ class Grammars:
         """The leading guesses that may follow `tokens`, and then what the grammar forces."""
         if not (found := self._cursor(grammar, tokens)):
             return ()
-        started_s = time.thread_time()
         compiled, matcher = found[0], found[1].deep_copy()
+        started_s = time.thread_time()
         if compiled.last_mask_s * most > _DRAFT_MASKS_S:
             most = int(_DRAFT_MASKS_S / compiled.last_mask_s)
-        drafts = [*takewhile(self._is_text, guesses[:most])]
-        del drafts[matcher.try_consume_tokens(drafts) :]
+        drafts: list[int] = []
+        for token in takewhile(self._is_text, guesses[:most]):
+            if not matcher.try_consume_tokens([token]):
+                break
+            drafts.append(token)
+            matcher.compute_bitmask()  # Only to time it: a slow mask can follow a quick one.
+            if time.thread_time() - started_s > _DRAFT_MASKS_S:
+                most = len(drafts)
+                break
         if len(drafts) < most:
             drafts += takewhile(self._is_text, matcher.compute_ff_tokens())
         compiled.masked_s += time.thread_time() - started_s
@@ -167,12 +181,17 @@ class Grammars:
         while self._drafted:
             compiled, tokens = self._drafted.pop()
             compiled.cursors.pop(tokens, None)
+        if len(self._bookmarked) >= _BOOKMARK_STEPS:
+            for compiled, tokens in self._bookmarked.popleft():
+                compiled.bookmarks.pop(tokens, None)
+        self._bookmarked.append([])
         for chunk in chunks:
             if chunk.drafts and chunk.sampling.grammar and chunk.draws:
                 tokens = chunk.draws[0].generated
                 if found := self._cursor(chunk.sampling.grammar, tokens):
                     compiled, matcher = found
                     compiled.bookmarks[tokens] = matcher.deep_copy()
+                    self._bookmarked[-1].append((compiled, tokens))
                     self._drafted.append((compiled, tokens + chunk.drafts))
 
     def _is_text(self, token: int) -> bool:
