@@ -3,9 +3,9 @@
 import pytest
 
 from kvrelay.decode.role import DecodeRole
-from kvrelay.prefill.pacing import FLIGHT_S, LEAST_BYTES, Pacer
 from kvrelay.protocol.actions import Landed, Linked, Write
 from kvrelay.protocol.messages import Failure, Greeting, Offer
+from kvrelay.worker.pacing import FLIGHT_S, LEAST_BYTES, Pacer
 from tests.core.parts import DECODE, FRONTEND, PREFILL, handoff_submit, reports, worker_core
 
 SHARE = 1000

@@ -45,8 +45,7 @@ def _holdings(core):
             held += [write.sources for write in room.in_flight.values()]
         held += [[*own.kept, *own.targets.values()] for own in role._returns._returns.values()]
     else:
-        for own in role._returns._returns.values():
-            held += [write.sources for write in own.in_flight.values()]
+        held += [own.held() for own in role._returns._returns.values()]
         held += [sequence.held() for sequence in scheduler.running]
         held += [room.sequence.held() for room in role._intake._granted.values()]
     return held

@@ -70,7 +70,7 @@ class Mover:
                 events += [self._fail(w) for w in list(self.writes) if w.peer_id == peer_id]
             elif not peer.frozen and (ours := peer.mover._remotes.get(owner.id)) and not ours.reset:
                 remote.heard = ours.heard = True
-                events.append(Linked(peer_id))
+                events.append(Linked(peer_id, bytes_per_s=self._world.scenario.bytes_per_s))
         return events
 
     def _connect(self, peer_id):

@@ -39,6 +39,14 @@ def a_return_is_granted_while_the_host_tier_copies(patch):
         original(intake, own)
 
 
+def a_closed_return_keeps_what_it_has_not_written(patch):
+    @_wrap(patch, ReturnSender, "_fire")
+    def _(original, sender, own, event):
+        if event is Event.END:
+            own.unwritten = []
+        original(sender, own, event)
+
+
 def a_return_that_wrote_nothing_is_cached(patch):
     @_wrap(patch, ReturnIntake, "_finish")
     def _(original, intake, own):
@@ -89,6 +97,7 @@ RETURN_BUGS = {
     a_link_that_we_closed_counts_as_drained: "a write landed in block",
     returned_blocks_are_cached_at_the_grant: "which is shared|wrong KV",
     a_return_is_granted_while_the_host_tier_copies: "a write landed in block",
+    a_closed_return_keeps_what_it_has_not_written: "not conserved",
     a_return_that_wrote_nothing_is_cached: "wrong KV",
     a_close_frees_the_sources_of_a_return: "free while a write reads it",
     a_settlement_forgets_its_writes: "a write landed in block",

@@ -8,11 +8,11 @@ from kvrelay.frontend.dispatch import dispatcher
 from kvrelay.frontend.dispatch.prompt import Home
 from kvrelay.frontend.errors import ApiError
 from kvrelay.kv.footprint import NO_BLOCK
-from kvrelay.prefill.pacing import LEAST_BYTES
 from kvrelay.prefill.role import PrefillRole
 from kvrelay.protocol.actions import Copy, Send
 from kvrelay.protocol.messages import Peer, Return, Severed, Submit, WorkerInfo
 from kvrelay.worker import core
+from kvrelay.worker.pacing import LEAST_BYTES
 from tests.simulation import drafts, invariants
 from tests.simulation.copier import Copier
 from tests.simulation.memory import ShortOfMemory
@@ -98,7 +98,11 @@ class Worker(Process):
             host_blocks=scenario.host_blocks[role],
         )
         config = core.WorkerConfig(
-            scenario.limits, scenario.max_waiting, HEARTBEAT_TIMEOUT_S, STEP_TIMEOUT_S
+            scenario.limits,
+            scenario.max_waiting,
+            HEARTBEAT_TIMEOUT_S,
+            STEP_TIMEOUT_S,
+            scenario.always_returns,
         )
         self.core = core.WorkerCore(
             info, b"", config, PrefillRole if role == "prefill" else DecodeRole

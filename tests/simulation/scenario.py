@@ -114,6 +114,9 @@ class Scenario:
             chances = (rng.choice((0, 0.03, 0.15)) for _ in range(3))
             self.noise = Noise(*chances, rng.choice((0, 0.2, 0.6)), span_s + rng.uniform(0.3, 1.5))
 
+        self.always_returns = False
+        self.bytes_per_s = None
+        """The rate that movers report."""
         self.host_blocks = dict.fromkeys(self.num_blocks, 0)
         self.copy_s = rng.choice((0.001, 0.02, 0.06))
         """The longest that a copy to or from the host tier takes for one of its blocks."""

@@ -13,6 +13,7 @@ from tests.support.tiers import exhaustive
 SEEDS = 80
 COSTLY = (
     "a_return_is_granted_while_the_host_tier_copies",
+    "a_closed_return_keeps_what_it_has_not_written",
     "a_return_that_wrote_nothing_is_cached",
     "a_prompt_waits_for_a_lost_message",
     "a_settlement_forgets_its_writes",

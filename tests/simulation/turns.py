@@ -9,6 +9,7 @@ from dataclasses import replace
 from msgspec.structs import replace as replace_struct
 
 from kvrelay.protocol.capabilities import RETURNS
+from kvrelay.worker.pacing import LEAST_BYTES
 from tests.simulation.model import POISON, reference_answer
 from tests.simulation.network import Network
 from tests.simulation.processes import TICK_S
@@ -54,6 +55,9 @@ class Conversations(World):
             late_write, until_s = rng.choice((0.2, 0.6)), scenario.noise.until_s + 2
             scenario.noise = replace(scenario.noise, late_write=late_write, until_s=until_s)
             self.network = Network(self)
+        if not roomy:  # A slow link cuts a return into several writes.
+            scenario.bytes_per_s = rng.choice((None, 4 * LEAST_BYTES, 16 * LEAST_BYTES))
+            scenario.always_returns = rng.random() < 0.8
 
     def _submit(self, request, excused, turns_left=None, due_tokens=0):
         """`due_tokens` is how many of the first prompt's must be cached."""

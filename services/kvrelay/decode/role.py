@@ -86,18 +86,18 @@ class DecodeRole:
         return self._returns.on_message(sender, message, now_s)
 
     def on_linked(self, peer_id: str) -> None:
-        self._returns.on_linked(peer_id)
+        """What waited for it goes on in `advance`."""
 
     def on_transfer(self, event: Written | Landed, now_s: float) -> None:
         if isinstance(event, Landed):
             self._engine.peers.on_write_done(event.peer_id, now_s)
             self._intake.on_landed(event)
         else:
-            self._returns.on_written(event)
+            self._returns.on_written(event, now_s)
 
     def on_peer_lost(self, peer_id: str, reason: str, *, gone: bool) -> None:
         self._intake.on_peer_lost(peer_id, reason, gone=gone)
-        self._returns.on_peer_lost(peer_id)
+        self._returns.on_peer_lost(peer_id, gone=gone)
         for room in list(self._rooms):
             self._forget_if_closed(room)
 
@@ -131,6 +131,7 @@ class DecodeRole:
 
     def advance(self, now_s: float) -> None:
         self._intake.grant()
+        self._returns.advance(now_s)
         joining = self._intake.has_offers() or self._intake.transferring() > 0
         self._engine.scheduler.streams_joining = joining
 

@@ -16,7 +16,6 @@ from dataclasses import dataclass, field
 
 from kvrelay.kv.footprint import blocks_for
 from kvrelay.kv.stretch import Stretch
-from kvrelay.prefill.pacing import FLIGHT_S
 from kvrelay.protocol.actions import ExpectWrite, Landed
 from kvrelay.protocol.capabilities import RETURNS
 from kvrelay.protocol.handoff import IN_QUARANTINE, PEER_SHARE, TRANSITIONS, Event, State
@@ -30,10 +29,12 @@ from kvrelay.protocol.messages import (
     ReturnSettle,
 )
 from kvrelay.scheduling.sequence import Sequence
+from kvrelay.worker.pacing import FLIGHT_S
 from kvrelay.worker.role import Engine, ReturnOutcome
 
 PATIENCE_S = 1.0
-"""A prompt that has waited this long for a return is computed. One lost message fits into it."""
+"""A prompt is computed once its return has taken this long, plus twice the time that the link
+should need for the granted blocks. One lost message fits into it."""
 MOST_RETURNS = 256
 """At a time. Further prompts are computed."""
 
@@ -54,6 +55,8 @@ class _Return:
     grant: ReturnGrant | None = None
     targets: dict[bytes, int] = field(default_factory=dict)
     """The granted blocks, by the key that each will be cached under."""
+    moving_s: float = 0.0
+    """How long the link should take for those."""
     copy: int | None = None
     """The host tier's copy of what the targets held. Decode is told of the grant after it."""
     kept: list[int] = field(default_factory=list)
@@ -67,6 +70,7 @@ class ReturnIntake:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._pool = engine.scheduler.pool
+        self._share = int(PEER_SHARE * self._pool.total)
         self._returns: dict[int, _Return] = {}
 
     def add(self, prompt: Sequence, now_s: float) -> None:
@@ -127,7 +131,13 @@ class ReturnIntake:
 
     def repeat(self, now_s: float) -> None:
         for own in list(self._returns.values()):
-            if own.prompts and now_s - own.asked_s > PATIENCE_S:
+            late_s = now_s - own.asked_s - PATIENCE_S
+            for room, prompt in list(own.prompts.items()) if late_s > 0 else ():
+                # One that shares only the first rows gains too little from a long return.
+                if own.stretch.keys[-1] not in prompt.keys:
+                    self._engine.scheduler.add(own.prompts.pop(room))
+            wanted = own.prompts and late_s <= 2 * own.moving_s
+            if not wanted and own.state not in IN_QUARANTINE:
                 self._give_up(own, "lost")
             else:
                 self._announce(own)
@@ -176,7 +186,8 @@ class ReturnIntake:
             return "lost"
         if len(self._returns) >= MOST_RETURNS:
             return "no_room"
-        return None if self._pays(decode, stretch.tokens, len(stretch.block_keys())) else "slower"
+        moving_s = self._moving_s(decode, len(stretch.block_keys()))
+        return None if self._pays(stretch.tokens, moving_s) else "slower"
 
     def _grant_waiting(self) -> None:
         for own in [own for own in self._returns.values() if own.state is State.WAITING]:
@@ -189,35 +200,34 @@ class ReturnIntake:
         pool, keys = self._pool, own.stretch.block_keys()
         kept = pool.match(key for key in own.cached.block_keys() + keys if key in pool.keys)
         lacking = [key for key in keys if key not in pool.keys]
-        most = self._most_blocks(own.decode)
         taken = len(lacking) + sum(pool.references[block] == 0 for block in kept)
+        ahead = sum(len(each.targets) for each in self._from(own.decode.id))
+        moving_s, ahead_s = (self._moving_s(own.decode, count) for count in (len(lacking), ahead))
         if not lacking:
             self._give_up(own, "declined")
-        elif len(lacking) > most or not self._pays(own.decode, own.stretch.tokens, len(lacking)):
+        elif ahead_s > PATIENCE_S or not self._pays(own.stretch.tokens, moving_s, PATIENCE_S):
             self._give_up(own, "slower")
-        elif taken + self._queued_blocks() > pool.free:
+        elif len(lacking) > self._share or taken + self._queued_blocks() > pool.free:
             self._give_up(own, "no_room")
-        elif len(lacking) + sum(len(each.targets) for each in self._from(own.decode.id)) <= most:
+        elif ahead + len(lacking) <= self._share and ahead_s <= FLIGHT_S:
             pool.retain(kept)
-            own.kept = kept
+            own.kept, own.moving_s = kept, ahead_s + moving_s
             _, targets, own.copy = self._engine.scheduler.tier.acquire([], len(lacking))
             own.targets = dict(zip(lacking, targets, strict=True))
             own.grant = ReturnGrant(own.room, tuple(map(own.targets.get, keys)))
             self._fire(own, Event.RESERVED)
 
-    def _pays(self, decode: Peer, tokens: int, blocks: int) -> bool:
-        """Whether the link moves these blocks in less time than this worker computes the tokens."""
-        work, bytes_per_s = self._engine.scheduler.work, self._engine.peers.bytes_per_s(decode.id)
-        if self._engine.always_returns or not (bytes_per_s and work.busy_s):
-            return True
-        moving_s = blocks * self._engine.info.block_bytes / bytes_per_s
-        return moving_s * work.computed_tokens / work.busy_s < tokens
-
-    def _most_blocks(self, decode: Peer) -> int:
-        """That may be on their way from one peer: its share of the pool, at a handoff's pace."""
+    def _moving_s(self, decode: Peer, blocks: int) -> float:
+        """By the link's measured rate. 0 until there is one."""
         bytes_per_s = self._engine.peers.bytes_per_s(decode.id) or math.inf
-        paced = bytes_per_s * FLIGHT_S / self._engine.info.block_bytes
-        return int(min(PEER_SHARE * self._pool.total, paced))
+        return blocks * self._engine.info.block_bytes / bytes_per_s
+
+    def _pays(self, tokens: int, moving_s: float, guess_s: float = math.inf) -> bool:
+        """Whether computing the tokens takes longer. It takes `guess_s` until a step has run."""
+        work = self._engine.scheduler.work
+        measured = work.busy_s and work.computed_tokens
+        computing_s = tokens * work.busy_s / work.computed_tokens if measured else guess_s
+        return self._engine.always_returns or moving_s < computing_s
 
     def _queued_blocks(self) -> int:
         """What the prompts that are already in line will take. A return leaves that much free."""
@@ -257,8 +267,7 @@ class ReturnIntake:
         """Tell decode the return's state. It is safe to repeat."""
         send, stretch = self._engine.outbox.send, own.stretch
         if own.state is State.EXPECTING:
-            most = self._most_blocks(own.decode)
-            send(own.decode, ReturnAsk(own.room, stretch.start, stretch.keys, most))
+            send(own.decode, ReturnAsk(own.room, stretch.start, stretch.keys, self._share))
         elif own.state is State.GRANTED and own.grant and own.copy is None:
             send(own.decode, own.grant)
         elif own.state in (State.QUARANTINED, State.DELIVERED, State.RELEASED):
@@ -288,6 +297,6 @@ class ReturnIntake:
         for room, prompt in prompts.items():
             # One that only shared the first rows may find more of its own on decode.
             if outcome == "returned" and room != own.room:
-                self.add(prompt, own.asked_s)
+                self.add(prompt, own.asked_s + own.moving_s)
             else:
                 self._engine.scheduler.add(prompt)

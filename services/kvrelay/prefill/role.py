@@ -12,7 +12,6 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from kvrelay.prefill.pacing import Pacer
 from kvrelay.prefill.returns import ReturnIntake
 from kvrelay.protocol.actions import Landed, Write, Written
 from kvrelay.protocol.handoff import PEER_SHARE, TRANSITIONS, Event, State
@@ -35,6 +34,7 @@ from kvrelay.protocol.messages import (
 )
 from kvrelay.scheduling.sequence import Sequence
 from kvrelay.scheduling.step import ChunkResult
+from kvrelay.worker.pacing import Pacer
 from kvrelay.worker.role import Engine
 
 _REPEATED_OFFERS = 16

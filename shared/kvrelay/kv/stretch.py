@@ -1,10 +1,11 @@
 """Which cached blocks carry a cache hit further, so that one worker can give them to another."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
 from kvrelay.kv.footprint import Footprint
-from kvrelay.kv.pool import BlockPool, part_key
+from kvrelay.kv.pool import part_key
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,18 +35,19 @@ class Stretch:
         kv = [part_key(key, group) for row, key in rows for group, first in firsts if row >= first]
         return [*kv, *self._state_keys(self.end)]
 
-    def cached_part(self, pool: BlockPool, most_blocks: int) -> "Stretch":
-        """Its longest beginning of which a pool has every block, and that takes no more blocks."""
+    def cached_part(self, cache: Container[bytes], most_blocks: int) -> "Stretch":
+        """Its longest beginning of which a cache has every key, and that takes no more blocks."""
         windows, longest = list(enumerate(self.footprint.windows)), self.end
         for group in (group for group, window in windows if not window):
-            longest = self.start + len(pool.match(self._keys(group, self.start, longest)))
+            found = takewhile(cache.__contains__, self._keys(group, self.start, longest))
+            longest = self.start + len([*found])
         for end in range(longest, self.start, -1):
             firsts = self._firsts(end)
             if sum(end - first for first in firsts) + self.footprint.state_blocks > most_blocks:
                 continue
             needed = [self._state_keys(end)]
             needed += [self._keys(group, firsts[group], end) for group, size in windows if size]
-            if all(key in pool.keys for keys in needed for key in keys):
+            if all(key in cache for keys in needed for key in keys):
                 return self.up_to(end)
         return self.up_to(self.start)
 

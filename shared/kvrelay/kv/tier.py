@@ -59,6 +59,9 @@ class HostTier:
         self._unsent: list[Copy] = []
         self._started = self._stored = self._loaded = 0
 
+    def __contains__(self, key: object) -> bool:
+        return key in self._pool.keys or key in self.slots.keys
+
     @property
     def busy(self) -> bool:
         return bool(self._in_flight)

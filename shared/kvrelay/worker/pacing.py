@@ -1,4 +1,4 @@
-"""How many blocks may be on their way to each decode worker. Pure.
+"""How many blocks may be on their way to each worker of the other pool. Pure.
 
 Probes share a link with the writes, and a write shows that the link lives only when it ends. So no
 more is started than the link has been moving in `FLIGHT_S`, and nothing while a write is overdue.
