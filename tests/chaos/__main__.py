@@ -182,7 +182,7 @@ def main():
         Cluster(folder, env={"UCX_TLS": "tcp"}, model=model, redis_url=redis.url) as cluster,
     ):
         undrafted = answer_without_drafts(cluster, options)
-        site = Site(cluster, redis, host, KV_BLOCKS, block_bytes(model), HOST_BLOCKS)
+        site = Site(cluster, redis, host, model, KV_BLOCKS, block_bytes(model), HOST_BLOCKS)
         checks = judge(replace(run(site, options), undrafted=undrafted))
         print(f"\nafter {time.monotonic() - started_s:.0f} s:")
         for ok, seen in checks:

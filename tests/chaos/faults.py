@@ -71,12 +71,17 @@ class Site:
     One of each pair, the elder, is never ended. A restart would hide what it leaks.
     """
 
-    def __init__(self, cluster, redis, host, kv_blocks, block_bytes, host_blocks):
+    def __init__(self, cluster, redis, host, model, kv_blocks, block_bytes, host_blocks):
         """`host` is the network namespace that all of it runs in, if there is one."""
         self._cluster, self._managed, self._kv_blocks = cluster, redis, kv_blocks
         self.host = host
         self._block_bytes, self._blocks_used = block_bytes, Counter()
         self._host_cache_gb = host_blocks * block_bytes / 1e9
+        # A tiny model's steps are too quick for drafts to pay, so `auto` all but never has any.
+        # The elder takes the first, and those that die take the others in turn.
+        always = {"speculation": "always"}
+        mortal = itertools.cycle([always | {"draft_model": model}, {"speculation": "auto"}])
+        self._drafting = itertools.chain([always], mortal)
         self._elders = {role: self._start(role) for role in ROLES}
         self._victims = {role: self._start(role) for role in ROLES}
         self.front = cluster.frontend()
@@ -214,7 +219,8 @@ class Site:
 
     def _start(self, role):
         sizes = {"kv_blocks": self._kv_blocks, "host_cache_gb": self._host_cache_gb}
-        return self._cluster.start(role, return_kv="always", **sizes)
+        drafting = next(self._drafting) if role == "decode" else {}
+        return self._cluster.start(role, return_kv="always", **sizes, **drafting)
 
     def _workers(self):
         return [*self._elders.values(), *self._victims.values()]

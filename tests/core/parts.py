@@ -38,10 +38,12 @@ def worker_core(
     step_tokens=32,
     slow_steps=False,
     speculation="off",
+    always_drafts=False,
     max_seqs=8,
     **footprint,
 ):
-    limits = Limits(max_seqs, step_tokens, prompt_tokens, None, slow_steps, speculation)
+    drafting = speculation, always_drafts
+    limits = Limits(max_seqs, step_tokens, prompt_tokens, None, slow_steps, *drafting)
     config = WorkerConfig(limits, 100, heartbeat_timeout_s=1.5, step_timeout_s=10)
     own = replace(info(peer, num_blocks=num_blocks), step_tokens=step_tokens, **footprint)
     return WorkerCore(own, b"", config, role)

@@ -34,7 +34,7 @@ def chatting(seed):
 class Worker:
     """A step takes 1 s, and `row_s` more for each row. One that was not planned ahead, `wait_s`."""
 
-    def __init__(self, streams, speculation, row_s=0.1, wait_s=0.03, model_is_right=0.0):
+    def __init__(self, streams, speculation, row_s=0.1, wait_s=0.03, model_is_right=0.0, **core):
         self.core = worker_core(
             DECODE,
             DecodeRole,
@@ -44,6 +44,7 @@ class Worker:
             slow_steps=True,
             speculation=speculation,
             max_seqs=64,
+            **core,
         )
         self.core.info = replace(self.core.info, vocab_size=VOCAB)
         self._streams, self._row_s, self._wait_s = streams, row_s, wait_s
@@ -106,6 +107,12 @@ def test_drafts_dwindle_where_their_rows_are_measured_to_cost_more_than_they_gai
     streams = [editing(1), editing(2), editing(3)]
     cheap, dear = (Worker(streams, "lookup", row_s=row_s).work for row_s in (0.1, 50.0))
     assert dear.accepted_drafts < cheap.accepted_drafts / 2
+
+
+def test_always_drafts_where_auto_finds_it_too_slow():
+    streams = [editing(0), *map(chatting, range(1, 12))]
+    auto, always = (Worker(streams, "lookup", wait_s=2, always_drafts=on) for on in (False, True))
+    assert auto.work.accepted_drafts < 20 and always.work.accepted_drafts > 200
 
 
 def test_short_drafts_are_given_up_where_not_planning_ahead_doubles_a_step():

@@ -202,8 +202,8 @@ class EngineSettings(ServingSettings):
     """The most tokens in one step; longer prompts go in chunks. Default: 256, or 8192 on a GPU."""
     decode_prompt_tokens: int = Field(default_factory=_by_device(32, 512), ge=1)
     """The most prompt tokens and drafts beside streams in a step. Default: 32, or 512 on a GPU."""
-    speculation: Literal["auto", "off"] = "auto"
-    """auto checks guessed tokens in a step wherever that is faster. The answer stays the same."""
+    speculation: Literal["auto", "always", "off"] = "auto"
+    """Check guessed tokens: where that is faster, always (for tests), or never. Same answers."""
     draft_model: str | None = None
     """A small model with the same vocabulary, which guesses tokens on decode workers."""
     max_waiting: int = Field(2048, ge=1)

@@ -49,12 +49,12 @@ class _Wish:
 
 class Drafting:
     def __init__(
-        self, speculation: Speculation, rows: DraftRows, work: Work, *, slow_steps: bool
+        self, speculation: Speculation, rows: DraftRows, work: Work, costs: StepCosts
     ) -> None:
         self._speculation = speculation
         self._rows = rows
         self._work = work
-        self._costs = StepCosts(slow_steps=slow_steps)
+        self._costs = costs
         self._verdict: bool | None = None
         """That of `must_wait`, until the next step is planned."""
         self._rest_steps = 0

@@ -28,6 +28,7 @@ from kvrelay.scheduling.seats import Seats
 from kvrelay.scheduling.sequence import Sequence
 from kvrelay.scheduling.shares import FairQueue, Ledger, Place, Urgency
 from kvrelay.scheduling.step import Chunk, ChunkResult, Step
+from kvrelay.scheduling.step_costs import StepCosts
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +45,7 @@ class Limits:
     """Whether a step takes far longer than planning it, as on a CPU. None is then planned ahead
     while streams are joining, which would keep them waiting for one more."""
     speculation: Speculation = "off"
+    always_drafts: bool = False
 
 
 class Scheduler:
@@ -84,7 +86,8 @@ class Scheduler:
         self.preemptions = 0
         self.work = Work()
         rows = DraftRows(pool, footprint, self._blocks, spares_cache=host_blocks > 0)
-        self._drafting = Drafting(limits.speculation, rows, self.work, slow_steps=limits.slow_steps)
+        costs = StepCosts(slow_steps=limits.slow_steps, ignored=limits.always_drafts)
+        self._drafting = Drafting(limits.speculation, rows, self.work, costs)
         self._flights = Flights(pool, footprint, self._blocks, self._drafting, self.work)
         self._refused: Sequence | None = None
         """The last that could not be admitted, for want of blocks or seats."""

@@ -20,6 +20,8 @@ _FIRST_DOUBT, _DOUBT_PER_STEP = 0.5, 0.002
 _RELAXATION = 1 / 2000
 """Steps that teach nothing move the costs back to their first values. Otherwise a cost that was
 once too high to try would never be measured again."""
+_TRIFLE = 0.1
+"""Where costs are ignored, a row is still taken to cost all streams together this much."""
 
 
 class Costs(NamedTuple):
@@ -43,7 +45,9 @@ class Extras(NamedTuple):
 class StepCosts:
     """A Kalman filter on the costs' logs, for each power of two of streams."""
 
-    def __init__(self, *, slow_steps: bool) -> None:
+    def __init__(self, *, slow_steps: bool, ignored: bool = False) -> None:
+        """If they are `ignored`, any batch drafts what has a fair chance, however slow that is."""
+        self._ignored = ignored
         # Reading the weights takes as long as computing about this many rows.
         self._weight_rows, self._first_wait = (8, 0.03) if slow_steps else (128, 0.2)
         self._logs: defaultdict[int, list[float]] = defaultdict(lambda: [0.0] * 3)
@@ -55,6 +59,9 @@ class StepCosts:
         """The last step's time, if the step before it had the same streams."""
 
     def of(self, streams: int) -> Costs:
+        return Costs(0, _TRIFLE / streams, 0) if self._ignored else self._measured(streams)
+
+    def _measured(self, streams: int) -> Costs:
         wait, row, model_pass = map(math.exp, self._logs[streams.bit_length()])
         return Costs(self._first_wait * wait, row / (streams + self._weight_rows), 0.1 * model_pass)
 
@@ -71,7 +78,7 @@ class StepCosts:
             return 0.0
         if before:
             self._learn(len(streams), taken_s / before[0], extras, before[1])
-        wait, rows, model_passes = _parts(self.of(len(streams)), extras)
+        wait, rows, model_passes = _parts(self._measured(len(streams)), extras)
         return taken_s * (rows + model_passes) / (1 + wait + rows + model_passes)
 
     def _learn(self, streams: int, ratio: float, extras: Extras, earlier: Extras) -> None:
@@ -79,7 +86,7 @@ class StepCosts:
         if extras == earlier:
             logs[:] = [log * (1 - _RELAXATION) for log in logs]
             return
-        costs = self.of(streams)
+        costs = self._measured(streams)
         now, then = _parts(costs, extras), _parts(costs, earlier)
         time_now, time_then = 1 + sum(now), 1 + sum(then)
         surprise = math.log(ratio * time_then / time_now)

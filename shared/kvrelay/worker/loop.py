@@ -104,6 +104,7 @@ class WorkerLoop:
                 runner.model.decoder.spec.long_rope_after,
                 slow_steps=settings.device == "cpu",
                 speculation="off" if sends or settings.speculation == "off" else drafter,
+                always_drafts=settings.speculation == "always",
             ),
             max_waiting=settings.max_waiting,
             heartbeat_timeout_s=settings.heartbeat_timeout_s,
