@@ -174,6 +174,9 @@ def test_drafts_end_where_the_grammar_forbids_them_and_go_on_with_what_it_forces
     drafts = grammars.drafts(grammar, (one,), (one, colon, letter), 20)
     assert tokenizer.decode(list(drafts)) == "1: the user"
     assert grammars.drafts(grammar, (one,), (one, colon), 3) == drafts[:3]
+    space = tokenizer.encode(" ", add_special_tokens=False).ids[0]
+    assert space != drafts[2]  # It spells the forced text in a way that is never drawn.
+    assert grammars.drafts(grammar, (one,), (one, colon, space), 20) == drafts
     monkeypatch.setattr(grammar_module, "_DRAFT_MASKS_S", -1e-12)
     assert grammars.drafts(grammar, (one,), (one, colon), 3) == ()  # Masks take too long.
 

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from msgspec.structs import replace
+from tokenizers import Tokenizer
 
 from harness.checkpoints import VOCAB_SIZE, write_tiny_checkpoint
 from kvrelay.loading import memory
@@ -49,7 +50,7 @@ class Rig:
     def fill(self, *chunks):
         self.now_s += 1
         self.passes.clear()
-        filled = self.drafter.fill(Step(chunks)).chunks
+        filled = self.drafter.fill(Step(chunks), self.drafter.runner.grammars).chunks
         assert [(c.ask, c.draft_rows) for c in filled] == [(None, c.draft_rows) for c in chunks]
         return [chunk.drafts for chunk in filled]
 
@@ -161,6 +162,28 @@ def test_a_draft_ends_before_a_stop_token_or_an_unlikely_one(tiny_llama):
     assert rig.fill(asking(sampling=replace(GREEDY, stop_token_ids=(second,)))) == [(first,)]
     # A random model is sure of nothing.
     assert rig.fill(asking(room=2, least_chance=0.45)) == [()] and len(rig.passes) == 1
+
+
+@pytest.mark.parametrize("variant", ["llama", "qwen3.5 one head, last layer recurrent"])
+def test_a_draft_goes_on_after_what_a_grammar_forces_and_ends_where_it_forbids(
+    tmp_path, monkeypatch, variant
+):
+    monkeypatch.setattr("kvrelay.runner.grammar._DRAFT_MASKS_S", 1e9)
+    architecture, config = VARIANTS[variant]
+    model = write_tiny_checkpoint(tmp_path, architecture, **config)
+    rig, tokenizer = Rig(configure(model)), Tokenizer.from_file(str(model / "tokenizer.json"))
+    forced = tuple(tokenizer.encode("1:2:", add_special_tokens=False).ids)
+    letters = replace(GREEDY, allowed_token_ids=tuple(map(tokenizer.token_to_id, "abcdefghij")))
+    free = rig.continuation(asking(answer=forced, sampling=letters), 3)
+    for answer in ((), (11,)):  # It learns that a pass costs nothing.
+        rig.fill(asking(answer=answer, room=2))
+
+    for rest, expected in (("[a-j]+", forced + free), ("[x-z]+", forced)):
+        sampling = replace(letters, grammar=f'start: "1:2:" /{rest}/')
+        rig.drafter.runner.grammars.prepare(sampling.grammar)
+        chunk = asking(sampling=sampling, open_rows=len(forced) + 3)
+        assert rig.fill(chunk) == [expected]
+        assert rig.passes[1:] == [len(forced), *[1] * (len(expected) - len(forced) - 1)]
 
 
 def test_a_model_that_is_never_right_all_but_stops_and_resumes_once_it_is(tiny_llama):

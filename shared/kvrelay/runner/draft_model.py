@@ -9,6 +9,8 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
+from operator import eq
 
 import numpy as np
 import torch
@@ -20,6 +22,7 @@ from kvrelay.protocol.sampling import Sampling, Token
 from kvrelay.runner.batch import indices
 from kvrelay.runner.draft_odds import Kind, Odds, Pace
 from kvrelay.runner.draft_slots import Slot, Slots
+from kvrelay.runner.grammar import Grammars
 from kvrelay.runner.runner import Runner
 from kvrelay.scheduling.step import Ask, Chunk, Draw, Save, Step
 
@@ -40,13 +43,14 @@ class _Stream:
 
     key: tuple[int, int]
     sampling: Sampling
-    """The request's, with each token's logprob and without a grammar, which the runner applies."""
+    """The request's, with each token's logprob and without a grammar."""
     failed: bool = False
     step: int = 0
     length: int = 0
     """The step of its last ask, and how many tokens it had then."""
-    drawn: list[tuple[int, Kind]] = field(default_factory=list)
-    """What was drawn for that ask, with the last token even if it was too unlikely to send."""
+    drawn: list[tuple[int, Kind | None]] = field(default_factory=list)
+    """What was drawn for that ask, with the last token even if it was too unlikely to send. What a
+    grammar forced has no kind."""
 
 
 @dataclass(slots=True)
@@ -61,8 +65,11 @@ class _Draft:
     view: Indices
     most: int
     tokens: tuple[int, ...] = ()
-    chance: float = 1.0
-    """That all of `tokens` are accepted."""
+    chances: list[float] = field(default_factory=lambda: [1.0])
+    """That the first so many of `tokens` are accepted, from none to all."""
+    read: int = 0
+    """How many of `tokens` the model has read."""
+    passes: int = 0
 
 
 class ModelDrafter:
@@ -87,7 +94,7 @@ class ModelDrafter:
         cache = self.runner.cache.tensor
         return torch.cuda.memory_reserved(cache.device) if cache.is_cuda else cache.nbytes
 
-    def fill(self, step: Step) -> Step:
+    def fill(self, step: Step, grammars: Grammars) -> Step:
         """Answer the asks. A chunk for which nothing could be drawn keeps the lookup's guess."""
         self._step += 1
         if not any(chunk.ask for chunk in step.chunks):
@@ -95,9 +102,9 @@ class ModelDrafter:
         drafts = self._begin(step.chunks)
         pass_tokens = self._pace.pass_tokens()
         if self._gain(drafts) >= pass_tokens or self._step % _PROBE_STEPS == 0:
-            growing = self._run(self._first_pass(drafts, step.chunks))
+            growing = self._run(self._first_pass(drafts, step.chunks), grammars)
             while growing and self._gain(growing) >= pass_tokens:
-                growing = self._run([(draft, self._next_chunk(draft)) for draft in growing])
+                growing = self._run([(each, self._next_chunk(each)) for each in growing], grammars)
         chunks = [replace(chunk, ask=None) if chunk.ask else chunk for chunk in step.chunks]
         for draft in drafts:
             if draft.stream.drawn:
@@ -123,7 +130,8 @@ class ModelDrafter:
             elif stream.step == self._step - 1:
                 advances.append(len(ask.tokens) - stream.length - 1)
             for (token, kind), real in zip(stream.drawn, ask.tokens[stream.length :], strict=False):
-                self._odds.learn(kind, token == real)
+                if kind:
+                    self._odds.learn(kind, token == real)
                 if token != real:
                     break
             stream.step, stream.length, stream.drawn = self._step, len(ask.tokens), []
@@ -144,7 +152,7 @@ class ModelDrafter:
         return sum(
             max(
                 0,
-                self._odds.of_next(each.chunk.sampling.greedy) * each.chance
+                self._odds.of_next(each.chunk.sampling.greedy) * each.chances[-1]
                 - each.ask.least_chance,
             )
             for each in drafts
@@ -185,17 +193,17 @@ class ModelDrafter:
         return planned
 
     def _next_chunk(self, draft: _Draft) -> Chunk:
-        slot, count, (first,) = draft.slot, len(draft.tokens), draft.chunk.draws
+        slot, count, (first,) = draft.slot, draft.passes, draft.chunk.draws
         draw = Draw(first.choice, first.prompt, first.generated + draft.tokens, first.left_out)
-        start = len(draft.view) + count - 1
-        chunk = Chunk(draft.tokens[-1:], start, slot.table, draft.stream.sampling, (draw,))
+        start, end = len(draft.view) + draft.read, len(draft.view) + len(draft.tokens)
+        chunk = Chunk(draft.tokens[draft.read :], start, slot.table, draft.stream.sampling, (draw,))
         if not slot.states:
             return chunk
         # The first state stays at the known tokens, since any of the drafts may be wrong.
         read = slot.states[1 + count % 2] if count > 1 else slot.states[0]
-        return replace(chunk, state=read, saves=(Save(start + 1, slot.states[2 - count % 2]),))
+        return replace(chunk, state=read, saves=(Save(end, slot.states[2 - count % 2]),))
 
-    def _run(self, planned: list[tuple[_Draft, Chunk]]) -> list[_Draft]:
+    def _run(self, planned: list[tuple[_Draft, Chunk]], grammars: Grammars) -> list[_Draft]:
         """One pass. Returns the drafts that may grow further."""
         if not planned:
             return []
@@ -210,10 +218,15 @@ class ModelDrafter:
                 log.info("the draft model failed on a stream: %s", result.error)
                 draft.stream.failed, slot.tokens = not result.retry, slot.tokens[:0]
             elif result.drawn:
+                known = len(draft.tokens)
+                read = draft.tokens + chunk.drafts[: len(result.drawn) - 1]
+                draft.read, draft.passes = len(read), draft.passes + 1
+                grows = all(self._extend(draft, token) for token in result.drawn)
+                if draft.chunk.sampling.grammar:
+                    grows = _obey(draft, grammars, known, grows=grows)
                 if not slot.states:
-                    read = draft.tokens + chunk.drafts[: len(result.drawn) - 1]
                     slot.tokens = np.concatenate((draft.view, indices(read)))
-                if all(self._extend(draft, token) for token in result.drawn):
+                if grows:
                     growing.append(draft)
         return growing
 
@@ -223,10 +236,25 @@ class ModelDrafter:
         looked_up = tokens == draft.chunk.drafts[: len(tokens)]
         kind = Kind.of(math.exp(token.logprob or 0), greedy=sampling.greedy, looked_up=looked_up)
         draft.stream.drawn.append((token.id, kind))
-        chance = draft.chance * self._odds.of(kind)
+        chance = draft.chances[-1] * self._odds.of(kind)
         # No row need follow a stop token, and one from the draft model's padding has no row at all.
         usable = token.id not in sampling.stop_token_ids and token.id < self._model.vocab_size
         if not usable or chance < draft.ask.least_chance:
             return False
-        draft.tokens, draft.chance = tokens, chance
+        draft.tokens = tokens
+        draft.chances.append(chance)
         return len(tokens) < draft.most
+
+
+def _obey(draft: _Draft, grammars: Grammars, checked: int, *, grows: bool) -> bool:
+    """Cut what the grammar forbids, and add what it forces. Returns whether more may follow."""
+    guesses, grammar, (draw,) = draft.tokens, draft.chunk.sampling.grammar, draft.chunk.draws
+    draft.tokens = grammars.drafts(grammar, draw.generated, guesses, draft.most, checked)
+    if draft.tokens == guesses:
+        return grows
+    kept = sum(takewhile(bool, map(eq, guesses, draft.tokens)))
+    forced = draft.tokens[kept:]
+    draft.chances[kept + 1 :] = [draft.chances[kept]] * len(forced)
+    draft.stream.drawn[kept:] = [(token, None) for token in forced]
+    draft.read = min(draft.read, kept)
+    return bool(forced) and len(draft.tokens) < min(draft.most, draft.read + ROWS_PER_STREAM + 1)

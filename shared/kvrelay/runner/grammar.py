@@ -153,22 +153,31 @@ class Grammars:
         return mask
 
     def drafts(
-        self, grammar: str, tokens: tuple[int, ...], guesses: tuple[int, ...], most: int
+        self,
+        grammar: str,
+        tokens: tuple[int, ...],
+        guesses: tuple[int, ...],
+        most: int,
+        checked: int = 0,
     ) -> tuple[int, ...]:
-        """The leading guesses that may follow `tokens`, and then what the grammar forces."""
+        """The leading guesses that may follow `tokens`, and then what the grammar forces.
+
+        The first `checked` of them have come out of an earlier call.
+        """
         if not (found := self._cursor(grammar, tokens)):
             return ()
         compiled, matcher = found[0], found[1].deep_copy()
         started_s = time.thread_time()
         if compiled.last_mask_s * most > _DRAFT_MASKS_S:
             most = int(_DRAFT_MASKS_S / compiled.last_mask_s)
-        drafts: list[int] = []
-        for token in takewhile(self._is_text, guesses[:most]):
-            if not matcher.try_consume_tokens([token]):
+        drafts = [*guesses[: matcher.try_consume_tokens([*guesses[:checked]])]]
+        for token in takewhile(self._is_text, guesses[len(drafts) : most]):
+            # The mask is stricter than the matcher, which takes any spelling of a forced text.
+            allowed = matcher.compute_bitmask()[token // 8] >> token % 8 & 1
+            if not (allowed and matcher.try_consume_tokens([token])):
                 break
             drafts.append(token)
-            matcher.compute_bitmask()  # Only to time it: a slow mask can follow a quick one.
-            if time.thread_time() - started_s > _DRAFT_MASKS_S:
+            if time.thread_time() - started_s > _DRAFT_MASKS_S:  # A quick mask foretells nothing.
                 most = len(drafts)
                 break
         if len(drafts) < most:

@@ -139,7 +139,7 @@ class Leader:
     def launch(self, step: Step) -> Callable[[], list[ChunkResult]]:
         """Like `Runner.launch`, but the function returned waits for every rank."""
         if self.drafter:
-            step = self.drafter.fill(step)
+            step = self.drafter.fill(step, self.runner.grammars)
         step = finish_drafts(step, self.runner.grammars)
         if not self._children:
             return self.runner.launch(step)
