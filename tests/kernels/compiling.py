@@ -1,6 +1,7 @@
 """Compile the kernels for a GPU that is not here, as the backend would launch them.
 
-python -m tests.kernels.compiling 90 prints a line of JSON for each. Triton must not interpret.
+python -m tests.kernels.compiling 90 [--all] prints a line of JSON for each. Triton must not
+interpret.
 """
 
 import json
@@ -61,17 +62,19 @@ def multiply_quantized(ops):
     ops.mix_experts(x, ops.empty(3, 8), gate_up, down, mixture, workspace, x)
 
 
-def launch_all():
-    """Llama 3 8B's sizes in bf16, and smaller heads in fp16. Each op gets batches of many sizes."""
+def launch_all(variants):
+    """Llama 3 8B's sizes in bf16, and batches of many sizes. `variants` adds other models'."""
     ops, fixed = TritonBackend(CPU, torch.bfloat16), TritonBackend(CPU, torch.bfloat16, True)
+    ops.stream.processors = 132  # So that contexts are split.
     attend(ops, Heads(32, 8, 128, 16))
-    attend(fixed, Heads(32, 8, 128, 16))
-    attend(
-        TritonBackend(CPU, torch.float16), Heads(9, 3, 64, 16), torch.ones(64), 48, torch.ones(9)
-    )
+    if variants:
+        attend(fixed, Heads(32, 8, 128, 16))
+        halves = TritonBackend(CPU, torch.float16)
+        attend(halves, Heads(9, 3, 64, 16), torch.ones(64), 48, torch.ones(9))
+        multiply_quantized(ops)
     matrix = fixed.pack(torch.zeros(256, 4096), torch.zeros(256))
     stacks = [ops.pack(torch.zeros(4 * 256, inputs), None) for inputs in (256, 128)]
-    multiply_quantized(ops)
+    ops.linear(x := ops.empty(3, 256), ops.pack(random_matrix(KINDS["mxfp4"], 256, 256), None), x)
     nets = [Recurrence(DeltaNet(2, 4, 128, 128, 4), [rows] * 2, torch.bfloat16) for rows in (1, 3)]
     for net, layer in zip(nets, (0, 1), strict=True):
         net.run(ops, layer=layer)
@@ -106,5 +109,5 @@ def describe(kernel):
 
 
 if __name__ == "__main__":
-    for kernel in compile_for(int(sys.argv[1]), launch_all):
+    for kernel in compile_for(int(sys.argv[1]), lambda: launch_all("--all" in sys.argv)):
         print(json.dumps(describe(kernel)))

@@ -14,7 +14,7 @@ from functools import partial
 import torch
 import triton
 
-from harness.gpu.kernels import Heads, Sequences
+from harness.gpu.kernels import Heads
 from harness.gpu.quantized import KINDS, random_matrix
 from kvrelay.kernels.fp8 import FP8
 from kvrelay.kernels.triton import TritonBackend, fp8_matmul
@@ -26,13 +26,9 @@ from tests.kernels.compiling import CPU, attend, compile_for, describe
 def launch(capability, everything):
     """Each product gets batches of several sizes."""
     ops = TritonBackend(CPU, torch.bfloat16, kv_dtype=FP8, fp8_activations=True)
-    llama = Heads(32, 8, 128, 16)
     if everything:
-        for shape in (llama, Heads(8, 4, 256, 8), Heads(9, 3, 64, 6)):
+        for shape in (Heads(32, 8, 128, 16), Heads(8, 4, 256, 8), Heads(9, 3, 64, 6)):
             attend(ops, shape)
-    elif capability == 80:
-        data = Sequences(ops, llama, (1,))
-        data.attend(data.queries(), data.rows, None)
     tiles = {STANDARD_TILE}.union(*TILES.values()) if everything else {STANDARD_TILE}
     for kind in ("fp8 blocks", "fp8 rows")[: 1 + everything]:
         weight = random_matrix(KINDS[kind], 256, 4096)

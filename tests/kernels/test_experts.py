@@ -8,6 +8,7 @@ from harness.gpu.experts import REFERENCE, Experts, check_experts, check_experts
 from kvrelay.kernels.cpu.backend import NativeBackend, instruction_sets
 from kvrelay.kernels.ops import Mixture
 from kvrelay.kernels.triton import TritonBackend
+from tests.support.tiers import exhaustive
 
 PLAIN = Mixture(chosen=3, normalized=True, held=range(7), width=48)
 ODD = Mixture(chosen=2, normalized=False, held=range(5), width=21, limit=0.8)
@@ -32,7 +33,7 @@ def test_native_experts(instruction_set, fixed_point, tolerance):
 
 @pytest.mark.parametrize(
     ("mixture", "hidden", "rows", "dtype", "tolerance"),
-    [(PLAIN, 32, 170, FP32, 3e-5), (ODD, 130, 9, torch.float16, 5e-3)],
+    [(PLAIN, 32, 170, FP32, 3e-5), exhaustive(ODD, 130, 9, torch.float16, 5e-3)],
 )
 def test_triton_experts(mixture, hidden, rows, dtype, tolerance):
     ops = TritonBackend(torch.device("cpu"), dtype)

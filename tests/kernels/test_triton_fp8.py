@@ -101,7 +101,7 @@ def test_triton_tensor_cores_that_disagree_never_serve(started, monkeypatch, sta
         started(True, (2.0, 1.0), stacked)
 
 
-@pytest.mark.parametrize("arguments", ["80 90", exhaustive("--all 80 89 90")])
+@pytest.mark.parametrize("arguments", ["90", exhaustive("--all 80 89 90")])
 def test_triton_builds_fp8_products_for_new_gpus_and_widens_for_old(arguments, tmp_path):
     variables = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     done = python("-m", "tests.kernels.compiling_fp8", *arguments.split(), **variables)
@@ -110,9 +110,11 @@ def test_triton_builds_fp8_products_for_new_gpus_and_widens_for_old(arguments, t
     names = {
         gpu: [each["name"] for each in builds if each["capability"] == gpu] for gpu in (80, 90)
     }
-    assert {"_round_rows", "_linear", "_rotate_and_store", "_attend"} <= set(names[80])
     assert {"_round_rows", "_fp8_linear", "_fp8_grouped_linear"} <= set(names[90])
-    assert "--all" in arguments or len(names[90]) == 3, "a batch's size has a build of its own"
+    if "--all" in arguments:
+        assert {"_round_rows", "_linear", "_rotate_and_store", "_attend"} <= set(names[80])
+    else:
+        assert len(names[90]) == 3, "a batch's size has a build of its own"
     for build in builds:
         gpu = build["capability"]
         assert build["shared_bytes"] <= {80: 163, 89: 99, 90: 227}[gpu] << 10, build
