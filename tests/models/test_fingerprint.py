@@ -7,7 +7,8 @@ import json
 
 import pytest
 
-from kvrelay.loading.loader import load_model
+from kvrelay.loading.loader import RankGroup, load_model
+from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import EngineSettings
 
 SIZES = {
@@ -77,3 +78,39 @@ def test_a_fingerprint_is_the_recorded_one(tmp_path, config, options, recorded):
     (tmp_path / "config.json").write_text(json.dumps(SIZES | config))
     settings = EngineSettings(model=str(tmp_path), load_format="dummy", kv_blocks=2, **options)
     assert load_model(settings).fingerprint == recorded
+
+
+@pytest.fixture
+def triton_fingerprint(tmp_path):
+    def load(group=None, **options):
+        (tmp_path / "config.json").write_text(json.dumps(SIZES | {"model_type": "llama"}))
+        fields = {"model": str(tmp_path), "load_format": "dummy", "backend": "triton"}
+        return load_model(EngineSettings(kv_blocks=2, **fields, **options), group).fingerprint
+
+    return load
+
+
+TAKES_OVER = "kvrelay.kernels.triton.attention_tuning._spans_take_over"
+
+
+def test_triton_workers_that_promise_different_bits_do_not_pair(triton_fingerprint, monkeypatch):
+    unsplit = triton_fingerprint(deterministic=True, kernel_tuning="off")
+    assert unsplit == triton_fingerprint(), "the first release has one for both modes"
+    assert unsplit != triton_fingerprint(deterministic=True) == "ce22d3d3b5fd6179f4690194a96effa9"
+    monkeypatch.setattr(TAKES_OVER, lambda *_: False)
+    assert triton_fingerprint(deterministic=True) == unsplit
+
+
+def test_triton_ranks_that_promise_different_bits_do_not_start(triton_fingerprint):
+    beside_unsplit = RankGroup(gather=lambda number: [number, 0 if number == 1 else number])
+    with pytest.raises(StartupError, match="chose different attention kernels"):
+        triton_fingerprint(beside_unsplit, deterministic=True)
+
+
+def test_triton_fault_in_tuning_names_the_way_out(triton_fingerprint, monkeypatch):
+    def fault(*_):
+        raise RuntimeError("CUDA error: misaligned address\nFor debugging, ...")
+
+    monkeypatch.setattr(TAKES_OVER, fault)
+    with pytest.raises(StartupError, match=r"misaligned address\): try --kernel-tuning off"):
+        triton_fingerprint(deterministic=True)

@@ -61,6 +61,7 @@ def _settings(settings: EngineSettings, context_len: int, cheapness: float) -> E
         "revision": None,
         "draft_model": None,
         "tensor_parallel_size": 1,
+        "deterministic": False,  # Its bits cannot reach an answer.
         "max_model_len": context_len,
         "max_num_seqs": streams,
         "max_num_batched_tokens": catch_up_rows + streams * ROWS_PER_STREAM,

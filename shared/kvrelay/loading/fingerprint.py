@@ -19,6 +19,8 @@ from kvrelay.models.spec import Llama3Scaling
 
 _BLOCK_FORMAT = 1
 """Raise this when the bytes of a block come to mean something else."""
+_SPANS_FORMAT = 1
+"""Raise this when the span kernel comes to sum in another order."""
 
 
 def fingerprint(
@@ -27,15 +29,25 @@ def fingerprint(
     dtype: torch.dtype,
     products: str | None,
     layout: KvLayout,
+    fixed_spans: bool,
 ) -> str:
-    """`products` names the narrow type to which they round activations, if they do."""
-    describe = _version_1 if config.spec.is_plain else _version_2
-    text = describe(config, weights_digest, dtype, products or "none", layout)
+    """`products` names the narrow type to which they round activations, if they do.
+
+    `fixed_spans` is whether the worker promises the bits of attention that is summed in spans.
+    """
+    facts = config, weights_digest, dtype, products or "none", layout
+    is_plain = config.spec.is_plain and not fixed_spans
+    text = _version_1(*facts) if is_plain else _version_2(*facts, fixed_spans)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def _version_2(
-    config: ModelConfig, digest: int, dtype: torch.dtype, products: str, layout: KvLayout
+    config: ModelConfig,
+    digest: int,
+    dtype: torch.dtype,
+    products: str,
+    layout: KvLayout,
+    fixed_spans: bool,
 ) -> str:
     """JSON with sorted keys. A new key must be left out wherever it changes nothing."""
     description = {
@@ -47,6 +59,8 @@ def _version_2(
     if layout.windows != (None,) or layout.state:
         span_floats = layout.state and layout.state.span_floats
         description["groups"] = {"windows": layout.windows, "state_span": span_floats}
+    if fixed_spans:
+        description["attention"] = {"spans": _SPANS_FORMAT}
     return msgspec.json.encode(description, order="sorted").decode()
 
 

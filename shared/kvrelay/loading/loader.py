@@ -76,7 +76,7 @@ def load_model(
     rows, blocks = min(group.gather(fitting.step_tokens)), min(group.gather(fitting.blocks))
     try:
         packed, digest = packer.pack()
-        tune_kernels(settings, backend, spec, layout, packed, weights.shapes)
+        fixed_spans = tune_kernels(settings, backend, spec, layout, packed, weights.shapes)
         decoder = Decoder(spec, backend, packed, weights.shapes, rows, group.reduce, group.shard)
         cache = allocate_cache(layout, blocks, device)
     except (MemoryError, OSError, torch.OutOfMemoryError) as error:
@@ -84,6 +84,11 @@ def load_model(
         raise StartupError(f"not enough memory for the model and its KV pool: {cause}") from error
 
     digest = sum(group.gather(digest))
+    if len(set(group.gather(int(fixed_spans)))) > 1:
+        raise StartupError(
+            "--deterministic chose different attention kernels on this worker's GPUs: "
+            "use GPUs of one type, or start every worker with --kernel-tuning off"
+        )
     rounds = backend.fp8_activations and "fp8" in weights.codes
     products, note = ("fp8", ", fp8 activations") if rounds else (backend.fixed_point, "")
     note += ", fp8 KV" * (settings.kv_cache_dtype == "fp8")
@@ -96,7 +101,7 @@ def load_model(
         decoder=decoder,
         backend=backend,
         cache=cache,
-        fingerprint=fingerprint(config, digest, weights.dtype, products, layout),
+        fingerprint=fingerprint(config, digest, weights.dtype, products, layout, fixed_spans),
         tokenizer_digest=tokenizer_digest(folder),
         description=f"{backend.description}{ranks}, {weights.description}{note}",
         compromises=compromises(settings, Sizing(rows, blocks), layout, context_len),
