@@ -30,7 +30,7 @@ def launch(capability, everything):
         for shape in (Heads(32, 8, 128, 16), Heads(8, 4, 256, 8), Heads(9, 3, 64, 6)):
             attend(ops, shape)
     tiles = {STANDARD_TILE}.union(*TILES.values()) if everything else {STANDARD_TILE}
-    for kind in ("fp8 blocks", "fp8 rows")[: 1 + everything]:
+    for kind in ("fp8 rows", "fp8 blocks")[: 1 + everything]:
         weight = random_matrix(KINDS[kind], 256, 4096)
         for rows in (1, 3, 16):
             x, out = ops.empty(rows, 4096), ops.empty(rows, 256)
@@ -42,6 +42,11 @@ def launch(capability, everything):
             members = torch.zeros(2, rows, dtype=torch.int32)
             groups = Groups(members, members.new_zeros(2))
             fp8_matmul.grouped_linear(x, weight, None, groups, out.view(-1, 128))
+
+
+def sums_from_zero(ttir):
+    zeros = re.findall(r"(%\w+) = arith.constant dense<0\.0+e\+00>", ttir)
+    return all(total in zeros for total in re.findall(r"tt\.dot %\w+, %\w+, (%\w+)", ttir))
 
 
 def report(capability, everything):
@@ -56,6 +61,7 @@ def report(capability, everything):
             "spilled_bytes": int(spilled),
             "fp8_product": "".join(set(re.findall(r"(\w*mma)\S*\.e4m3\.e4m3", ptx))),
             "fp8_instructions": "e4m3" in ptx,
+            "sums_from_zero": sums_from_zero(kernel.asm["ttir"]),
         }
         print(json.dumps(describe(kernel) | facts), flush=True)
 

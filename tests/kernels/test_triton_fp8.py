@@ -9,7 +9,7 @@ from harness.gpu import fp8 as checks
 from harness.gpu import kernels
 from harness.gpu.quantized import KINDS, random_matrix
 from kvrelay.kernels.fp8 import FP8
-from kvrelay.kernels.triton import TritonBackend, fp8_matmul, trials
+from kvrelay.kernels.triton import TritonBackend, fp8_matmul, matmul, trials
 from kvrelay.kernels.tuner import CachingTuner
 from kvrelay.runtime.errors import StartupError
 from tests.kernels.test_triton_programs import python
@@ -92,6 +92,32 @@ def test_triton_tensor_cores_must_be_faster_unless_the_bits_are_promised(started
     assert started(True, seconds=(1.0, 2.0))
 
 
+def test_triton_tensor_cores_may_round_a_gates_one_output(monkeypatch):
+    def product(error):
+        return lambda x, weight, bias, out, *_: out.copy_(x @ weight.widen().T + error)
+
+    monkeypatch.setattr(fp8_matmul, "round_activations", lambda x: x)
+    monkeypatch.setattr(matmul, "linear", product(0))
+    monkeypatch.setattr(fp8_matmul, "linear", product(1e-5))
+    ops = backend(FP32, deterministic=True)
+    ops.prepare_fp8(gate := ops.pack(random_matrix(KINDS["fp8 rows"], 1, 32), None))
+    assert ops.fp8_products.on_tensor_cores(gate)
+
+
+def test_triton_builds_each_tile_for_the_columns_that_a_step_will_give_it(monkeypatch):
+    """Triton builds again for a stride or an address that is aligned differently."""
+    seen = []
+    monkeypatch.setattr(
+        fp8_matmul,
+        "linear",
+        lambda *call: seen.append((call[3].stride(0), call[3].storage_offset())),
+    )
+    ops = backend(FP32)
+    first, second = (ops.pack(random_matrix(KINDS["fp8 rows"], 16, 32), None) for _ in range(2))
+    ops.prepare_fp8(ops.join(first, [ops.pack(torch.zeros(3, 32), None), second]))
+    assert set(seen) == {(35, 0), (35, 19)}
+
+
 @pytest.mark.parametrize("stacked", [0, exhaustive(2)])
 def test_triton_tensor_cores_that_disagree_never_serve(started, monkeypatch, stacked):
     as_codes = fp8_matmul._as_codes
@@ -121,4 +147,5 @@ def test_triton_builds_fp8_products_for_new_gpus_and_widens_for_old(arguments, t
         assert gpu > 80 or not build["fp8_instructions"], build
         if build["name"].startswith("_fp8"):
             assert build["fp8_product"] == {89: "mma", 90: "wgmma"}[gpu], build
+            assert build["sums_from_zero"], "a whole sum is kept in the tensor cores' few bits"
             assert not build["spilled_bytes"], build

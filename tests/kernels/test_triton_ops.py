@@ -1,8 +1,9 @@
 """Each Triton op under the interpreter, against the torch reference."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 import numpy as np
 import pytest
@@ -115,6 +116,13 @@ def test_triton_results_are_awaited_on_their_own_gpu(monkeypatch):
     with ThreadPoolExecutor(1) as collector:
         collector.submit(wait).result()
     assert used == [3]
+
+
+def test_triton_capture_is_safe_from_the_collection_of_an_earlier_graph(monkeypatch):
+    monkeypatch.setattr(torch, "cuda", MagicMock())
+    collecting = []
+    Stream(torch.device("cuda", 0)).capture(lambda: collecting.append(gc.isenabled()))
+    assert not collecting[-1] and gc.isenabled()
 
 
 def test_triton_embed_and_keep_rows():

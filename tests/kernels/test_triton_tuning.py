@@ -75,6 +75,16 @@ def test_triton_deterministic_workers_that_choose_differently_have_the_same_bits
     assert torch.equal(probe.result(one, None), probe.result(other, 16))
 
 
+def test_triton_probe_has_decoding_contexts_that_are_split_and_others_that_are_not(monkeypatch):
+    plans = []
+    monkeypatch.setattr(span_attention, "attend", lambda q, plan, *_, **__: plans.append(plan))
+    probe = Probe(MODEL, CPU, Loads(pool_bytes=10_000))
+    probe.stream.processors = 132
+    probe.result(Kernels(True, 2, DEFINING, DEFINING, DEFINING), 16)
+    *_, ends, partials = torch.vstack([plan.singles for plan in plans]).T
+    assert set((partials[ends > 16_384] < 0).tolist()) == {False, True}
+
+
 @pytest.mark.parametrize("fixed_order", [False, exhaustive(True)])
 def test_triton_tile_that_differs_by_one_bit_is_dropped(tmp_path, monkeypatch, fixed_order):
     spoil(monkeypatch, nudge, SHORT)
@@ -120,13 +130,34 @@ def test_triton_product_takes_the_tile_that_won_for_its_batch(tmp_path, monkeypa
             nudge(out, prompts=False)
 
     monkeypatch.setattr(matmul, "linear", faulty)
-    monkeypatch.setattr(product_tuning, "_COMPARED_ROWS", 3)
+    monkeypatch.setattr(trials, "_LEAST_COMPARED_ROWS", 3)
     ops = TritonBackend(CPU, FP32, True)
     matrix = ops.pack(trials.noise((8, 8), FP32, CPU), None)
     ops.product_tiles = product_tuning.tune(Worker(tmp_path, wrong, right), [matrix], FP32, False)
     for rows in (1, 16, 65):
         ops.linear(ops.empty(rows, 8), matrix, ops.empty(rows, 8))
     assert used[-3:] == [right, right, matmul.FIRST_TILE]
+
+
+@pytest.mark.parametrize("outputs", [1, 8])
+def test_triton_tile_that_sums_in_another_order_is_found_out_on_a_narrow_matrix(
+    tmp_path, monkeypatch, outputs
+):
+    """A router has so few outputs that bf16 would hide the difference in a small batch."""
+    other = matmul.Tile(16, 32, 4, 8)
+
+    def linear(x, weight, bias, out, tile):
+        steps = list(zip(x.split(16, 1), weight.split(16, 1), strict=True))
+        steps = reversed(steps) if tile == other else steps
+        out[:] = sum((a.double() @ b.double().T).float() for a, b in steps)
+
+    monkeypatch.setattr(matmul, "linear", linear)
+    monkeypatch.setattr(trials, "PROBE_BYTES", 8 << 20)
+    monkeypatch.setattr(product_tuning, "BATCHES", (16,))
+    ops = TritonBackend(CPU, torch.bfloat16, True)
+    matrix = ops.pack(trials.noise((outputs, 128), ops.dtype, CPU), None)
+    tiles = product_tuning.tune(Worker(tmp_path, other), [matrix], ops.dtype, False)
+    assert [*tiles.values()] == [(matmul.FIRST_TILE,)]
 
 
 @pytest.mark.exhaustive

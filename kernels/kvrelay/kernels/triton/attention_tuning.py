@@ -2,7 +2,8 @@
 
 With a fixed order the clock must not decide any bits, or two workers could answer differently. So
 whether the span kernel is used follows from the card and the model alone, and only tiles that have
-been seen to give the same bits are timed against each other.
+been seen to give the same bits are timed against each other. Workers that still differ in that
+choice do not pair, because it is in their fingerprints.
 """
 
 import logging
@@ -91,14 +92,16 @@ class Probe:
         """The compared rows, in each window: as prompts, or as steps padded to `batch_rows`."""
         placement, results = self._place(self.loads.compared), []
         q = self._queries(len(placement.positions))
-        # Steps of few rows have enough spare tasks to be split at every edge.
+        # Steps of few rows are split at nearly every edge. So every other step is not split, as in
+        # a full batch, where one program folds the spans.
         step = min(batch_rows, FEW_ROWS) if batch_rows else len(q)
         for window in self.model.windows:
             for first in range(0, len(q), step):
                 rows = np.arange(first, min(first + step, len(q)), dtype=np.int32)
                 own = q[first : first + step].clone()
-                launch = self._launcher(kernels, placement.select(rows), own, batch_rows, window)
-                results.append(launch())
+                results.append(out := torch.full_like(own, torch.nan))
+                part, splits = placement.select(rows), first // step % 2 == 0
+                self._launcher(kernels, part, own, out, batch_rows, window, splits=splits)()
         return torch.vstack(results)
 
     def seconds(self, kernels: Kernels, runs: Runs, padded: bool) -> Callable[[], float]:
@@ -110,8 +113,9 @@ class Probe:
         @cache
         def watch() -> Callable[[], float]:
             q, padded_rows = self._queries(rows), rows if padded else None
+            out = torch.empty_like(q)
             launches = [
-                self._launcher(kernels, self._place(runs, first), q, padded_rows, window)
+                self._launcher(kernels, self._place(runs, first), q, out, padded_rows, window)
                 for first in range(0, self._blocks, blocks)[:16]
             ]
             return stopwatch(self.device, lambda: [launch() for launch in launches])
@@ -126,7 +130,7 @@ class Probe:
             placement = self._place([(0, rows)])
             placement.tables[:] = 0
             q, cache = self._queries(rows), KvCache(layout, zeros)
-            self._launcher(kernels, placement, q, padded_rows, None, cache)()
+            self._launcher(kernels, placement, q, torch.empty_like(q), padded_rows, None, cache)()
 
     @cached_property
     def _cache(self) -> KvCache:
@@ -153,22 +157,18 @@ class Probe:
         kernels: Kernels,
         placement: Placement,
         q: Tensor,
+        out: Tensor,
         padded_rows: int | None,
         window: int | None,
         cache: KvCache | None = None,
-    ) -> Callable[[], Tensor]:
+        splits: bool = True,
+    ) -> Callable[[], None]:
         cache, layout = cache or self._cache, self._layout
         rows = padded_rows or len(q)
-        cutting = kernels.cutting(rows, len(layout.heads), self.stream.processors)
+        cutting = kernels.cutting(rows, len(layout.heads), self.stream.processors * splits)
         plan = paging.plan(placement, layout.block_size, cutting, padded_rows)
-        sent, out = TritonPaging(cache, *self.stream.send(plan)), torch.full_like(q, torch.nan)
-        scale = 2 * layout.head_dim**-0.5
-
-        def launch() -> Tensor:
-            attention.attend(q, sent, 0, window, scale, out, kernels, self.model.sinks)
-            return out
-
-        return launch
+        sent, scale = TritonPaging(cache, *self.stream.send(plan)), 2 * layout.head_dim**-0.5
+        return partial(attention.attend, q, sent, 0, window, scale, out, kernels, self.model.sinks)
 
 
 def tune(tuner: Tuner, probe: Probe, fixed_order: bool, hopper: bool) -> Kernels:
@@ -211,8 +211,8 @@ def tune(tuner: Tuner, probe: Probe, fixed_order: bool, hopper: bool) -> Kernels
 def _spans_take_over(tuner: Tuner, probe: Probe, first: Kernels, spans: Kernels) -> bool:
     """The answer is the same for every worker on this kind of card, or else there is none.
 
-    A build can fail and a time can be disturbed in one worker alone. That worker must not serve
-    with bits of its own, so it does not start.
+    A build can fail and a time can be disturbed in one worker alone. With bits of its own, that
+    worker would pair with no other, so it does not start.
     """
     processors, model = probe.stream.processors, probe.model
     if (

@@ -120,9 +120,12 @@ class TritonBackend:
         This may raise StartupError.
         """
         with self.stream.current():
-            for part in (matrix, *matrix.joined):
+            width = sum(part.weight.shape[0] for part in (matrix, *matrix.joined))
+            for part, columns in matrix.parts(self.empty(1, width)):
                 if part.fp8_inputs:
                     self.fp8_products.prepare(part, stacked, self.tuner)
+                    if not stacked:
+                        self.fp8_products.compile(part, columns)
 
     def upload(self, values: Floats) -> Tensor:
         return torch.tensor(values, device=self.device)

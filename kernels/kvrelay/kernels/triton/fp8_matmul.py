@@ -5,8 +5,8 @@
 The weights are the left operand. Hopper's instruction needs that one to be 64 high, and the other
 only 8 wide, so a step of a few rows wastes little.
 
-Hopper keeps fewer bits than fp32 in a sum of FP8 products. So it sums only 128 inputs at a time, or
-one group of them, and those sums are added in fp32. The tile has no say in that order.
+Tensor cores keep fewer bits than fp32 in a sum of FP8 products. So they sum only 128 inputs at a
+time, or one group of them, and those sums are added in fp32. The tile has no say in that order.
 """
 
 import math
@@ -16,6 +16,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from kvrelay.kernels import fp8
 from kvrelay.kernels.quantized import Format, Quantized
@@ -251,5 +252,9 @@ def _dot(a, b):
         zeros = tl.zeros((a.shape[0], b.shape[1]), tl.float32)
         product = dot(widen(a, tl.float32), widen(b, tl.float32), zeros)
     else:
-        product = tl.dot(a.to(tl.float8e4nv, bitcast=True), b.to(tl.float8e4nv, bitcast=True))
+        a, b = a.to(tl.float8e4nv, bitcast=True), b.to(tl.float8e4nv, bitcast=True)
+        if cuda_capability_geq(9, 0):
+            product = tl.dot(a, b)
+        else:  # Without a limit, Triton would move the caller's fp32 sum into the tensor cores.
+            product = tl.dot(a, b, max_num_imprecise_acc=a.shape[1])
     return product

@@ -52,6 +52,7 @@ class Fp8Products:
         """For each of `_BATCHES`. A kind that failed its check has none."""
         self._stacks: dict[_Kind, bool] = {}
         """Whether each kind of stacked experts passed its check."""
+        self._built: set[tuple[_Kind, int, int]] = set()
 
     def prepare(self, matrix: TorchMatrix, stacked: int, tuner: Tuner) -> None:
         """For a matrix with `fp8_inputs`, which stacks so many experts or none.
@@ -66,6 +67,13 @@ class Fp8Products:
         elif not stacked and kind not in self._tiles:
             batches = _BATCHES if self._check(matrix, 0, tuner) else ()
             self._tiles[kind] = [self._choose_tile(matrix, rows, tuner) for rows in batches]
+
+    def compile(self, matrix: TorchMatrix, out: Tensor) -> None:
+        """Run its tiles into a row of the model's own width, so that no step waits for a build."""
+        if (form := (_kind(matrix), out.stride(0), out.storage_offset())) not in self._built:
+            self._built.add(form)
+            for tile in set(self._tiles.get(_kind(matrix), ())):
+                _tensor_cores(tile, out.new_zeros(1, matrix.weight.shape[1]), matrix, out)
 
     def on_tensor_cores(self, matrix: TorchMatrix) -> bool:
         return bool(self._tiles.get(_kind(matrix)) or self._stacks.get(_kind(matrix)))
@@ -95,35 +103,32 @@ class Fp8Products:
             old, new = (
                 partial(_spread_evenly, p) for p in (_grouped_widening, _grouped_tensor_cores)
             )
-        candidate = self._candidates(matrix, rows, matrix.weight.shape[0] // (stacked or 1))
+        candidate = self._candidates(matrix, rows, rows, matrix.weight.shape[0] // (stacked or 1))
         widening, tensor_cores = candidate("widening", old), candidate("tensor cores", new)
         subject = self._describe(matrix) + (f", {stacked} experts" if stacked else "")
         if self._deterministic:  # The two differ in their last bits, so the clock has no say.
-            if reason := objection(tensor_cores, widening.result(), trials.close):
+            if reason := objection(tensor_cores, widening.result(), _close):
                 raise StartupError(
                     f"this GPU's tensor cores fail the {subject} ({reason}): "
                     "give every worker --fp8-activations off"
                 )
             return True
-        winner = tuner.choose(subject, widening, [tensor_cores], trials.close, required=True)
+        winner = tuner.choose(subject, widening, [tensor_cores], _close, required=True)
         if winner == widening.name:
             log.warning("the %s widens its weights: --fp8-activations off is more exact", subject)
         return winner == tensor_cores.name
 
     def _choose_tile(self, matrix: TorchMatrix, rows: int, tuner: Tuner) -> Tile:
-        outputs, inputs = matrix.weight.shape
-        candidate, tiles = self._candidates(matrix, rows, outputs), (STANDARD_TILE, *TILES[rows])
+        compared_rows = trials.rows_to_compare(matrix.weight.shape, self._dtype)
+        candidate = self._candidates(matrix, compared_rows, rows, matrix.weight.shape[0])
+        tiles = (STANDARD_TILE, *TILES[rows]) if compared_rows else (STANDARD_TILE,)
         standard, *others = (candidate(str(t), partial(_tensor_cores, t)) for t in tiles)
         subject = f"{self._describe(matrix)}, {rows} rows"
         winner = tuner.choose(subject, standard, others, trials.same_bits)
-        tile = next(tile for tile in tiles if str(tile) == winner)
-        # The tuner need not have run it, and no kernel may be built while a worker serves.
-        x = torch.zeros(1, inputs, dtype=self._dtype, device=self._device)
-        _tensor_cores(tile, x, matrix, x.new_empty(1, outputs))
-        return tile
+        return next(tile for tile in tiles if str(tile) == winner)
 
     def _candidates(
-        self, matrix: TorchMatrix, rows: int, outputs: int
+        self, matrix: TorchMatrix, compared_rows: int, timed_rows: int, outputs: int
     ) -> Callable[[str, _Product], Candidate[Tensor]]:
         """Makes them on one probe, which takes no memory until one of them runs."""
         weight = _codes(matrix)
@@ -131,15 +136,15 @@ class Fp8Products:
         @cache
         def probe() -> tuple[Tensor, list[TorchMatrix], Tensor]:
             """A step reads a matrix from memory, so there are more copies than L2 holds."""
-            x = trials.noise((rows, weight.inputs), self._dtype, self._device)
+            x = trials.noise((timed_rows, weight.inputs), self._dtype, self._device)
             more = min(trials.PROBE_BYTES // weight.codes.nbytes, _MOST_COPIES)
             copies = [replace(matrix, weight=weight.map_rows(torch.clone)) for _ in range(more)]
-            return x, [matrix, *copies], x.new_empty(rows, outputs)
+            return x, [matrix, *copies], x.new_empty(timed_rows, outputs)
 
         def candidate(name: str, product: _Product) -> Candidate[Tensor]:
             def result() -> Tensor:
-                x, _, out = probe()
-                product(x, matrix, found := torch.full_like(out, torch.nan))
+                x = trials.noise((compared_rows, weight.inputs), self._dtype, self._device)
+                product(x, matrix, found := x.new_full((compared_rows, outputs), torch.nan))
                 return found
 
             def work() -> None:
@@ -155,6 +160,12 @@ class Fp8Products:
         (outputs, inputs), format, biased = _kind(matrix)
         scales = f"{format.groups} scales in {format.scale_dtype}{' and a bias' * biased}"
         return f"FP8 product of {outputs} x {inputs} with {scales}, in {self._dtype}"
+
+
+def _close(expected: Tensor, found: Tensor) -> bool:
+    """Several rows at a time, since all of a narrow matrix's outputs may be near zero in one."""
+    width = _CHECKED_ROWS_PER_EXPERT * expected.shape[1]
+    return trials.close(expected.view(-1, width), found.view(-1, width))
 
 
 def _codes(matrix: TorchMatrix) -> Quantized:

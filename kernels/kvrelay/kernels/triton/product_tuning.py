@@ -13,7 +13,7 @@ from kvrelay.kernels.search import Candidate
 from kvrelay.kernels.torch_matrix import TorchMatrix
 from kvrelay.kernels.triton import matmul
 from kvrelay.kernels.triton.matmul import BATCHES, FIRST_TILE, Kind, Tile, Tiles
-from kvrelay.kernels.triton.trials import PROBE_BYTES, noise, same_bits, stopwatch
+from kvrelay.kernels.triton.trials import PROBE_BYTES, noise, rows_to_compare, same_bits, stopwatch
 from kvrelay.kernels.tuner import Tuner
 
 # Narrow tiles give a small batch enough programs, and deep pipelines keep their loads in flight.
@@ -27,7 +27,6 @@ _TILES = (
 )
 _HOPPER_TILES = (*_TILES, Tile(128, 64, 4, 6), Tile(128, 256, 8, 4))
 """It has more than twice the shared memory of the smallest cards."""
-_COMPARED_ROWS = 150
 _MOST_TIMED_MATRICES = 16
 
 
@@ -68,6 +67,8 @@ def _choose(
 ) -> Tile:
     weight, bias = alike[0].weight, alike[0].bias
     (outputs, inputs), stored = weight.shape, _stored(weight)
+    if not (compared_rows := rows_to_compare(weight.shape, dtype)):
+        return FIRST_TILE
     # Several layers' matrices take turns, so that they come from memory and not from L2.
     timed = alike[: min(1 + PROBE_BYTES // stored.nbytes, _MOST_TIMED_MATRICES)]
 
@@ -77,7 +78,7 @@ def _choose(
         return x, x.new_empty(count, outputs)
 
     def result(tile: Tile) -> Tensor:
-        x, out = arrays(_COMPARED_ROWS)
+        x, out = arrays(compared_rows)
         out.fill_(torch.nan)
         matmul.linear(x[:-1], weight, bias, out[:-1], tile)
         matmul.linear(x[-1:].clone(), weight, bias, (alone := out[:1].clone()), tile)

@@ -3,8 +3,9 @@
 All work goes to one stream, so it runs in the order of the calls, and no call waits for it.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,18 @@ def offsets(arrays: Arrays) -> list[int]:
     for array in arrays:
         starts.append(starts[-1] + array.nbytes + -array.nbytes % _ALIGNMENT)
     return starts
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """One could end a graph that is no longer used, and that fails a capture in progress."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def views(buffer: Tensor, arrays: Arrays) -> list[Tensor]:
@@ -89,6 +102,7 @@ class Stream:
 
         return wait
 
+    @_without_collections()
     def capture(self, work: Callable[[], object]) -> Callable[[], object]:
         """Make `work` a CUDA graph, and return its replay. `work` may run meanwhile.
 

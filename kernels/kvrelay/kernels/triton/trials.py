@@ -1,7 +1,8 @@
 """What a search needs of a GPU: a tuner for the card, probes, comparisons and a stopwatch."""
 
 import hashlib
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from time import perf_counter
@@ -16,6 +17,7 @@ from kvrelay.kernels.tuner import CachingTuner, Tuner, Untuned
 PROBE_BYTES = 128 << 20
 """A timed probe reads about this much. It is more than L2 holds, as a step's reads are."""
 _REPLAYS = 3
+_LEAST_COMPARED_ROWS = 150
 
 
 def tuner_for(device: torch.device) -> Tuner:
@@ -36,6 +38,17 @@ def noise(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
     generator = torch.Generator(device).manual_seed(shape[0])
     drawn_as = torch.float16 if dtype.itemsize == 1 else dtype
     return torch.randn(shape, generator=generator, dtype=drawn_as, device=device).to(dtype)
+
+
+def rows_to_compare(shape: Sequence[int], dtype: torch.dtype) -> int:
+    """How many rows of a product with such a matrix show that two tiles sum in different orders.
+
+    Rounding to bf16 hides all but one in 65,536 of the differences in an fp32 sum's last place.
+    A matrix with too few outputs for that gets 0, and its tile may not change.
+    """
+    (outputs, inputs), hidden = shape, torch.finfo(dtype).eps / torch.finfo(torch.float32).eps
+    rows = max(_LEAST_COMPARED_ROWS, math.ceil(4 * hidden / outputs))
+    return rows if rows * inputs * dtype.itemsize <= PROBE_BYTES else 0
 
 
 def same_bits(expected: Tensor, found: Tensor) -> bool:
