@@ -18,7 +18,7 @@ from harness.gpu.delta_net import Recurrence
 from harness.gpu.kernels import Heads, Sequences
 from harness.gpu.quantized import KINDS, random_matrix
 from kvrelay.kernels.ops import Mixture
-from kvrelay.kernels.triton import TritonBackend, sampling
+from kvrelay.kernels.triton import TritonBackend, resident, sampling
 from kvrelay.models.spec import DeltaNet
 
 CPU = torch.device("cpu")
@@ -91,6 +91,8 @@ def launch_all(variants):
         rules = torch.zeros(rows, sampling.RULE_WIDTH.value, dtype=torch.float64)
         tokens, adjusted = torch.zeros(rows, dtype=torch.int32), logits.float()
         sampling.fill_in(tokens, tokens)
+        resident.patch(tokens, tokens)
+        resident.penalize(adjusted, rules, tokens, tokens)
         sampling.narrow(adjusted, rules, by_mass=False)
         sampling.narrow(adjusted, rules, by_mass=True)
         sampling.choose(logits, adjusted, rules, tokens)

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from kvrelay.kernels.changes import Changes
 from kvrelay.kernels.ops import Indices
 
 # A pick's rule is a row of float64, which holds token ids and counts exactly. Its columns are:
@@ -45,6 +46,9 @@ MIN_EXPONENT = -80.0
 """A token this far below the likeliest is never drawn: its weight would be subnormal, and slow."""
 HOST_LOGITS, DEVICE_LOGITS = 1 << 23, 1 << 26
 """The most logits that a sampler holds. A step with more is sampled in groups."""
+LEAST_DEVICE_PICKS = 64
+"""A device's group has room for this many, so that a few streams' drafts read the head once."""
+TERMS_WIDTH = 6
 
 Head = Callable[[Any, Any], None]
 """Writes the logits of some states into a backend's array."""
@@ -70,6 +74,17 @@ class Edits:
 
 
 @dataclass(frozen=True, slots=True)
+class Penalties:
+    """In place of the first two stages of `Edits`, for a sampler that keeps the histories."""
+
+    terms: NDArray[np.float64]
+    """[picks, TERMS_WIDTH]: where in the histories the prompt starts, the answer starts and the
+    answer ends; then the repetition, frequency and presence penalties. All zeros is none."""
+    changes: Changes
+    """To the histories. The values may be stand-ins."""
+
+
+@dataclass(frozen=True, slots=True)
 class Picks:
     rows: Indices
     """[picks]: which state. They ascend, and every state has at least one."""
@@ -81,6 +96,7 @@ class Picks:
     """Room for the longest report and a rank, or 0 if no pick has logprobs."""
     ranked: Sequence[int] = ()
     """The picks whose report has, in its last column, how many logits reach their token's."""
+    penalties: Penalties | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,7 @@ from kvrelay.kernels import torch_delta_net
 from kvrelay.kernels.chunks import Chunks, Weight
 from kvrelay.kernels.ops import FixedPoint, Floats, Indices, Placement, Reduce, StatePlacement
 from kvrelay.kernels.quantized import Quantized
+from kvrelay.kernels.sampling import LEAST_DEVICE_PICKS
 from kvrelay.kernels.torch_matrix import TorchMatrix
 from kvrelay.kernels.triton import (
     attention,
@@ -151,6 +152,7 @@ class TritonBackend:
             return TritonStates(cache, *self.stream.send(placement))
 
     def sampler(self, vocab_size: int, max_rows: int, max_seqs: int) -> TritonSampler:
+        max_seqs = max(max_seqs, min(max_rows, LEAST_DEVICE_PICKS))
         return TritonSampler(self.stream, self.device, self.dtype, vocab_size, max_seqs)
 
     def survives(self, error: Exception) -> bool:

@@ -24,55 +24,63 @@ class TritonSampler:
         vocab_size: int,
         max_seqs: int,
     ) -> None:
-        self._stream = stream
+        self.stream = stream
         # A multiple of 4, which keeps every group's slice of the tokens aligned.
         group = 4 * max(1, min(-(-max_seqs // 4), DEVICE_LOGITS // (4 * vocab_size)))
-        self._logits = torch.zeros(group, vocab_size, dtype=dtype, device=device)
-        self._adjusted = torch.empty_like(self._logits, dtype=torch.float32)
+        self.logits = torch.zeros(group, vocab_size, dtype=dtype, device=device)
+        self.adjusted = torch.empty_like(self.logits, dtype=torch.float32)
 
     def sample(self, states: Tensor, head: Head, picks: Picks, drawn_before: Tensor) -> Picked:
-        with self._stream.current():
-            count = len(picks.rows)
-            rules, rows = self._stream.send([picks.rules, picks.rows])
-            tokens = torch.empty_like(rows)
-            outputs = [tokens]
-            if picks.report_width:
-                outputs.append(rules.new_empty(count, picks.report_width))
-            for first in range(0, count, len(self._logits)):
-                group = slice(first, min(first + len(self._logits), count))
-                logits = self._logits[: group.stop - first]
-                one_each = count == len(states)
+        with self.stream.current():
+            rules, rows = self.stream.send([picks.rules, picks.rows])
+            outputs, one_each = self.outputs(picks), len(picks.rows) == len(states)
+            for group in self.groups(picks):
+                logits = self.logits[: group.stop - group.start]
                 head(states[group] if one_each else states.index_select(0, rows[group]), logits)
                 adjusted = self._adjust(logits, picks, group, rules[group], drawn_before)
-                kernels.choose(logits, adjusted, rules[group], tokens[group])
-                if picks.report_width:
-                    kernels.report(logits, rules[group], tokens[group], outputs[1][group])
-                if picks.ranked:
-                    outputs[1][group, -1] = self._ranks(logits, tokens[group])
-            return Picked(tokens, self._stream.receive(outputs))
+                kernels.choose(logits, adjusted, rules[group], outputs[0][group])
+                self.report(picks, group, rules[group], outputs)
+            return Picked(outputs[0], self.stream.receive(outputs))
 
     def hold(self, tokens: Indices) -> Picked:
-        with self._stream.current():
-            sent = self._stream.send([tokens])
-            return Picked(sent[0], self._stream.receive(sent))
+        with self.stream.current():
+            sent = self.stream.send([tokens])
+            return Picked(sent[0], self.stream.receive(sent))
+
+    def groups(self, picks: Picks) -> list[slice]:
+        """Runs of picks whose logits fit at once."""
+        count, most = len(picks.rows), len(self.logits)
+        return [slice(first, min(first + most, count)) for first in range(0, count, most)]
+
+    def outputs(self, picks: Picks) -> list[Tensor]:
+        """Room for the tokens and, if any pick has logprobs, for the reports."""
+        count, width = len(picks.rows), picks.report_width
+        tokens = self.logits.new_empty(count, dtype=torch.int32)
+        return [tokens, tokens.new_empty(count, width, dtype=torch.float64)] if width else [tokens]
+
+    def report(self, picks: Picks, group: slice, rules: Tensor, outputs: list[Tensor]) -> None:
+        """Fill in the reports of the group that has just been drawn."""
+        if picks.report_width:
+            logits, tokens = self.logits[: group.stop - group.start], outputs[0][group]
+            kernels.report(logits, rules, tokens, outputs[1][group])
+            if picks.ranked:
+                outputs[1][group, -1] = self._ranks(logits, tokens)
 
     def _ranks(self, logits: Tensor, tokens: Tensor) -> Tensor:
         """It overwrites the adjusted logits. Sums in fp32 are exact for any vocabulary's size."""
         own = logits.gather(1, tokens.clamp(0, logits.shape[1] - 1).long()[:, None])
-        return self._adjusted[: len(logits)].copy_(logits).ge_(own.float()).sum(1)
+        return self.adjusted[: len(logits)].copy_(logits).ge_(own.float()).sum(1)
 
     def _adjust(
         self, logits: Tensor, picks: Picks, group: slice, rules: Tensor, drawn_before: Tensor
     ) -> Tensor:
         """The logits to draw from. The model's own are kept, for logprobs."""
-        first, end = group.start, group.stop
-        edits = {pick - first: own for pick, own in picks.edits.items() if first <= pick < end}
-        top_k, top_p = picks.rules[group, TOP_K].any(), picks.rules[group, TOP_P].min() < 1
+        edits, (top_k, top_p) = edits_of(picks, group), filters_of(picks, group)
         if not (edits or top_k or top_p):
             return logits
-        adjusted = self._adjusted[: len(logits)].copy_(logits)
+        adjusted = self.adjusted[: len(logits)].copy_(logits)
         if edits:
-            _edit(adjusted, edits, self._stream, drawn_before)
+            edit(adjusted, edits, self.stream, drawn_before)
         if top_k:
             kernels.narrow(adjusted, rules, by_mass=False)
         if top_p:
@@ -80,7 +88,18 @@ class TritonSampler:
         return adjusted
 
 
-def _edit(logits: Tensor, edits: Mapping[int, Edits], stream: Stream, drawn_before: Tensor) -> None:
+def edits_of(picks: Picks, group: slice) -> dict[int, Edits]:
+    """By row of the group's logits."""
+    first, end = group.start, group.stop
+    return {pick - first: own for pick, own in picks.edits.items() if first <= pick < end}
+
+
+def filters_of(picks: Picks, group: slice) -> tuple[bool, bool]:
+    """Whether any of the group's picks has top-k, and whether any has top-p."""
+    return bool(picks.rules[group, TOP_K].any()), bool(picks.rules[group, TOP_P].min() < 1)
+
+
+def edit(logits: Tensor, edits: Mapping[int, Edits], stream: Stream, drawn_before: Tensor) -> None:
     """Each stage is a list of (row, token) pairs, applied to all rows at once.
 
     Where a pair repeats, each of its copies writes the same number.

@@ -54,14 +54,20 @@ def views(buffer: Tensor, arrays: Arrays) -> list[Tensor]:
 
 
 class Stream:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, *, brief: bool = False) -> None:
+        """The end of a graph frees the cuBLAS workspace of all that were captured on its stream.
+
+        So graphs last as long as this does. If it is `brief`, and may end before others, it takes
+        its stream from another of torch's pools than they do.
+        """
         self._device = device
         self._cuda = device.type == "cuda"
         self.name, self.processors = "interpreted on the cpu", 1
         if self._cuda:
             properties = torch.cuda.get_device_properties(device)
             self.name, self.processors = properties.name, properties.multi_processor_count
-            self._capture_stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+            self._capture_stream = torch.cuda.Stream(device, -brief)  # type: ignore[no-untyped-call]
+            self._graphs: list[torch.cuda.CUDAGraph] = []
             self._graph_pool = torch.cuda.graph_pool_handle()
 
     def current(self) -> AbstractContextManager[object]:
@@ -77,7 +83,7 @@ class Stream:
         memory = staging.numpy()
         for array, start in zip(arrays, starts, strict=False):
             np.ndarray(array.shape, array.dtype, memory.data, start)[...] = array
-        buffer[: len(staging)].copy_(staging, non_blocking=True)
+        buffer[: starts[-1]].copy_(staging, non_blocking=True)
 
     def send(self, arrays: Arrays) -> list[Tensor]:
         buffer = torch.empty(offsets(arrays)[-1], dtype=torch.uint8, device=self._device)
@@ -112,12 +118,13 @@ class Stream:
             return work
         # Compiling kernels and setting up cuBLAS or NCCL cannot be captured, so it runs once first.
         torch.cuda.synchronize()
+        # This also restores the thread's stream after a failed capture, which torch's own does not.
         with torch.cuda.stream(self._capture_stream):
             work()
-        graph = torch.cuda.CUDAGraph()
-        # The default mode would fail the capture for a call by any thread, such as NCCL's watchdog.
-        with torch.cuda.graph(
-            graph, self._graph_pool, self._capture_stream, capture_error_mode="thread_local"
-        ):
-            work()
+            self._graphs.append(graph := torch.cuda.CUDAGraph())
+            # The default mode fails the capture for a call by any thread, such as NCCL's watchdog.
+            with torch.cuda.graph(
+                graph, self._graph_pool, self._capture_stream, capture_error_mode="thread_local"
+            ):
+                work()
         return graph.replay

@@ -67,7 +67,8 @@ def stopwatch(device: torch.device, work: Callable[[], object]) -> Callable[[], 
 
     @cache
     def graph() -> Callable[[], object]:
-        return Stream(device).capture(work)  # Its own pool of memory, which ends with the graph.
+        # It has its own pool of memory, which ends with the graph.
+        return Stream(device, brief=True).capture(work)
 
     def now_s() -> float:
         if device.type == "cuda":
