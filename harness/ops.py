@@ -10,9 +10,11 @@ from kvrelay.kernels.reference import TorchBackend
 from kvrelay.kv.layout import KvCache, KvLayout
 from kvrelay.models.spec import ModelSpec
 from kvrelay.protocol.sampling import Sampling
-from kvrelay.runner.batch import Batcher, indices
+from kvrelay.runner.arrays import indices
+from kvrelay.runner.batch import Batcher
 from kvrelay.runner.grammar import Grammars
 from kvrelay.runner.picks import PickPlanner, read_results
+from kvrelay.runner.tables import PackedTables
 from kvrelay.scheduling.step import Chunk, ChunkResult, Draw
 
 
@@ -35,7 +37,7 @@ class GivenLogits:
     ) -> None:
         self._ops = ops or TorchBackend(torch.device("cpu"), torch.float32, torch.float16)
         spec, cache = ModelSpec(vocab_size, 1, (), 0, False), torch.zeros(2, 1, 1, 2, 16, 2)
-        self._batcher = Batcher(spec, kv_cache(cache), 32, max_seqs)
+        self._batcher = Batcher(spec, kv_cache(cache), 32, PackedTables(kv_cache(cache), max_seqs))
         self._planner = PickPlanner(vocab_size, max_seqs, grammars)
         self._sampler = self._ops.sampler(vocab_size, max_seqs, max_seqs)
         self._before = self._sampler.hold(indices([0]))

@@ -22,7 +22,7 @@ from kvrelay.runner.runner import Runner
 from kvrelay.runtime.settings import EngineSettings
 from kvrelay.scheduling.scheduler import Limits, Scheduler
 from kvrelay.scheduling.sequence import Sequence
-from kvrelay.scheduling.step import Step
+from kvrelay.scheduling.step import Chunk, Draw, Step
 
 _T = TypeVar("_T")
 Checks = Iterator[tuple[str, Callable[[], str | None]]]
@@ -111,6 +111,26 @@ def hear(pipe: Connection) -> Any:
 
 def random_prompt(length: int, vocab_size: int, seed: int) -> tuple[int, ...]:
     return tuple(np.random.default_rng(seed).integers(0, vocab_size, length).tolist())
+
+
+def decode_steps(
+    runner: Runner, seqs: int, context: int, count: int, **options: Any
+) -> Iterator[Step]:
+    """Steps of a steady batch, planned ahead, in each of which a few streams take a new block."""
+    size, vocab_size = runner.cache.layout.block_size, runner.model.card.vocab_size
+    width, blocks = (context + count) // size + 2, runner.cache.num_blocks
+    assert seqs * width <= blocks, f"this needs {seqs * width} KV blocks, and only {blocks} fit"
+    tables = np.random.default_rng(0).permutation(blocks)[: seqs * width].reshape(seqs, -1).tolist()
+    samplings = [Sampling(count, seed, **options) for seed in range(seqs)]
+    prompt, answer = (random_prompt(length, vocab_size, 0) for length in (context, count))
+    for step in range(count):
+        generated = answer[: step + 1] if samplings[0].reads_history else ()
+        draws, chunks = (Draw(0, prompt, generated, step + 1 - len(generated)),), []
+        for index, (table, own) in enumerate(zip(tables, samplings, strict=True)):
+            start = context + step + index % size
+            held = tuple(table[: start // size + 1])
+            chunks.append(Chunk((0,), start, held, own, draws, follows=index if step else None))
+        yield Step(tuple(chunks))
 
 
 @dataclass

@@ -101,15 +101,19 @@ def test_triton_launch_waits_only_for_a_grammar_and_only_after_the_forward_pass(
         assert [one, two] == runner.run(Step((first,))) + runner.run(Step((known,)))
 
 
-def test_triton_graph_padding_writes_nowhere_and_no_earlier_batch_shows(checkpoint, monkeypatch):
+@pytest.mark.parametrize("tuning", ["off", pytest.param("auto", marks=pytest.mark.exhaustive)])
+def test_triton_graph_padding_writes_nowhere_and_no_earlier_batch_shows(
+    checkpoint, monkeypatch, tuning
+):
+    """With tuning off these are graphs of the forward pass, and otherwise whole-step graphs."""
     eager, replays = Runner(configure(checkpoint, enforce_eager=True)), []
 
     def capture(stream, work):
         work()  # As on a GPU, where this runs on the pool that is about to be served from.
-        return lambda: replays.append(len(work()))
+        return lambda: replays.append(work())
 
     monkeypatch.setattr(Stream, "capture", capture)
-    graphs = Runner(configure(checkpoint))
+    graphs = Runner(configure(checkpoint, kernel_tuning=tuning, max_num_batched_tokens=8))
     assert not graphs.cache.tensor.any()
     eager.cache.tensor.copy_(
         graphs.cache.tensor.normal_(generator=torch.Generator().manual_seed(0))
@@ -128,7 +132,7 @@ def test_triton_graph_padding_writes_nowhere_and_no_earlier_batch_shows(checkpoi
         for ours, theirs in zip(graphs.run(step), eager.run(step), strict=True):
             assert agree(ours.drawn[0], theirs.drawn[0])
         torch.testing.assert_close(graphs.cache.tensor, eager.cache.tensor, rtol=0, atol=1e-4)
-    assert replays == [4, 4, 1]
+    assert [len(states) for states in replays if states is not None] == [4, 4, 1]
 
 
 def test_triton_buckets_end_at_the_largest_batch():

@@ -41,6 +41,8 @@ class LoadedModel:
     description: str
     compromises: list[str]
     """Both are for the log."""
+    gather: Callable[[int], list[int]]
+    """As in `RankGroup`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,4 +107,5 @@ def load_model(
         tokenizer_digest=tokenizer_digest(folder),
         description=f"{backend.description}{ranks}, {weights.description}{note}",
         compromises=compromises(settings, Sizing(rows, blocks), layout, context_len),
+        gather=group.gather,
     )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from kvrelay.kernels import pages
-from kvrelay.kernels.sampling import DEVICE_LOGITS, HOST_LOGITS
+from kvrelay.kernels.sampling import DEVICE_LOGITS, HOST_LOGITS, LEAST_DEVICE_PICKS
 from kvrelay.kv.layout import KvCache, KvLayout
 from kvrelay.models.config import ModelConfig
 from kvrelay.models.decoder import buffers
@@ -178,7 +178,8 @@ def size_pool(
 
 
 def gpu_headroom_bytes(max_seqs: int, vocab_size: int, ranks: int) -> int:
-    sampling = min(max_seqs * vocab_size, DEVICE_LOGITS) * _SAMPLING_BYTES_PER_LOGIT
+    picks = max(max_seqs, LEAST_DEVICE_PICKS)
+    sampling = min(picks * vocab_size, DEVICE_LOGITS) * _SAMPLING_BYTES_PER_LOGIT
     return _GPU_OVERHEAD_BYTES + sampling + (_NCCL_BYTES if ranks > 1 else 0)
 
 

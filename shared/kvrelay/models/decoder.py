@@ -92,6 +92,9 @@ class Decoder:
         """
         self.spec = spec
         self.sharded = reduce is not None
+        self.sums_per_pass = 2 * len(spec.layers) * self.sharded
+        self.sums_launched = 0
+        """Across ranks, by all passes so far."""
         self._reduce = reduce
         self._ops = ops
         self._embedding, self._norm = weights["embedding"], weights["norm"]
@@ -186,10 +189,14 @@ class Decoder:
             self._ops.linear(states, self._head, logits)
             self._scale(logits, self.spec.logit_scale)
 
+    def sum_across_ranks(self, term: Any) -> None:
+        if self._reduce:
+            self._ops.reduce(term, self._reduce)
+            self.sums_launched += 1
+
     def _sum_output(self, x: Activations, norm: Any | None) -> Any:
         """Turn this rank's term of a layer's output into what is added to the residual."""
-        if self._reduce:
-            self._ops.reduce(x.hidden, self._reduce)
+        self.sum_across_ranks(x.hidden)
         if norm is not None:
             self._ops.add_rms_norm(x.hidden, None, norm, self.spec.norm_eps, x.hidden)
         self._scale(x.hidden, self.spec.residual_scale)

@@ -15,6 +15,8 @@ from kvrelay.kv.footprint import NO_BLOCK
 from kvrelay.kv.layout import KvCache
 from kvrelay.models.decoder import Rows
 from kvrelay.models.spec import ModelSpec
+from kvrelay.runner.arrays import check, indices
+from kvrelay.runner.tables import OUTSIDE_THE_POOL, PackedTables, StepTables
 from kvrelay.scheduling.step import Chunk, Draw
 
 
@@ -49,27 +51,28 @@ def failure(cause: object) -> str:
     return f"the model failed on this request: {cause}"
 
 
-def indices(values: Sequence[int]) -> Indices:
-    """Quicker than numpy's own conversion."""
-    return np.frombuffer(bytearray(_pack(values)), np.int32)
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 class Batcher:
-    def __init__(self, spec: ModelSpec, cache: KvCache, context_len: int, max_seqs: int) -> None:
+    def __init__(
+        self, spec: ModelSpec, cache: KvCache, context_len: int, tables: PackedTables
+    ) -> None:
         self._block_size = cache.layout.block_size
         self._num_blocks = cache.num_blocks
-        self._groups, self._slides = len(cache.layout.windows), any(cache.layout.windows)
+        self._groups = len(cache.layout.windows)
         self._state_blocks = cache.layout.state.blocks if cache.layout.state else 0
         self._vocab_size = spec.vocab_size
         self._long_rope_after = spec.long_rope_after
         self._context_len = context_len
-        self._most_tables = (8 if cache.layout.state else 4) * max_seqs
-        # A table changes once in a block's worth of steps, and is quicker to compare than to pack.
-        self._tables: dict[int, tuple[tuple[int, ...], bytes]] = {}
-        """By last block."""
+        self._tables = tables
 
     def build(self, chunks: Sequence[Chunk]) -> Batch:
-        """Every index in the result is within bounds: on a GPU, a bad one ends the process."""
+        """Every index in the result is within bounds: on a GPU, a bad one ends the process.
+
+        It must be launched before the next is built, which may reuse its tables.
+        """
         try:
             return self._build(chunks, {})
         except (ValueError, struct.error):
@@ -113,7 +116,7 @@ class Batcher:
             nth_draw = places - scores[pick_chunks]  # Negative for a score.
             scored = np.full(len(pick_chunks), -1, np.int32)
             scored[nth_draw < 0] = indices([token for chunk in chunks for token in chunk.scored])
-            _check(
+            check(
                 scored[nth_draw < 0], self._vocab_size, "a scored token is outside the vocabulary"
             )
             # Choices all draw from the last token's row. Each draw after a draft has that draft's.
@@ -123,16 +126,18 @@ class Batcher:
             pick_rows = wanted.searchsorted(rows).astype(np.int32)
 
         ids = indices(tokens)
-        _check(ids, self._vocab_size, "a token is outside the vocabulary")
-        _check(positions, self._context_len, "a position is outside the context")
-        placement = self._place(chunks, starts, sequences, positions)
+        check(ids, self._vocab_size, "a token is outside the vocabulary")
+        check(positions, self._context_len, "a position is outside the context")
+        tables = [chunk.blocks for chunk in chunks]
+        placement = self._place(StepTables(tables, starts, followed, sequences, positions))
+        rotary_rows = self._rotary_rows(chunks, sequences, positions)
         states = self._place_states(chunks, first_rows) if self._state_blocks else None
         followers = (followed >= 0).nonzero()[0]
         return Batch(
             chunks=chunks,
             errors=errors,
             decoding=decoding,
-            rows=Rows(ids, placement, self._rotary_rows(chunks, placement), wanted, states),
+            rows=Rows(ids, placement, rotary_rows, wanted, states),
             draws=draws,
             pick_bounds=bounds,
             pick_chunks=pick_chunks,
@@ -142,39 +147,20 @@ class Batcher:
             followed=followed[followers],
         )
 
-    def _rotary_rows(self, chunks: Sequence[Chunk], placement: Placement) -> Indices:
+    def _rotary_rows(
+        self, chunks: Sequence[Chunk], sequences: Indices, positions: Indices
+    ) -> Indices:
         if (limit := self._long_rope_after) is None:
-            return placement.positions
-        long = indices([chunk.long_rope for chunk in chunks])[placement.sequences]
-        _check(placement.positions[long == 0], limit, "a position is outside the short context")
-        return placement.positions + limit * long
+            return positions
+        long = indices([chunk.long_rope for chunk in chunks])[sequences]
+        check(positions[long == 0], limit, "a position is outside the short context")
+        return positions + limit * long
 
-    def _place(
-        self, chunks: Sequence[Chunk], starts: Indices, sequences: Indices, positions: Indices
-    ) -> Placement:
-        if len(self._tables) > self._most_tables:
-            self._tables.clear()
-        find = self._tables.get
-        packed = [
-            known[1]
-            if (blocks := chunk.blocks) and (known := find(blocks[-1])) and known[0] == blocks
-            else self._pack_table(blocks)
-            for chunk in chunks
-        ]
-        sizes = [*map(len, packed)]
-        if (positions // self._block_size >= indices(sizes)[sequences] // (4 * self._groups)).any():
+    def _place(self, step: StepTables) -> Placement:
+        rows = indices([*map(len, step.tables)]) // self._groups
+        if (step.positions // self._block_size >= rows[step.sequences]).any():
             raise ValueError("a chunk has too few blocks")
-        size = max(sizes, default=0) or 4 * self._groups
-        joined = bytearray().join([table.ljust(size, b"\0") for table in packed])
-        tables = np.frombuffer(joined, np.int32).reshape(-1, size // 4)
-        if self._slides:
-            # Kernels read whole tiles, which may start before the window. What they find there has
-            # no weight, but must be finite and the sequence's own.
-            grid = tables.reshape(len(tables), size // 4 // self._groups, self._groups)
-            current = grid[np.arange(len(grid)), starts // self._block_size]
-            np.copyto(grid, current[:, None], where=grid == NO_BLOCK)
-        _check(tables, self._num_blocks, "a block is outside the pool")
-        return Placement(tables, sequences, positions)
+        return self._tables.place(step)
 
     def _place_states(self, chunks: Sequence[Chunk], first_rows: Indices) -> StatePlacement:
         rows: list[int] = []
@@ -193,22 +179,12 @@ class Batcher:
         given = [index for index, blocks in enumerate(states) if blocks]
         if any(len(states[index]) != self._state_blocks for index in given):
             raise ValueError("a state has the wrong number of blocks")
-        packed = b"".join([self._packed_state(states[index]) for index in given])
+        packed = b"".join([self._tables.pack(states[index]) for index in given])
         blocks = np.frombuffer(packed, np.int32).reshape(-1, self._state_blocks)
-        _check(blocks, self._num_blocks, "a block is outside the pool")
+        check(blocks, self._num_blocks, OUTSIDE_THE_POOL)
         lines = np.full((len(rows), 1 + self._state_blocks), NO_BLOCK, np.int32)
         lines[:, 0], lines[given, 1:] = rows, blocks
         return StatePlacement(indices(bounds), lines)
-
-    def _packed_state(self, blocks: tuple[int, ...]) -> bytes:
-        known = self._tables.get(blocks[-1])
-        return known[1] if known and known[0] == blocks else self._pack_table(blocks)
-
-    def _pack_table(self, blocks: tuple[int, ...]) -> bytes:
-        packed = _pack(blocks)
-        if blocks:
-            self._tables[blocks[-1]] = blocks, packed
-        return packed
 
 
 def _draws(chunk: Chunk) -> tuple[Draw, ...]:
@@ -222,20 +198,9 @@ def _draws(chunk: Chunk) -> tuple[Draw, ...]:
     )
 
 
-def _pack(ids: Sequence[int]) -> bytes:
-    """As int32."""
-    return struct.pack(f"{len(ids)}i", *ids)
-
-
 def _spread(counts: Indices) -> tuple[Indices, Indices, Indices]:
     """For runs of these lengths: their bounds, and each item's run and place within it."""
     bounds = np.zeros(len(counts) + 1, np.int32)
     counts.cumsum(out=bounds[1:])
     runs = np.arange(len(counts), dtype=np.int32).repeat(counts)
     return bounds, runs, np.arange(len(runs), dtype=np.int32) - bounds[runs]
-
-
-def _check(values: Indices, limit: int, problem: str) -> None:
-    # Read as unsigned, a negative number is a large one.
-    if values.view(np.uint32).max(initial=0) >= limit:
-        raise ValueError(problem)

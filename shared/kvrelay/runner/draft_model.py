@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from kvrelay.kernels.ops import Indices
 from kvrelay.loading.draft_model import ROWS_PER_STREAM, DraftModel
 from kvrelay.protocol.sampling import Sampling, Token
-from kvrelay.runner.batch import indices
+from kvrelay.runner.arrays import indices
 from kvrelay.runner.draft_odds import Kind, Odds, Pace
 from kvrelay.runner.draft_slots import Slot, Slots
 from kvrelay.runner.grammar import Grammars

@@ -10,7 +10,7 @@ import numpy as np
 
 from kvrelay.kernels.ops import Indices
 from kvrelay.kv.footprint import Footprint
-from kvrelay.runner.batch import indices
+from kvrelay.runner.arrays import indices
 from kvrelay.scheduling.step import Ask
 
 _IDLE_STEPS = 8

@@ -1,7 +1,8 @@
 """Between a step's requests and the sampling op: each pick's rule and edits, and its result."""
 
 import math
-from itertools import pairwise
+from collections.abc import Iterator
+from itertools import chain, pairwise
 
 import numpy as np
 from msgspec.structs import replace
@@ -21,16 +22,20 @@ from kvrelay.kernels.sampling import (
     RULE_WIDTH,
     SEED,
     SHARPNESS,
+    TERMS_WIDTH,
     TOP_K,
     TOP_P,
     Edits,
+    Penalties,
     Picked,
     Picks,
 )
 from kvrelay.protocol.messages import NO_TOKEN_LEFT
 from kvrelay.protocol.sampling import MIN_LOGPROB, Sampling, Token
-from kvrelay.runner.batch import Batch, failure, indices
+from kvrelay.runner.arrays import indices
+from kvrelay.runner.batch import Batch, failure
 from kvrelay.runner.grammar import GrammarError, Grammars
+from kvrelay.runner.histories import Histories
 from kvrelay.runner.restrictions import Restrictions
 from kvrelay.scheduling.step import Chunk, ChunkResult, Draw
 
@@ -45,7 +50,11 @@ class PickPlanner:
     its object, so that the identity is not reused.
     """
 
-    def __init__(self, vocab_size: int, max_seqs: int, grammars: Grammars) -> None:
+    def __init__(
+        self, vocab_size: int, max_seqs: int, grammars: Grammars, histories: Histories | None = None
+    ) -> None:
+        """With `histories`, streams get `Penalties`, which only a `GraphSampler` applies."""
+        self._histories = histories
         self._vocab_size = vocab_size
         self._grammars = grammars
         self._most_rules = 2 * max_seqs
@@ -66,18 +75,21 @@ class PickPlanner:
         `last_picks` says where each chunk of the step `before` has its draw.
         """
         rules = self._rules_of(batch)
-        edits, errors = {}, {}
-        for pick in (rules[:, POSITION] < rules[:, EDITS_UNTIL]).nonzero()[0].tolist():
-            index = int(batch.pick_chunks[pick])
-            chunk = batch.chunks[index]
-            draw = batch.draws[index][pick - int(batch.pick_bounds[index + 1])]
+        edits, errors, terms = {}, {}, {}
+        if self._histories:
+            self._histories.begin_step()
+        for pick, chunk, draw in _with_edits(batch, rules):
             if chunk.follows is not None and draw.generated:
-                last = ~int(last_picks[chunk.follows])
+                last = ~last_picks.item(chunk.follows)
                 if chunk.sampling.follows_text:  # That runs on the host, and takes no stand-in.
                     last = max(int(before.wait()[0][~last]), 0)
                 draw = Draw(draw.choice, draw.prompt, (*draw.generated[:-1], last), draw.left_out)
+            if own_terms := self._terms(chunk.sampling, draw):
+                terms[pick] = own_terms
+                if not _edits_beside_penalties(chunk.sampling, draw):
+                    continue
             try:
-                edits[pick] = self._edits(chunk.sampling, draw)
+                edits[pick] = self._edits(chunk.sampling, draw, penalizes=not own_terms)
             except GrammarError as error:
                 errors[pick] = str(error)
             except IndexError:
@@ -85,15 +97,23 @@ class PickPlanner:
         self._prompts_before, self._prompts = self._prompts, {}
         self._restrictions_before, self._restrictions = self._restrictions, {}
         alternatives = int(rules[:, ALTERNATIVES].max(initial=-1))
-        return Picks(batch.pick_rows, rules, edits, 2 + 2 * alternatives, _ranked(batch)), errors
+        penalties = None
+        if terms and self._histories:
+            penalties = Penalties(np.zeros((len(rules), TERMS_WIDTH)), self._histories.changes)
+            numbers = np.fromiter(chain.from_iterable(terms.values()), np.float64)
+            penalties.terms[list(terms)] = numbers.reshape(-1, TERMS_WIDTH)
+        width = 2 + 2 * alternatives
+        return Picks(batch.pick_rows, rules, edits, width, _ranked(batch), penalties), errors
 
     def _rules_of(self, batch: Batch) -> NDArray[np.float64]:
         if len(self._samplings) > self._most_rules:
             self._rules, self._samplings = {}, []
         find = self._rules.get
-        packed = b"".join([find(id(c.sampling)) or self._rule(c.sampling) for c in batch.chunks])
-        rules = np.frombuffer(packed).reshape(-1, RULE_WIDTH).take(batch.pick_chunks, axis=0)
-        draws = [draw for own in batch.draws for draw in own]
+        packed = [find(id(chunk.sampling)) or self._rule(chunk.sampling) for chunk in batch.chunks]
+        rules = np.frombuffer(bytearray().join(packed)).reshape(-1, RULE_WIDTH)
+        if not batch.decoding:
+            rules = rules.take(batch.pick_chunks, axis=0)
+        draws = [*chain.from_iterable(batch.draws)]
         drawing: slice | NDArray[np.bool_] = slice(None)
         if len(draws) < len(rules):  # A score takes nothing from the sampling but `logprobs`.
             drawing = batch.scored < 0
@@ -103,7 +123,7 @@ class PickPlanner:
             rules[~drawing, ALTERNATIVES] = alternatives.clip(min=0)
             rules[:, GIVEN] = batch.scored
         rules[drawing, CHOICE] = indices([draw.choice for draw in draws])
-        rules[drawing, POSITION] = indices([draw.position for draw in draws])
+        rules[drawing, POSITION] = indices([draw.left_out + len(draw.generated) for draw in draws])
         return rules
 
     def _rule(self, sampling: Sampling) -> bytes:
@@ -122,7 +142,15 @@ class PickPlanner:
         packed = self._rules[id(sampling)] = rule.tobytes()
         return packed
 
-    def _edits(self, sampling: Sampling, draw: Draw) -> Edits:
+    def _terms(self, sampling: Sampling, draw: Draw) -> tuple[float, ...] | None:
+        """A line of `Penalties.terms`. A first draw gets none, as it may be this worker's last."""
+        if not self._histories or not draw.generated:
+            return None
+        penalties = _repetition(sampling), sampling.frequency_penalty, sampling.presence_penalty
+        place = None if penalties == (1, 0, 0) else self._histories.place(sampling, draw)
+        return place and place + penalties
+
+    def _edits(self, sampling: Sampling, draw: Draw, *, penalizes: bool) -> Edits:
         edits = Edits()
         if sampling.grammar:
             edits.allowed = self._grammars.allowed(sampling, draw)
@@ -140,12 +168,14 @@ class PickPlanner:
             edits.biased, edits.biases = indices(list(biases)), list(biases.values())
         if forbidden:
             edits.forbidden = indices(forbidden)
+        if not penalizes:
+            return edits
         repeats = sampling.repetition_penalty != 1
         counts = draw.generated and (sampling.presence_penalty or sampling.frequency_penalty)
         generated = indices(draw.generated if repeats or counts else ())
         if repeats:
             edits.repeated = np.concatenate((self._prompt_array(draw.prompt), generated))
-            edits.repetition_penalty = min(max(sampling.repetition_penalty, 1 / LIMIT), LIMIT)
+            edits.repetition_penalty = _repetition(sampling)
         if counts:
             edits.counted = generated
             edits.frequency_penalty = sampling.frequency_penalty
@@ -162,6 +192,22 @@ class PickPlanner:
         entry = self._prompts_before.get(id(prompt)) or (prompt, indices(prompt))
         self._prompts[id(prompt)] = entry
         return entry[1]
+
+
+def _with_edits(batch: Batch, rules: NDArray[np.float64]) -> Iterator[tuple[int, Chunk, Draw]]:
+    for pick in (rules[:, POSITION] < rules[:, EDITS_UNTIL]).nonzero()[0].tolist():
+        index = batch.pick_chunks.item(pick)
+        draw = batch.draws[index][pick - batch.pick_bounds.item(index + 1)]
+        yield pick, batch.chunks[index], draw
+
+
+def _repetition(sampling: Sampling) -> float:
+    return min(max(sampling.repetition_penalty, 1 / LIMIT), LIMIT)
+
+
+def _edits_beside_penalties(sampling: Sampling, draw: Draw) -> bool:
+    always = sampling.logit_bias or sampling.allowed_token_ids or sampling.follows_text
+    return bool(always) or draw.position < sampling.min_tokens
 
 
 def _ranked(batch: Batch) -> list[int]:

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,11 +13,13 @@ from kvrelay.kernels.ops import Indices
 from kvrelay.kernels.sampling import Picked
 from kvrelay.kv.layout import KvCache
 from kvrelay.loading.loader import LoadedModel, load_model
-from kvrelay.models.decoder import Rows
 from kvrelay.protocol.sampling import Sampling
-from kvrelay.runner.batch import Batch, Batcher, failure, indices
+from kvrelay.runner.arrays import indices
+from kvrelay.runner.batch import Batch, Batcher, failure, first_line
 from kvrelay.runner.grammar import Grammars
 from kvrelay.runner.picks import PickPlanner, read_results
+from kvrelay.runner.stages import Stages
+from kvrelay.runner.tables import PackedTables
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.settings import EngineSettings
 from kvrelay.scheduling.splitting import Fault, run_in_parts
@@ -52,22 +53,17 @@ class Runner:
         self.model = model = loaded or load_model(settings)
         self.cache = model.cache
         self.grammars = Grammars(model.folder, model.card, settings.memory_budget_bytes)
-        ops, vocab_size = model.backend, model.card.vocab_size
-        max_rows = model.step_tokens
-        max_seqs = min(settings.max_num_seqs, max_rows)
-        self._batcher = Batcher(model.decoder.spec, model.cache, model.context_len, max_seqs)
-        self._planner = PickPlanner(vocab_size, max_seqs, self.grammars)
         self._short_steps = 0
         """How many have run out of memory."""
+        max_seqs = min(settings.max_num_seqs, model.step_tokens)
         try:
-            self._sampler = ops.sampler(vocab_size, max_rows, max_seqs)
-            self._forward: Callable[[Rows, KvCache, Any], Any] = model.decoder.forward
-            if ops.asynchronous:
-                from kvrelay.runner.graphs import Graphs  # Only here is Triton needed.
-
-                self._forward = Graphs(model, 0 if settings.enforce_eager else max_seqs).forward
-            self._before = self._settled([])
+            self._start_with(stages := self._make_stages(max_seqs, settings.enforce_eager))
             self._warm_up()
+            if model.backend.asynchronous and not settings.enforce_eager:
+                from kvrelay.runner.whole_steps import choose_stages  # This needs Triton.
+
+                exact, run = settings.deterministic, self._try_with
+                self._start_with(choose_stages(model, self.grammars, max_seqs, exact, stages, run))
         except torch.OutOfMemoryError as error:
             raise StartupError(
                 "not enough GPU memory is left beside the KV pool to run a step: "
@@ -90,6 +86,42 @@ class Runner:
     def run(self, step: Step) -> list[ChunkResult]:
         """Return a result for each chunk. By then every block that the step writes is final."""
         return self.launch(step)()
+
+    def _make_stages(self, max_seqs: int, eager: bool) -> Stages:
+        model, vocab_size = self.model, self.model.card.vocab_size
+        tables = PackedTables(model.cache, max_seqs)
+        stages = Stages(
+            Batcher(model.decoder.spec, model.cache, model.context_len, tables),
+            model.decoder.forward,
+            PickPlanner(vocab_size, max_seqs, self.grammars),
+            model.backend.sampler(vocab_size, model.step_tokens, max_seqs),
+        )
+        if not model.backend.asynchronous:
+            return stages
+        from kvrelay.runner.graphs import Graphs  # This needs Triton.
+
+        return stages._replace(forward=Graphs(model, 0 if eager else max_seqs).forward)
+
+    def _start_with(self, stages: Stages) -> None:
+        """This waits for the device, and so raises if that has been broken."""
+        self._batcher, self._forward, self._planner, self._sampler = stages
+        self._before = self._settled([])
+        self._before.results()
+
+    def _try_with(self, stages: Stages, step: Step) -> list[ChunkResult]:
+        """A step of the check at start-up. What goes wrong is every chunk's error, and the next
+        step can still follow it, as it does on the other ranks.
+        """
+        self._batcher, self._forward, self._planner, self._sampler = stages
+        try:
+            self._before = self._launch(self._batcher.build(step.chunks), self.cache)
+            return self._before.results()
+        except StartupError:
+            raise
+        except Exception as error:
+            failed = ChunkResult(error=first_line(error))
+        self._before = self._settled([failed] * len(step.chunks))
+        return self._before.results()
 
     def _launch(self, batch: Batch, cache: KvCache) -> _Launched:
         """On a GPU this waits for nothing, unless a grammar or bad word needs the last token."""
@@ -126,7 +158,7 @@ class Runner:
                 return Fault(OUT_OF_MEMORY, out_of_memory=True)
             if len(chunks) == 1:
                 log.exception("a chunk failed")
-            return Fault(failure(_first_line(error)), out_of_memory=False)
+            return Fault(failure(first_line(error)), out_of_memory=False)
 
     def _run_in_parts(self, chunks: Sequence[Chunk], fault: Fault) -> _Launched:
         def run(part: Sequence[Chunk]) -> list[ChunkResult] | Fault:
@@ -176,9 +208,5 @@ class Runner:
             except Exception as error:
                 if self.model.decoder.sharded or not self.model.backend.survives(error):
                     raise
-                raise StartupError(f"the warm-up step failed: {_first_line(error)}") from error
+                raise StartupError(f"the warm-up step failed: {first_line(error)}") from error
             self._before.results()
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0] or type(error).__name__
