@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from harness.gpu.recording import recorded_graphs
 from harness.gpu.rig import (
     LLAMA_3_8B,
     TINY,
@@ -118,7 +119,8 @@ def _serve(
     group = None
     if rank is not None:
         group = join_group(settings, rank, os.open(rig.folder / "ranks", os.O_RDWR | os.O_CREAT))
-    runner = Runner(settings, load_model(settings, group))
+    with rig.pick(nullcontext, recorded_graphs)():
+        runner = Runner(settings, load_model(settings, group))
     with _no_hidden_waits(rig):
         served = serve(runner, settings, _requests(rig), clients, keep_steps=True)
     assert any(chunk.follows is not None for step in served.steps for chunk in step.chunks)

@@ -18,6 +18,7 @@ PARTS = {
     "speed": Part("benchmarks.gpu_check.speed", 240),
     "bits": Part("benchmarks.gpu_check.speed", 180, "same_bits_checks"),
     "cluster": Part("benchmarks.gpu_check.cluster", 240),
+    "steps": Part("harness.gpu.whole_steps", 120),
     "fp8-speed": Part("benchmarks.gpu_check.speed", 180, "fp8_checks"),
     "peer": Part("benchmarks.gpu_check.peer", 360),
     "engine": Part("benchmarks.gpu_check.engine", 240),

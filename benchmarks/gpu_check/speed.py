@@ -9,7 +9,16 @@ import numpy as np
 import torch
 
 from benchmarks.gpu_check import targets
-from harness.gpu.rig import LLAMA_3_8B, TINY, Checks, Rig, Skipped, random_prompt, serve
+from harness.gpu.rig import (
+    LLAMA_3_8B,
+    TINY,
+    Checks,
+    Rig,
+    Skipped,
+    decode_steps,
+    random_prompt,
+    serve,
+)
 from kvrelay.kernels.ops import Placement
 from kvrelay.kernels.triton.stream import Stream
 from kvrelay.protocol.sampling import Sampling
@@ -131,9 +140,9 @@ class Bench:
     def decode_step(self, seqs: int, context: int) -> str:
         step = self._step(seqs, (1,), context - 1)
         step_s, host_s = self._time_s(partial(self._run, step)), []
-        for _ in range(self._rig.pick(20, 1)):
+        for steady in decode_steps(self._runner, seqs, context, self._rig.pick(21, 1)):
             started_s = time.perf_counter()
-            wait = self._runner.launch(step)
+            wait = self._runner.launch(steady)
             launch_s = time.perf_counter() - started_s
             self._rig.synchronize()
             started_s = time.perf_counter()
@@ -194,7 +203,7 @@ class Bench:
             for layer in range(self._layers):
                 ops.attend(q, paging, layer, None, scale, out)
 
-        return self._time_s(Stream(ops.device).capture(every_layer))
+        return self._time_s(Stream(ops.device, brief=True).capture(every_layer))
 
     def _tables(self, seqs: int, context: int) -> np.ndarray:
         width, blocks = -(-context // self._settings.block_size), self._runner.cache.num_blocks
