@@ -102,6 +102,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for path in PATHS:
             print(f"{path}: {measure(Rig(True, Path(folder)), path, **vars(arguments))}")
+    gc.unfreeze()  # Or Triton reports its own objects as leaked.
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ from harness.gpu.rig import (
     serve,
     spawn,
 )
+from harness.gpu.whole_steps import check_layers
 from kvrelay.kv.layout import KvCache
 from kvrelay.loading.loader import load_model
 from kvrelay.protocol.sampling import Sampling, Token
@@ -84,8 +85,9 @@ def checks(rig: Rig) -> Checks:
         tiny = TINY | {key: _REHEARSED.get(key, value) for key, value in changes.items()}
         config = rig.pick(SMALL | changes, tiny) | {"model_type": family}
         yield f"{family}: the reference's logprobs", partial(check_family, rig, config)
-        if not rig.rehearsal:  # This check has been rehearsed above.
+        if not rig.rehearsal:  # The first has been rehearsed above. The tests run the second.
             yield f"{family}: the same bits", partial(check_bits, rig, config)
+            yield f"{family}: and in whole-step graphs", partial(check_layers, rig, config)
 
 
 def _requests(rig: Rig) -> list[Request]:

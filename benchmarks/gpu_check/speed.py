@@ -19,6 +19,7 @@ from harness.gpu.rig import (
     random_prompt,
     serve,
 )
+from harness.gpu.whole_steps import has_whole_steps
 from kvrelay.kernels.ops import Placement
 from kvrelay.kernels.triton.stream import Stream
 from kvrelay.protocol.sampling import Sampling
@@ -148,11 +149,12 @@ class Bench:
             started_s = time.perf_counter()
             wait()
             host_s.append(launch_s + time.perf_counter() - started_s)
+        whole = has_whole_steps(self._runner)
         self._record(targets.LONE_STEP if seqs == 1 else targets.DECODE_STEP, 1e3 * step_s)
         self._record(None if seqs == 1 else targets.HOST, 1e3 * np.median(host_s))
         return (
-            f"{1e3 * step_s:.2f} ms, where the limits allow "
-            f"{1e3 * self._least_s(seqs, seqs * context, seqs):.2f} ms; "
+            f"{1e3 * step_s:.2f} ms {'with' if whole else 'without'} whole-step graphs, "
+            f"where the limits allow {1e3 * self._least_s(seqs, seqs * context, seqs):.2f} ms; "
             f"launching and unpacking take the host {1e3 * np.median(host_s):.2f} ms"
         )
 

@@ -43,8 +43,10 @@ def has_whole_steps(runner: Runner) -> bool:
 
 
 @contextmanager
-def _both(rig: Rig, **changes: Any) -> Iterator[tuple[EngineSettings, list[Runner]]]:
-    settings = rig.settings(rig.pick(_SHALLOW, TINY), **changes)
+def _both(
+    rig: Rig, config: dict[str, Any] | None = None, **changes: Any
+) -> Iterator[tuple[EngineSettings, list[Runner]]]:
+    settings = rig.settings(config or rig.pick(_SHALLOW, TINY), **changes)
     with rig.pick(nullcontext, recorded_graphs)():
         yield settings, [start(settings, whole=whole) for whole in (False, True)]
 
@@ -62,6 +64,15 @@ def check_probe(rig: Rig) -> str:
             min((steps.seconds(run) for _ in repeats), default=0) for steps, run in probes
         )
     return f"its steps take {1e3 * whole_s:.1f} ms, and {1e3 * forward_s:.1f} ms without them"
+
+
+def check_layers(rig: Rig, config: dict[str, Any]) -> None:
+    """For a model with other kinds of layers. No kernels are searched for, which takes minutes."""
+    streams = rig.pick(24, 1)
+    sizes = {"max_num_seqs": streams, "max_num_batched_tokens": 4 * streams, "kv_blocks": 600}
+    with _both(rig, config, deterministic=True, kernel_tuning="off", **sizes) as (_, runners):
+        answers = (probe.Probe(runner.model, streams).answers(runner.run) for runner in runners)
+        assert probe.same_bits(*answers), "their tokens or logprobs differ"
 
 
 def check_served(rig: Rig) -> None:

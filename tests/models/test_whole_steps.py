@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from harness.checkpoints import write_tiny_checkpoint
 from harness.gpu.recording import NotCapturable, Recording, recorded_graphs
-from harness.gpu.rig import Rig
-from harness.gpu.whole_steps import check_served, has_whole_steps, start
+from harness.gpu.rig import TINY, Rig
+from harness.gpu.whole_steps import check_layers, check_served, has_whole_steps, start
 from kvrelay.kernels.sampling import LIMIT, Edits
 from kvrelay.kernels.triton import resident, sampling
 from kvrelay.kernels.triton.graph_sampler import GraphSampler
@@ -90,6 +90,11 @@ def test_triton_resident_penalties_have_the_bits_of_uploaded_ones():
 @exhaustive
 def test_triton_whole_steps_serve_the_same_bits_through_preemptions(tmp_path):
     check_served(Rig(True, tmp_path))
+
+
+@exhaustive
+def test_triton_gpu_check_compares_whole_steps_for_other_layers(tmp_path):
+    check_layers(Rig(True, tmp_path), TINY | {"model_type": "mistral", "sliding_window": 5})
 
 
 def test_triton_drafts_replay_graphs_and_launch_nothing_else(checkpoint, recordings, monkeypatch):

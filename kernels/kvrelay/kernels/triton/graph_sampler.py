@@ -90,7 +90,7 @@ class GraphSampler:
         graphs = self._graphs[bisect_left(self._sizes, count)]
         adjusts = bool(edits or picks.penalties or any(filters_of(picks, group)))
         terms = picks.penalties.terms[group] if picks.penalties else self._spare_terms[:count]
-        arrays = [picks.rules[group], picks.rows[group], terms][: 3 if adjusts else 2]
+        arrays: stream.Arrays = (picks.rules[group], picks.rows[group], terms)[: 2 + adjusts]
         if count < graphs.size:
             padding = self._padding(graphs.size - count)
             arrays = [np.concatenate(pair) for pair in zip(arrays, padding, strict=False)]
