@@ -49,6 +49,7 @@ def launch(what, hopper):
     floats = torch.empty(4096, 4096, dtype=BF16)
     if what == "chief":  # The tile that defines the bits, and each kernel's largest.
         attend(LLAMA, True, Tile(128, 8, 5), Tile(64, 4, 3))
+        attend(MODELS["llama-fp8"], True, Tile(64, 4, 3), Tile(64, 4, 3))
         multiply(floats, product_tuning.tiles_for(floats, hopper)[-1:])
     elif what == "products":
         for weight in (floats, random_matrix(KINDS["int4"], 256, 4096)):

@@ -36,7 +36,7 @@ def test_triton_tiles_fit_the_card_and_use_its_instructions(capability, what, tm
     assert done.returncode == 0, done.stderr
     builds = [json.loads(line) for line in done.stdout.splitlines()]
     if what == "chief":  # One build of each, whatever the batch.
-        names = ["_attend_spans", "_attend_spans", "_merge_spans", "_linear_by_tma"]
+        names = [*["_attend_spans"] * 2, "_merge_spans", *["_attend_spans"] * 2, "_linear_by_tma"]
         assert [build["name"] for build in builds] == names
     assert builds
     for build in builds:

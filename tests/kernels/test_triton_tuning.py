@@ -119,6 +119,17 @@ def test_triton_deterministic_worker_does_not_start_rather_than_let_an_accident_
         Worker(tmp_path).tune(True)
 
 
+def test_triton_one_disturbed_time_does_not_stop_a_deterministic_worker(tmp_path, monkeypatch):
+    class Disturbed(Worker):
+        def choose(self, *arguments, **options):
+            winner = super().choose(*arguments, **options)
+            self.times["fixed spans"] = 0.1
+            return winner
+
+    monkeypatch.setattr(Probe, "result", lambda *_: torch.ones(1, 1))
+    assert Disturbed(tmp_path, spans_s=2).tune(True).prompts == DEFINING
+
+
 def test_triton_product_takes_the_tile_that_won_for_its_batch(tmp_path, monkeypatch):
     wrong, right = matmul.Tile(16, 32, 4, 8), matmul.Tile(16, 128, 4, 4)
     linear, used = matmul.linear, []

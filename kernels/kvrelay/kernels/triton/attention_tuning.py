@@ -33,6 +33,8 @@ log = logging.getLogger(__name__)
 _FIRST = "the first kernel"
 _LEAST_IDLE_SHARE = 3 / 4
 """Of the processors, under one stream that is not split. With less, a split may gain nothing."""
+_REMATCHES = 3
+"""Before a worker gives up. Another that shares its card may have disturbed the times."""
 _WAY_OUT = "start every worker with --kernel-tuning off"
 
 Runs = Sequence[tuple[int, int]]
@@ -232,7 +234,12 @@ def _spans_take_over(tuner: Tuner, probe: Probe, first: Kernels, spans: Kernels)
 
     incumbent, challenger = candidate(_FIRST, first), candidate("fixed spans", spans)
     subject = f"the order of attention's sums, {model}"
-    if tuner.choose(subject, incumbent, [challenger], agree, required=True) == challenger.name:
+
+    def wins() -> bool:
+        winner = tuner.choose(subject, incumbent, [challenger], agree, required=True)
+        return winner == challenger.name
+
+    if wins():
         return True
     try:
         found = challenger.result()
@@ -242,6 +249,8 @@ def _spans_take_over(tuner: Tuner, probe: Probe, first: Kernels, spans: Kernels)
             f"try again, or {_WAY_OUT}"
         ) from error
     if agree(incumbent.result(), found):
+        if any(wins() for _ in range(_REMATCHES)):
+            return True
         raise StartupError(
             "--deterministic found splitting a context no faster on this GPU, which may be busy: "
             f"try again, or {_WAY_OUT}"
