@@ -70,7 +70,7 @@ class Fp8Products:
 
     def compile(self, matrix: TorchMatrix, out: Tensor) -> None:
         """Run its tiles into a row of the model's own width, so that no step waits for a build."""
-        if (form := (_kind(matrix), out.stride(0), out.storage_offset())) not in self._built:
+        if (form := (_kind(matrix), out.stride(0), int(out.storage_offset()))) not in self._built:
             self._built.add(form)
             for tile in set(self._tiles.get(_kind(matrix), ())):
                 _tensor_cores(tile, out.new_zeros(1, matrix.weight.shape[1]), matrix, out)
@@ -174,7 +174,7 @@ def _codes(matrix: TorchMatrix) -> Quantized:
 
 
 def _kind(matrix: TorchMatrix) -> _Kind:
-    return matrix.weight.shape, _codes(matrix).format, matrix.bias is not None
+    return _codes(matrix).shape, _codes(matrix).format, matrix.bias is not None
 
 
 def _widening(x: Tensor, matrix: TorchMatrix, out: Tensor) -> None:
