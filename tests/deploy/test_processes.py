@@ -8,13 +8,14 @@ from harness.cluster import Endpoint
 from tests.deploy import chart, compose
 from tests.deploy.answers import check_cluster
 from tests.deploy.containers import Loopback, Namespaces
+from tests.support.tiers import exhaustive
 
 PATIENT = {"KVRELAY_HEARTBEAT_TIMEOUT_S": "10"}
 """Every prompt is to be handed over, so a busy machine must not make a worker seem lost."""
 
 
 @pytest.mark.parametrize(
-    ("engine_type", "prefill", "decode"), [(Loopback, 1, 1), (Namespaces, 2, 3)]
+    ("engine_type", "prefill", "decode"), [(Loopback, 1, 1), exhaustive(Namespaces, 2, 3)]
 )
 def test_the_compose_services_form_a_cluster(tmp_path, model, engine_type, prefill, decode):
     services = compose.services(compose.project(tmp_path / "project"), KVRELAY_MODEL=model)
@@ -46,7 +47,7 @@ def test_the_compose_services_form_a_cluster(tmp_path, model, engine_type, prefi
             assert check_health(running).returncode == 0
 
 
-@pytest.mark.parametrize("engine_type", [Loopback, Namespaces])
+@pytest.mark.parametrize("engine_type", [exhaustive(Loopback), Namespaces])
 def test_the_charts_pods_form_a_cluster_that_passes_helm_test(tmp_path, model, engine_type):
     objects = chart.render("-f", chart.EXAMPLES["cpu"], model={"name": model, "servedName": "tiny"})
     with engine_type(tmp_path, PATIENT) as engine:

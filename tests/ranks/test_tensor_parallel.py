@@ -40,7 +40,9 @@ def ranks_of(worker):
     return [psutil.Process(worker.pid), *psutil.Process(worker.pid).children()]
 
 
-@pytest.mark.parametrize(("prefill", "decode"), [(1, 2), (2, 1), (2, 2), (4, 2), (2, 4)])
+@pytest.mark.parametrize(
+    ("prefill", "decode"), [(1, 2), exhaustive(2, 1), exhaustive(2, 2), (4, 2), exhaustive(2, 4)]
+)
 def test_any_two_sizes_match_size_1_within_rounding(workers, prefill, decode):
     front = workers.pair(prefill, decode)
     expected = uncached(workers.pair(1, 1), GREEDY)
@@ -104,7 +106,7 @@ def test_ranks_listen_only_on_loopback(workers):
 
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [(signal.SIGKILL, "rank 1 died: Killed"), (signal.SIGSTOP, "rank 1 has been silent")],
+    [(signal.SIGKILL, "rank 1 died: Killed"), exhaustive(signal.SIGSTOP, "rank 1 has been silent")],
     ids=["killed", "frozen"],
 )
 def test_a_lost_rank_ends_its_whole_worker_and_requests_fail_over(workers, fault, cause):
