@@ -71,6 +71,13 @@ def test_a_driver_that_does_not_count_is_left_to_ucx(monkeypatch, caplog):
     assert "each write maps anew" in caplog.text
 
 
+def test_with_ucxs_cache_on_nothing_else_is_mapped(monkeypatch):
+    driver = use(monkeypatch, Driver())
+    monkeypatch.setenv("UCX_CUDA_IPC_CACHE", "y")
+    cuda_ipc.Mappings(cuda_ipc.export([1 << 40]))
+    assert driver.opens == Counter()
+
+
 @pytest.mark.parametrize(("given", "seen"), [({}, "n"), ({"UCX_CUDA_IPC_CACHE": "y"}, "y")])
 def test_ucx_caches_no_mapping_unless_the_user_asks(monkeypatch, given, seen):
     monkeypatch.setattr(os, "environ", dict(given))

@@ -8,18 +8,21 @@ it afterwards, which maps and unmaps gigabytes every time.
 CUDA counts the opens of a handle in a context. So UCX's cache is turned off, and each peer's memory
 is opened here once more: UCX's opens and closes then only change that count. Neither side can take
 a mapping from the other, and whichever closes it last frees it. If an open fails here, writes are
-still right, and only slower.
+still right, and only slower. UCX also holds one allocation of the first peer that it meets on a
+GPU, until NIXL forgets that peer. tests/ranks/test_ucx_mappings.py holds UCX to all of this.
 """
 
 import ctypes
 import functools
 import logging
+import os
 from collections.abc import Iterable
 from typing import Any
 
 log = logging.getLogger(__name__)
 
-UCX_VARIABLES = {"UCX_CUDA_IPC_CACHE": "n"}
+_CACHE = "UCX_CUDA_IPC_CACHE"
+UCX_VARIABLES = {_CACHE: "n"}
 
 _LAZY_ENABLE_PEER_ACCESS = 1
 _Address = ctypes.c_uint64
@@ -53,9 +56,11 @@ def export(addresses: Iterable[int]) -> tuple[bytes, ...]:
 
 
 class Mappings:
-    """Of one peer's allocations."""
+    """Of one peer's allocations. A user who turns UCX's cache on leaves all mapping to UCX."""
 
     def __init__(self, handles: Iterable[bytes]) -> None:
+        if os.environ.get(_CACHE, "n").lower() in ("y", "yes", "on", "1"):
+            handles = ()
         self._addresses = [address for handle in handles if (address := _hold(handle))]
 
     def close(self) -> None:
