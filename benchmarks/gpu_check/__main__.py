@@ -25,8 +25,8 @@ PEERS = {
     "vllm": "vllm serve {model} --load-format dummy --host 127.0.0.1 --port {port}",
 }
 """Each in its default mode."""
-_MINUTES = 9.5
-_REHEARSAL_MINUTES = 120.0
+_REHEARSAL_PATIENCE = 10
+"""The interpreter is this much slower to count as stuck."""
 _INTERRUPTED = 130
 
 
@@ -45,12 +45,10 @@ def parse() -> argparse.Namespace:
         help=f"a server to run beside ours: {' or '.join(PEERS)}, or a command that serves random "
         "weights for the folder {model} on 127.0.0.1:{port}",
     )
-    add("--minutes", type=float, help=f"leave out what has not run by then (default: {_MINUTES})")
+    add("--minutes", type=float, default=math.inf, help="leave out what has not run by then")
     add("--report", type=Path, default=Path("gpu-check.md"), help="(default: %(default)s)")
     arguments = parser.parse_args()
-    if arguments.minutes is None:
-        arguments.minutes = _REHEARSAL_MINUTES if arguments.rehearse else _MINUTES
-    if not (arguments.minutes > 0 and math.isfinite(arguments.minutes)):
+    if not arguments.minutes > 0:
         parser.error("--minutes must be a number above 0")
     arguments.peer = PEERS.get(arguments.peer, arguments.peer)
     if problem := arguments.peer and _problem_with_peer(arguments.peer):
@@ -75,13 +73,13 @@ def prepare_environment(rehearsal: bool) -> None:
     for name in [name for name in os.environ if name.startswith(("KVRELAY_", "OTEL_"))]:
         del os.environ[name]
     os.environ |= {"HF_HUB_OFFLINE": "1", "TRITON_INTERPRET": "1" if rehearsal else "0"}
+    os.environ["PYTHONFAULTHANDLER"] = "1"  # A server that crashes in native code says where.
 
 
 def run(arguments: argparse.Namespace, report: Report, folder: Path) -> int:
     rig = {"rehearsal": arguments.rehearse, "folder": folder, "peer": arguments.peer}
     deadline_s = time.monotonic() + 60 * arguments.minutes
-    # More minutes than usual mean a slower machine, on which every part takes longer.
-    patience = max(1, arguments.minutes / _MINUTES)
+    patience = _REHEARSAL_PATIENCE if arguments.rehearse else 1
     parts = {"machine": MACHINE} | {name: PARTS[name] for name in arguments.only}
     for name, part in parts.items():
         found = report.parts[name] = PartReport(folder / f"{name}.log")

@@ -44,7 +44,8 @@ def checks(rig: Rig) -> Checks:
         yield "starts", partial(cluster.start, stack)
         if not cluster.server:
             raise Skipped("the cluster did not start")
-        for role in ("decode", "prefill"):
+        # In this order, prefill then writes to a peer that is not its first: see handoff.py.
+        for role in ("prefill", "decode"):
             yield f"{role} is killed", partial(cluster.kill, role)
         yield "a long prompt", cluster.long_prompt
         yield "under load", lambda: chat(rig, cluster.server)[1]

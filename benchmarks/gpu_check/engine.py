@@ -208,7 +208,7 @@ def check_out_of_memory(rig: Rig) -> str:
 
     def launch_few(batch: Batch, cache: KvCache) -> Any:
         launched = launch(batch, cache)
-        if len(batch.rows.tokens) > rig.pick(12, 3):
+        if len(batch.rows.tokens) > rig.pick(12, 1):
             failures.append(len(batch.rows.tokens))
             if rig.rehearsal:
                 raise torch.OutOfMemoryError

@@ -2,6 +2,10 @@
 
 Each way is timed for a short and a long prompt, on an idle GPU and beside a step's worth of work.
 Then the receiver is killed, and its memory is watched. See transport/cuda_ipc.py.
+
+UCX tests a GPU by mapping one allocation of the first peer that it meets there, and keeps that
+while it knows the peer. If it were the pool, no way would pay for a mapping, as a later peer does.
+So the sender first meets a process that takes no other part.
 """
 
 import importlib.util
@@ -63,12 +67,12 @@ def checks(rig: Rig) -> Checks:
 
 def check_way(rig: Rig, way: Way) -> str:
     devices = rig.pick(("cuda:0", f"cuda:{min(1, torch.cuda.device_count() - 1)}"), ("cpu", "cpu"))
-    sides = (rig, way, "sender", devices[0]), (rig, way, "receiver", devices[1])
-    with spawn(_serve, *sides) as pipes:
-        sender, receiver = (partial(_ask, pipe) for pipe in pipes)
-        agents = sender("agent"), receiver("agent")
-        receiver("connect", agents[0])
-        sender("connect", agents[1])
+    sides = {"sender": devices[0], "receiver": devices[1], "first": devices[1]}
+    with spawn(_serve, *((rig, way, *side) for side in sides.items())) as pipes:
+        sender, receiver, first = (partial(_ask, pipe) for pipe in pipes)
+        sender("connect", "first", first("agent"))
+        receiver("connect", "sender", sender("agent"))
+        sender("connect", "receiver", receiver("agent"))
         transport, times = sender("linked"), []
         for count in rig.pick((15, 500), (1, 3)):
             move = partial(_move_s, rig, way, sender, receiver, count)
@@ -197,10 +201,10 @@ class _Side:
         from kvrelay.transport.mover import Mover
 
         self._rig, self._way, self._device = rig, way, device
-        self._peer = "receiver" if name == "sender" else "sender"
         if not rig.rehearsal:
             torch.cuda.set_device(device)
-        self._pool = self._exported = torch.zeros(_shape(rig), dtype=torch.int16, device=device)
+        shape = (1, *_shape(rig)[1:]) if name == "first" else _shape(rig)
+        self._pool = self._exported = torch.zeros(shape, dtype=torch.int16, device=device)
         self._sources = np.full(len(self._pool), -1)
         """For each block, the sender's that it should hold."""
         if name == "sender":
@@ -223,8 +227,8 @@ class _Side:
         handles = agent.ipc_handles if self._way.held else ()
         return msgspec.msgpack.encode(msgspec.structs.replace(agent, ipc_handles=handles))
 
-    def connect(self, agent: bytes) -> None:
-        self._mover.do(Connect(self._peer, agent))
+    def connect(self, peer: str, agent: bytes) -> None:
+        self._mover.do(Connect(peer, agent))
 
     def linked(self) -> str:
         return self._next(Linked).transport
@@ -241,7 +245,7 @@ class _Side:
 
     def write(self, sources: list[int], targets: list[int]) -> float:
         started_s = time.perf_counter()
-        self._mover.do(Write(self._peer, 1, 0, tuple(sources), tuple(targets)))
+        self._mover.do(Write("receiver", 1, 0, tuple(sources), tuple(targets)))
         assert self._next(Written).ok, "a write failed"
         return time.perf_counter() - started_s
 

@@ -39,7 +39,7 @@ def time_model(rig: Rig, config: dict[str, Any]) -> str:
     try:
         runner = Runner(settings)
     except StartupError as error:
-        if "not enough" in str(error):
+        if str(error).startswith("not enough GPU memory:"):  # Refused, and not wrongly admitted.
             raise Skipped(str(error)) from error
         raise
 

@@ -1,14 +1,14 @@
 """One Markdown file with all that a run found. It is complete after every check."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks.gpu_check.running import Outcome
+from benchmarks.gpu_check.running import OUT_OF_TIME, Outcome
 from benchmarks.gpu_check.targets import cost_rows, target_rows
 
-_LOG_LINES, _LINE_CHARACTERS = 150, 400
+_LOG_LINES, _LINE_CHARACTERS = 500, 400
 """Of a longer log, this many lines are kept from each end."""
 _ROUTINE = ": room done "
 """A frontend logs this for every request."""
@@ -48,8 +48,16 @@ class Report:
                 _table(cost_rows(figures)),
                 f"{counts['ok']} ok, {counts['FAILED']} failed, {counts['skipped']} skipped, "
                 f"in {took_s:.0f} s",
+                *self._faults(),
             )
         )
+
+    def _faults(self) -> Iterator[str]:
+        outcomes = [(name, each) for name, part in self.parts.items() for each in part.outcomes]
+        if failed := [f"- {n}: {each.label}" for n, each in outcomes if each.verdict == "FAILED"]:
+            yield "\n".join(("Failed:\n", *failed))
+        if late := [name for name, each in outcomes if each.detail == OUT_OF_TIME]:
+            yield f"The time was up. To run the rest: `--only {' '.join(late)}`"
 
     def write(self) -> None:
         sections = ["# kvrelay gpu-check", self.summary()]

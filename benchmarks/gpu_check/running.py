@@ -1,5 +1,6 @@
 """Runs each part in a process of its own: after a CUDA error, no later call in a process works."""
 
+import faulthandler
 import gc
 import importlib
 import logging
@@ -13,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -23,9 +25,12 @@ if TYPE_CHECKING:
     from harness.gpu.rig import Rig
 
 Verdict = Literal["ok", "FAILED", "skipped"]
-_OUT_OF_TIME = "the time was up: raise --minutes, or pick parts with --only"
+OUT_OF_TIME = "the time was up: raise --minutes, or pick parts with --only"
 _STARTING = "starting"
+_STACKS_S = 5
 _OWN_PACKAGES = ("kvrelay", "harness", "benchmarks")
+_SERVICES = "kvrelay.bench"
+"""What a checkout that was never built lacks, of that which the parts import."""
 
 
 @dataclass(frozen=True)
@@ -39,25 +44,27 @@ class Outcome:
 def run_part(part: Part, rig: dict[str, Any], log: Path, left_s: float) -> Iterator[Outcome]:
     """`rig` has a `Rig`'s fields. All that the part started has ended when this has."""
     if left_s <= 0:
-        yield Outcome("every check", "skipped", _OUT_OF_TIME)
+        yield Outcome("every check", "skipped", OUT_OF_TIME)
         return
     ours, theirs = forks().Pipe(duplex=False)
     process = forks().Process(target=_main, args=(part, rig, log, theirs))
-    deadline_s, label = time.monotonic() + min(part.limit_s, left_s), _STARTING
+    now_s, label = time.monotonic(), _STARTING
+    stuck_s, late_s = now_s + part.limit_s, now_s + left_s
     process.start()
     theirs.close()
     try:
-        while ours.poll(max(0, deadline_s - time.monotonic())):
+        while ours.poll(max(0, min(stuck_s, late_s) - time.monotonic())):
             if (message := ours.recv()) is None:
                 return
             if isinstance(message, Outcome):
                 yield message
             else:
-                label = message
-        if left_s < part.limit_s:
-            yield Outcome(f"{label}, and the rest", "skipped", _OUT_OF_TIME)
+                label, stuck_s = message, time.monotonic() + part.limit_s
+        if late_s < stuck_s:
+            yield Outcome(f"{label}, and the rest", "skipped", OUT_OF_TIME)
         else:
-            yield Outcome(label, "FAILED", f"the part had not ended after {part.limit_s:g} s")
+            _log_stacks(process)
+            yield Outcome(label, "FAILED", f"it had not ended after {part.limit_s:g} s")
     except EOFError:
         process.join()
         code = process.exitcode
@@ -68,6 +75,13 @@ def run_part(part: Part, rig: dict[str, Any], log: Path, left_s: float) -> Itera
             os.killpg(process.pid, signal.SIGKILL)
         process.kill()
         process.join()
+
+
+def _log_stacks(process: BaseProcess) -> None:
+    """Its fault handler writes down every thread's, even of one that waits inside CUDA."""
+    with suppress(ProcessLookupError):
+        os.kill(process.pid, signal.SIGUSR1)
+    process.join(_STACKS_S)
 
 
 def run_checks(part: Part, rig: "Rig") -> Iterator[str | Outcome]:
@@ -95,7 +109,7 @@ def _judge(error: Exception) -> tuple[Verdict, str]:
     if isinstance(error, Skipped):
         return "skipped", str(error)
     missing = isinstance(error, ModuleNotFoundError) and error.name
-    if missing and not missing.startswith(_OWN_PACKAGES):
+    if missing and (missing == _SERVICES or not missing.startswith(_OWN_PACKAGES)):
         return "skipped", f"{missing} is not installed"
     traceback.print_exception(error)
     return "FAILED", f"{type(error).__name__}: {error}".partition("\n")[0]
@@ -107,6 +121,8 @@ def _main(part: Part, rig: dict[str, Any], log: Path, pipe: Connection) -> None:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(output.fileno(), stream.fileno())
             stream.reconfigure(line_buffering=True)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1, chain=True)  # The signal then ends the process.
     logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
     logging.getLogger("kvrelay").setLevel(logging.INFO)
     warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton.runtime.interpreter")

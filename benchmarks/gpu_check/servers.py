@@ -128,7 +128,7 @@ def chat(rig: Rig, server: Server) -> tuple[float, str]:
     clients, rounds, tokens_in, tokens_out = rig.pick((256, 3, 226, 204), (2, 1, 3, 2))
     prompts = Prompts(config_of(rig)["vocab_size"] - 1, seed="gpu-check")
 
-    async def measure() -> list[Stream]:
+    async def measure() -> tuple[list[Stream], float]:
         async with connect(server.endpoint.url, MeasureSettings()) as client:
             await client.find_model()
             warm_up = [[prompts.request(tokens_in, rig.pick(16, 1))] for _ in range(clients)]
@@ -137,14 +137,18 @@ def chat(rig: Rig, server: Server) -> tuple[float, str]:
                 [prompts.request(tokens_in, tokens_out) for _ in range(rounds)]
                 for _ in range(clients)
             ]
-            return await closed_loop(client, queues)
+            started_s, used_s = time.perf_counter(), time.thread_time()
+            streams = await closed_loop(client, queues)
+            return streams, (time.thread_time() - used_s) / (time.perf_counter() - started_s)
 
-    streams = uvloop.run(measure())
+    # A client that fills its core is the limit, and makes any two servers look alike.
+    streams, busy = uvloop.run(measure())
     errors = [stream.error for stream in streams if stream.error]
     assert not errors, f"{len(errors)} of {len(streams)} requests failed: {errors[0]}"
     rate = summary.output_tok_s(streams)
     return rate, (
         f"{clients} clients, {tokens_in} tokens in and {tokens_out} out: {rate:,.0f} output "
         f"tokens/s, median TTFT {summary.median(summary.ttfts_ms(streams)):.0f} ms, p99 gap "
-        f"{summary.percentile(summary.gaps_ms(streams), 99) or 0:.0f} ms"
+        f"{summary.percentile(summary.gaps_ms(streams), 99) or 0:.0f} ms; "
+        f"the client used {busy:.0%} of a core"
     )

@@ -93,25 +93,27 @@ def test_the_report_outlives_parts_that_go_wrong_and_keeps_no_secret(tmp_path):
     report = (tmp_path / "report").read_text()
     assert done.returncode == 1, done.stderr
     assert "FAILED  crashes: second: the part's process died: Killed" in report
+    assert "Failed:\n\n- crashes: second\n- leaks: loud\n" in done.stdout
     assert re.search(r"against the peer +\| 1.25x +\| 1.10x +\| yes", report)
     assert re.search(r"256 streams +\| not measured", report)
     assert "leaks: settings: none" in report
     assert "FAILED  leaks: loud: ValueError: refused <secret>" in report
     assert "connecting to redis://<secret>@<address>:6379 from ~/x" in report
+    assert "skipped leaks: unbuilt: kvrelay.bench is not installed" in report
     assert "skipped leaks: lacking: no_such_package is not installed" in report
     assert not re.search(f"sesame|hunter|{re.escape(str(ROOT))}", report)
 
 
 HANGS = """
-import psutil
+import itertools, psutil
 from types import SimpleNamespace
 from harness.waiting import wait_until
-for left_s in (9999, 99):
+for left_s in (float("inf"), 99):
     running.time = SimpleNamespace(monotonic=lambda: 0)
     rig = {"rehearsal": True, "folder": Path(sys.argv[1])}
     outcomes = running.run_part(Part(UNRULY, 999, "hangs"), rig, rig["folder"] / "log", left_s)
     child = psutil.Process(int(next(outcomes).detail))
-    running.time.monotonic = lambda: 1000
+    running.time.monotonic = itertools.count(1000, 1000).__next__
     print(*[f"{each.verdict}: {each.detail}" for each in outcomes])
     wait_until(lambda: not child.is_running() or child.status() == "zombie", "the child's end")
 """
@@ -123,8 +125,22 @@ def test_a_part_that_hangs_or_outlasts_the_run_is_ended_with_all_that_it_started
     done = python(HANGS, tmp_path)
     assert done.returncode == 0, done.stderr
     stuck, late = done.stdout.splitlines()
-    assert stuck == "FAILED: the part had not ended after 999 s"
+    assert stuck == "FAILED: it had not ended after 999 s"
+    assert "in run_checks" in (tmp_path / "log").read_text(), "the log shows where it was stuck"
     assert late.startswith("skipped: the time was up")
+
+
+LEFT_OUT = """
+from benchmarks.gpu_check.report import PartReport, Report
+report, log = Report(Path(), True, str), Path()
+for name in ("engine", "tier"):
+    report.parts[name] = PartReport(log, list(running.run_part(PARTS[name], {}, log, left_s=0)))
+print(report.summary())
+"""
+
+
+def test_parts_that_were_left_out_for_time_are_named_as_an_option():
+    assert python(LEFT_OUT).stdout.endswith("To run the rest: `--only engine tier`\n")
 
 
 @pytest.mark.parametrize(

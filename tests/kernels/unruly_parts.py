@@ -19,6 +19,8 @@ def leaks(rig):
 
     yield "settings", lambda: os.environ.get("KVRELAY_REDIS_URL", "none")
     yield "loud", fail
+    sys.modules["kvrelay.bench"] = None
+    yield "unbuilt", lambda: __import__("kvrelay.bench")
     yield "lacking", lambda: __import__("no_such_package")
 
 
