@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Part:
     module: str
     limit_s: float
-    """When it counts as stuck. This allows for compiling its kernels."""
+    """When one of its checks counts as stuck. The first may have to compile and tune kernels."""
     function: str = "checks"
     """Takes a `Rig`, and returns `Checks`."""
 
@@ -15,18 +15,18 @@ class Part:
 MACHINE = Part("benchmarks.gpu_check.machine", 120)
 """It runs before any other."""
 PARTS = {
-    "speed": Part("benchmarks.gpu_check.speed", 240),
-    "bits": Part("benchmarks.gpu_check.speed", 180, "same_bits_checks"),
-    "cluster": Part("benchmarks.gpu_check.cluster", 240),
-    "steps": Part("harness.gpu.whole_steps", 120),
-    "fp8-speed": Part("benchmarks.gpu_check.speed", 180, "fp8_checks"),
-    "peer": Part("benchmarks.gpu_check.peer", 360),
+    "speed": Part("benchmarks.gpu_check.speed", 360),
+    "bits": Part("benchmarks.gpu_check.speed", 360, "same_bits_checks"),
+    "cluster": Part("benchmarks.gpu_check.cluster", 360),
+    "steps": Part("harness.gpu.whole_steps", 240),
+    "fp8-speed": Part("benchmarks.gpu_check.speed", 360, "fp8_checks"),
+    "peer": Part("benchmarks.gpu_check.peer", 900),
     "engine": Part("benchmarks.gpu_check.engine", 240),
     "fp8": Part("harness.gpu.fp8", 150),
     "kernels": Part("harness.gpu.kernels", 180),
-    "tiles": Part("harness.gpu.tiles", 120),
+    "tiles": Part("harness.gpu.tiles", 360),
     "sampling": Part("harness.gpu.sampling", 90),
     "handoff": Part("benchmarks.gpu_check.handoff", 120),
     "tier": Part("benchmarks.gpu_check.tier", 120),
-    "models": Part("benchmarks.gpu_check.models", 240),
+    "models": Part("benchmarks.gpu_check.models", 480),
 }

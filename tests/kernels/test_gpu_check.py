@@ -113,9 +113,12 @@ for left_s in (float("inf"), 99):
     rig = {"rehearsal": True, "folder": Path(sys.argv[1])}
     outcomes = running.run_part(Part(UNRULY, 999, "hangs"), rig, rig["folder"] / "log", left_s)
     child = psutil.Process(int(next(outcomes).detail))
-    running.time.monotonic = itertools.count(1000, 1000).__next__
+    running.time.monotonic = itertools.chain([0, 0], itertools.repeat(998)).__next__
     print(*[f"{each.verdict}: {each.detail}" for each in outcomes])
     wait_until(lambda: not child.is_running() or child.status() == "zombie", "the child's end")
+running.time.monotonic = itertools.count(0, 400).__next__
+outcomes = running.run_part(Part(UNRULY, 999, "leaks"), rig, rig["folder"] / "other", float("inf"))
+print(list(outcomes)[-1].label)
 """
 
 
@@ -124,10 +127,11 @@ for left_s in (float("inf"), 99):
 def test_a_part_that_hangs_or_outlasts_the_run_is_ended_with_all_that_it_started(tmp_path):
     done = python(HANGS, tmp_path)
     assert done.returncode == 0, done.stderr
-    stuck, late = done.stdout.splitlines()
+    stuck, late, slow = done.stdout.splitlines()
     assert stuck == "FAILED: it had not ended after 999 s"
     assert "in run_checks" in (tmp_path / "log").read_text(), "the log shows where it was stuck"
     assert late.startswith("skipped: the time was up")
+    assert slow == "lacking", "the limit is for each check, and not for their sum"
 
 
 LEFT_OUT = """
