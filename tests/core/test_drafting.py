@@ -1,7 +1,8 @@
 """How long drafts are, on a worker whose steps take a known time and whose answers are given."""
 
 import random
-from collections import deque
+from collections import Counter, deque
+from itertools import chain
 
 import pytest
 from msgspec.structs import replace
@@ -9,6 +10,8 @@ from msgspec.structs import replace
 from kvrelay.decode.role import DecodeRole
 from kvrelay.protocol.messages import Delta, Failure
 from kvrelay.protocol.sampling import Token
+from kvrelay.scheduling.drafting import Drafting
+from kvrelay.scheduling.lookup import Lookup
 from kvrelay.scheduling.step import ChunkResult
 from tests.core.parts import DECODE, DRAWN, FRONTEND, finish, local_submit, reports, worker_core
 
@@ -107,6 +110,17 @@ def test_drafts_dwindle_where_their_rows_are_measured_to_cost_more_than_they_gai
     streams = [editing(1), editing(2), editing(3)]
     cheap, dear = (Worker(streams, "lookup", row_s=row_s).work for row_s in (0.1, 50.0))
     assert dear.accepted_drafts < cheap.accepted_drafts / 2
+
+
+def test_streams_with_long_texts_take_turns_at_searching(monkeypatch):
+    monkeypatch.setattr("kvrelay.scheduling.drafting._SEARCH_TOKENS", 600)
+    searched, search, add_to = [[]], Lookup._best_match, Drafting.add_to
+    monkeypatch.setattr(Lookup, "_best_match", lambda own: searched[-1].append(own) or search(own))
+    monkeypatch.setattr(Drafting, "add_to", lambda *given: searched.append([]) or add_to(*given))
+    Worker([(prose(seed), prose(-1 - seed, 100)) for seed in range(7)], "lookup")
+    assert max(map(len, searched)) <= 4  # Two to see whether to wait, and two for the step.
+    turns = Counter(chain(*searched))
+    assert len(turns) == 7 and max(turns.values()) < 2 * min(turns.values())
 
 
 def test_always_drafts_where_auto_finds_it_too_slow():

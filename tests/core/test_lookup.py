@@ -16,6 +16,7 @@ def after(answer, prompt=FILE, prediction=()):
     lookup = Lookup(prompt, prediction)
     for token in answer:
         lookup.read([token])
+        lookup.search()
     return lookup
 
 
@@ -42,6 +43,7 @@ def test_a_prediction_is_followed_from_its_start_to_its_end_and_no_further():
     assert lookup.guesses(9) == (2, 3)
     assert len([*lookup.chances()]) == 2
     lookup.read((2, 3))
+    lookup.search()
     assert lookup.guesses(9) == ()
 
 
@@ -71,6 +73,7 @@ def test_every_guess_is_a_token_of_the_request_and_has_a_chance(prompt, predicti
     lookup, known = Lookup(prompt, prediction), {*prompt, *prediction}
     for tokens in steps:
         lookup.read(tokens)
+        lookup.search()
         known.update(tokens)
         guesses = lookup.guesses(40)
         assert known.issuperset(guesses)

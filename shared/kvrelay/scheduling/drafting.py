@@ -35,6 +35,8 @@ _WEAK_GUESS = 0.2
 _STREAMS_PER_REST = 8
 """A search of every stream that finds nothing is followed by a step without one for each so many
 streams. So searching takes about the same share of the host's time in any batch."""
+_SEARCH_TOKENS = 16 * WINDOW_TOKENS
+"""What the streams' lookups may search at one time, since every stream waits for it."""
 _WAIT_MEMORY_STEPS, _WAIT_SHARE = 8, 0.25
 """Steps go on waiting while that costs less than this share of what drafts have lately gained."""
 
@@ -154,16 +156,21 @@ class Drafting:
             self._rest_steps = ahead + len(streams) // _STREAMS_PER_REST
         return wishes, time, gained
 
-    def _guessers(self, streams: list[Sequence]) -> Iterator[tuple[Sequence, Guesser]]:
-        """Reading long prompts takes time, so new streams may have to wait a step for theirs."""
-        budget = WINDOW_TOKENS
+    def _guessers(self, streams: list[Sequence]) -> list[tuple[Sequence, Guesser]]:
+        """Reading and searching long texts takes time, so streams may have to take turns at it."""
+        found, budget = [], WINDOW_TOKENS
         for sequence in streams:
             if sequence.guesser is None and budget > 0:
                 budget -= len(sequence.tokens) + len(sequence.submit.prediction)
                 sequence.guesser = Guesser(sequence.submit)
             if sequence.guesser:
                 sequence.guesser.catch_up(sequence.tokens)
-                yield sequence, sequence.guesser
+                found.append((sequence, sequence.guesser))
+        budget = _SEARCH_TOKENS
+        for _, guesser in sorted(found, key=lambda pair: -pair[1].lookup.unsearched):
+            if budget > 0:
+                budget -= guesser.lookup.search()
+        return found
 
     def _wish(
         self, sequence: Sequence, guesser: Guesser, sequences: int, costs: Costs, *, ahead: bool

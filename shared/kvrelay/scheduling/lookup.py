@@ -55,9 +55,11 @@ class Lookup:
         """The cursor at which the last copy broke off."""
         self._chances = [*_FIRST_CHANCES, *_FIRST_CHANCES_RESUMING]
         self._weights = [_FIRST_WEIGHT] * len(self._chances)
+        self.unsearched = 0
+        """How many tokens it has read since it last searched, or had no need to."""
 
     def read(self, tokens: Sequence[int]) -> None:
-        """Take the answer's next tokens."""
+        """Take the answer's next tokens. That follows a match, but only `search` finds one."""
         added = _spell(tokens)
         self._text += added
         for character in added:
@@ -71,8 +73,15 @@ class Lookup:
             self._match = moved if right else None
         if self._match and self._text[self._match.cursor] == chr(_GAP):
             self._match = None
-        if added and not (self._match and self._match.length >= _COPYING):
-            self._match = self._best_match()
+        copying = self._match and self._match.length >= _COPYING
+        self.unsearched = 0 if copying else self.unsearched + len(added)
+
+    def search(self) -> int:
+        """Look for a better match, if there may be one. Return how many tokens that covered."""
+        if not self.unsearched:
+            return 0
+        self._match, self.unsearched = self._best_match(), 0
+        return len(self._text)
 
     def guesses(self, most: int) -> tuple[int, ...]:
         """At the next tokens. A match that runs into the answer's end is a loop, and goes round."""
