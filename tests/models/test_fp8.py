@@ -16,6 +16,7 @@ from kvrelay.loading.fusing import fuse
 from kvrelay.loading.loader import load_model
 from kvrelay.loading.memory import fit
 from kvrelay.loading.packing import Packer
+from kvrelay.loading.tuning import fp8_slots
 from kvrelay.loading.weights import open_weights
 from kvrelay.models.config import read_config
 from kvrelay.models.groups import kv_layout
@@ -198,3 +199,11 @@ def test_a_quantized_checkpoint_is_not_rounded_again(tmp_path):
     assert load("fp8", **WEIGHTS).fingerprint == load("fp8").fingerprint
     with pytest.raises(StartupError, match="quantized already, to int4: leave out --quantization"):
         load("awq", **WEIGHTS)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "deterministic", "head"), [(1, False, True), (2, True, True), (2, False, False)]
+)
+def test_no_ranks_clock_chooses_the_kernel_of_the_head(ranks, deterministic, head):
+    settings = EngineSettings(tensor_parallel_size=ranks, deterministic=deterministic)
+    assert fp8_slots(settings, ["0.qkv", "head"]) == ["0.qkv"] + ["head"] * head

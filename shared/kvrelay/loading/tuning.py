@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -40,7 +40,7 @@ def tune_kernels(
     assert isinstance(backend, TritonBackend)
 
     def prepare_fp8() -> None:
-        for slot in shapes:
+        for slot in fp8_slots(settings, shapes):
             layer, stacked, _ = slot.partition(".experts_")
             experts = shapes[f"{layer}.experts_down"][0] // spec.hidden_size if stacked else 0
             backend.prepare_fp8(packed[slot], experts)
@@ -65,6 +65,16 @@ def tune_kernels(
     if backend.device.type == "cuda":
         gc.collect()  # A probe that is left in a cycle would keep memory that the pool needs.
     return settings.deterministic and backend.attention_kernels.prompts is not None
+
+
+def fp8_slots(settings: EngineSettings, slots: Iterable[str]) -> list[str]:
+    """Those that may take the tensor cores. The others widen their FP8 weights.
+
+    Every rank multiplies by the whole head, and must draw the same tokens from it. So no rank's
+    clock may choose that kernel, as it would without `--deterministic`.
+    """
+    may_differ = settings.tensor_parallel_size > 1 and not settings.deterministic
+    return [slot for slot in slots if not (may_differ and slot == "head")]
 
 
 @contextmanager
