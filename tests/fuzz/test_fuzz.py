@@ -5,7 +5,7 @@ import json
 import pytest
 
 from kvrelay.loading.checkpoint import locate
-from kvrelay.protocol import messages
+from kvrelay.protocol import codec
 from kvrelay.runtime.errors import StartupError
 from tests.fuzz.run import findings
 
@@ -19,7 +19,7 @@ def test_damaged_input_is_taken_or_refused(name, count, tmp_path):
 
 
 def test_a_planted_crash_is_found(tmp_path, monkeypatch):
-    monkeypatch.setattr(messages, "DecodeError", KeyError)
+    monkeypatch.setattr(codec, "DecodeError", KeyError)
     assert dict(findings("messages", tmp_path, range(5)))
 
 

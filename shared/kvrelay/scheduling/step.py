@@ -46,7 +46,7 @@ class Ask(Struct, frozen=True, gc=False):
     """A draft is worth its row if it is this likely to be accepted, with all those before it."""
 
 
-class Chunk(Struct, frozen=True, gc=False):
+class Chunk(Struct, frozen=True, gc=False, omit_defaults=True):
     """Consecutive tokens of one sequence. The cache already holds its first `start` tokens."""
 
     tokens: tuple[int, ...]
