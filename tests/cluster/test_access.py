@@ -86,6 +86,7 @@ def test_only_a_peer_with_the_secret_can_connect(site, dealer, knows):
     assert is_admitted(dealer, site.decode.control_address) == (knows == "the secret")
 
 
+@pytest.mark.exhaustive
 def test_up_makes_a_secret_of_its_own(smol, dealer):
     assert not is_admitted(dealer, smol.service.control_address)
 

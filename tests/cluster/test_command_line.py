@@ -20,6 +20,7 @@ from harness.waiting import wait_until
 from kvrelay.cli.settings import LocalSettings
 from kvrelay.runtime.errors import StartupError
 from kvrelay.runtime.http import listen
+from tests.support.tiers import exhaustive
 
 HOST = "127.0.0.1"
 
@@ -54,7 +55,7 @@ def all_ended(processes):
         ("up", {"model": "/no/such/model"}, "/no/such/model does not exist"),
         ("up", {"model": "no/model", "env": {"HF_HUB_OFFLINE": "1"}}, "no/model"),
         ("up", {"max_model_len": 10**6}, "--max-model-len"),
-        ("up", {"kv_blocks": 10**9}, "memory"),
+        exhaustive("up", {"kv_blocks": 10**9}, "memory"),
         ("up", {"host_cache_gb": 10**5}, "for each worker, and so 200000 GB in all"),
         ("up", {"prefill": "two"}, "--prefill"),
         ("up", {"env": {"KVRELAY_BLOCK_SIZE": "0"}}, "KVRELAY_BLOCK_SIZE"),
@@ -62,7 +63,7 @@ def all_ended(processes):
         ("up", {"device": "cuda", "env": {"CUDA_VISIBLE_DEVICES": ""}}, "no GPU is visible"),
         ("up", {"decode": 3, "max_decode": 2}, "3 is above --max-decode, which is 2"),
         ("up", {"prefill": 0, "disaggregate": "always"}, "needs a prefill worker"),
-        ("up", {"min_prefill": 0, "autoscale": True}, "--min-prefill 0"),
+        exhaustive("up", {"min_prefill": 0, "autoscale": True}, "--min-prefill 0"),
         ("frontend", {}, "--redis-url or --worker-address"),
         ("decode", {"host": "0.0.0.0"}, "--cluster-secret"),
     ],
@@ -71,7 +72,7 @@ def test_a_bad_start_names_its_cause(tmp_path, tiny_model, command, options, wor
     assert words in cause(tmp_path, command, **{"model": tiny_model} | options)
 
 
-@pytest.mark.parametrize("command", ["up", "frontend", "prefill"])
+@pytest.mark.parametrize("command", [exhaustive("up"), "frontend", "prefill"])
 def test_an_unreachable_redis_is_named_without_its_password(tmp_path, tiny_model, command):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
@@ -129,6 +130,7 @@ def test_up_restarts_its_children_and_sigterm_ends_them_after_the_streams(tmp_pa
         assert len(children) == 5 and all_ended(children)
 
 
+@pytest.mark.exhaustive
 def test_up_under_nohup_outlives_a_logout_and_a_death_before_its_last_worker_is_up(
     tmp_path, tiny_model
 ):
@@ -153,7 +155,7 @@ def test_up_under_nohup_outlives_a_logout_and_a_death_before_its_last_worker_is_
         endpoint.wait_for_pools(prefill=1, decode=2)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [exhaustive(signal.SIGINT), signal.SIGKILL])
 def test_with_no_redis_up_runs_embedded_and_leaves_nothing_behind(tmp_path, tiny_model, number):
     # The same interpreter, seen through a folder that has no redis-server in it.
     (tmp_path / "bin").mkdir()
@@ -178,7 +180,7 @@ def test_with_no_redis_up_runs_embedded_and_leaves_nothing_behind(tmp_path, tiny
         wait_until(lambda: all_ended(children), "the children to end")
 
 
-@pytest.mark.parametrize("command", ["up", "frontend"])
+@pytest.mark.parametrize("command", ["up", exhaustive("frontend")])
 def test_signals_that_keep_coming_do_not_cut_the_exit_short(tmp_path, tiny_model, command):
     folder = tmp_path / "temporary"
     folder.mkdir()

@@ -10,6 +10,7 @@ from harness.cluster import frozen
 from harness.requests import SAMPLED, prompt
 from harness.streams import Stream, answer_of
 from harness.waiting import wait_until
+from tests.support.tiers import exhaustive
 
 # The stop strings never match in full, but their beginnings do, so text is held back.
 REQUEST = SAMPLED | {"n": 2, "max_tokens": 1500, "stop": ["the\0\0\0\0", "e\1\2\3\4"]}
@@ -25,7 +26,9 @@ def signal_all(pids, number):
         os.kill(pid, number)
 
 
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.parametrize(
+    "fault", [signal.SIGKILL, exhaustive(signal.SIGSTOP)], ids=["killed", "frozen"]
+)
 def test_a_decode_worker_lost_in_mid_stream(pools, fault):
     request = REQUEST | {"prompt": prompt(100), "echo": True}
 
@@ -44,6 +47,7 @@ def test_a_decode_worker_lost_in_mid_stream(pools, fault):
     assert stream.events[-2]["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
 
 
+@pytest.mark.exhaustive
 def test_allowed_tokens_and_bad_words_carry_over_a_failover_that_the_record_explains(pools):
     letters = [pools.http.post("/tokenize", json={"prompt": c}).json()["tokens"][0] for c in "QXZ"]
     request = SAMPLED | {"prompt": "Hello", "max_tokens": 1500, "allowed_token_ids": letters}

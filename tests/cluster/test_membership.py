@@ -159,6 +159,7 @@ def test_workers_with_other_weights_or_blocks_are_never_paired(site, tmp_path):
     site.front.wait_for_pools(prefill=1, decode=1)
 
 
+@pytest.mark.exhaustive
 def test_a_worker_restarted_at_its_address_is_paired_again(site):
     """The frontend has no Redis here: all that it knows of a worker is the address."""
     port = free_port()

@@ -14,6 +14,7 @@ from harness.cluster import Cluster, frozen
 from harness.requests import ANY, ENDLESS, SAMPLED, prompt
 from harness.streams import Stream, answer_of
 from harness.waiting import wait_until
+from tests.support.tiers import exhaustive
 
 PENDING = "kvrelay_pending_choices"
 SHORT_STREAM = {"prompt": "a", "max_tokens": 5, "stream": True, **ANY}
@@ -80,7 +81,7 @@ async def _streams(front, count, statuses):
         await asyncio.gather(*(stream(http) for _ in range(count)))
 
 
-@pytest.mark.parametrize(("name", "served"), [("pools", 1000), ("small", 300)])
+@pytest.mark.parametrize(("name", "served"), [exhaustive("pools", 1000), ("small", 300)])
 def test_a_thousand_streams_are_each_served_or_refused(request, name, served):
     front, statuses = request.getfixturevalue(name), Counter()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)

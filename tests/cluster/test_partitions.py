@@ -134,6 +134,7 @@ def test_listening_beyond_loopback_needs_a_secret_or_an_opt_out(_site):
     outsider.service.kill()
 
 
+@pytest.mark.exhaustive
 def test_a_link_too_slow_for_probes_to_get_through_a_burst_costs_no_retry(site):
     request = SAMPLED | {"prompt": [prompt(2000) for _ in range(8)], "max_tokens": 3}
     before = site.metric(site.decode_host, SENT)
@@ -179,6 +180,7 @@ def test_a_partition_restarts_no_worker_and_its_late_write_lands_harmlessly(site
     assert [worker.process.poll() for worker in site.workers.values()] == [None] * 3
 
 
+@pytest.mark.exhaustive
 def test_a_partition_that_outlasts_tcp_frees_the_blocks_and_restarts_prefill(site):
     # Decode's kernel gives the connection up within seconds. The writer's goes on resending.
     with site.decode_host.impatient():
@@ -202,6 +204,7 @@ def test_a_partition_that_outlasts_tcp_frees_the_blocks_and_restarts_prefill(sit
     site.front.wait_until_idle()
 
 
+@pytest.mark.exhaustive
 def test_a_worker_with_most_of_its_pool_in_quarantine_exits_to_be_restarted(site):
     sent, decode = site.sent(), site.workers[site.decode_host]
 

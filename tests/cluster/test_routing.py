@@ -1,5 +1,7 @@
 """Prompts go where they are cached, and past the prefill pool when that is quicker or empty."""
 
+import pytest
+
 from harness.cluster import Cluster, frozen
 from harness.requests import ANY, SAMPLED, prompt
 from harness.streams import answer_of
@@ -63,6 +65,7 @@ def test_decode_carries_on_while_the_prefill_pool_is_lost(pools):
     assert answer_of(alone) == answer_of(pools.complete(**request, cache_salt="split"))
 
 
+@pytest.mark.exhaustive
 def test_a_cluster_with_no_prefill_pool_serves_every_kind_of_request(pools, tmp_path, tiny_model):
     kinds = [{"n": 3}, {"max_tokens": 1, "n": 2}, {"max_tokens": 0, "echo": True}, {"echo": True}]
     with Cluster(tmp_path, model=tiny_model) as cluster:

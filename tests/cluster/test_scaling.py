@@ -72,6 +72,7 @@ def answers(endpoint):
     return [answer_of(endpoint.complete(**request)) for request in REQUESTS]
 
 
+@pytest.mark.exhaustive
 def test_a_local_cluster_grows_and_shrinks_with_no_failed_or_changed_answer(tmp_path, tiny_model):
     with Cluster(tmp_path, model=tiny_model) as cluster:
         up = cluster.up(key="admin", admin_key="admin", max_decode=2)
@@ -171,6 +172,7 @@ def test_status_shows_the_pools_as_a_table_and_as_json(pools):
         assert [worker["id"], "ready", str(worker["pid"])] in [row[:3] for row in rows]
 
 
+@pytest.mark.exhaustive
 def test_status_watches_until_it_is_interrupted(pools):
     # The URL as an OpenAI client is given it, less its scheme.
     url = pools.url.removeprefix("http://") + "/v1/"

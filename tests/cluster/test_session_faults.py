@@ -143,6 +143,7 @@ def test_a_frozen_or_killed_frontend_commits_nothing(pools, frontend):
     assert answer == answer_of(pools.complete(prompt=[*before, 6, 8], **SAMPLED))
 
 
+@pytest.mark.exhaustive
 def test_an_outage_of_redis_is_a_503_and_its_loss_a_404(frontend):
     with LocalRedis() as server:
         endpoint = frontend(redis_url=server.url)

@@ -134,6 +134,7 @@ def test_in_a_pod_the_operator_takes_the_mounted_token_and_namespace(
     assert asyncio.run(driver.sizes()) == {"prefill": 1, "decode": 3}
 
 
+@pytest.mark.exhaustive
 def test_a_size_in_the_values_counts_only_when_it_changes(release):
     release.helm("install", "--set", "prefill.replicas=2,decode.replicas=3")
     assert release.sizes() == [2, 3]
@@ -160,6 +161,7 @@ def test_an_upgrade_keeps_the_secrets_and_restarts_only_the_readers_of_a_new_one
     assert [name for name, pod in after.pods.items() if pod != before.pods[name]] == ["frontend"]
 
 
+@pytest.mark.exhaustive
 def test_a_rollout_needs_no_spare_gpu(release):
     release.kubectl("create", "quota", "gpus", "--hard", "requests.nvidia.com/gpu=2")
     wait_until(lambda: release.get("quota")[0]["status"].get("used"), "the quota to be in force")

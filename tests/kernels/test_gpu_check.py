@@ -83,6 +83,7 @@ def test_triton_rehearsal_of_the_other_parts_measures_every_target(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_report_outlives_parts_that_go_wrong_and_keeps_no_secret(tmp_path):
     setup = 'PARTS |= {name: Part(UNRULY, 60, name) for name in ("crashes", "leaks")}'
     secrets = {"SOME_TOKEN": "open-sesame", "KVRELAY_REDIS_URL": "redis://127.0.0.1:1"}

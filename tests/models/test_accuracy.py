@@ -123,6 +123,7 @@ def test_the_default_model_on_every_instruction_set(monkeypatch: pytest.MonkeyPa
 
 
 @pytest.mark.cluster
+@pytest.mark.exhaustive
 def test_int8_raises_the_default_models_perplexity_by_under_two_percent() -> None:
     tokenizer = Tokenizer.from_file(
         str(locate(DEFAULT_MODEL, None, weights=True) / "tokenizer.json")

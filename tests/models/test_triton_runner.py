@@ -68,6 +68,7 @@ def test_triton_generates_the_tokens_of_the_native_kernels(checkpoint):
         assert [token.logprob for token in answer] == pytest.approx(logprobs, abs=0.01)
 
 
+@pytest.mark.exhaustive
 def test_triton_deterministic_gives_the_same_bits_in_any_batch(checkpoint):
     fixed = {"deterministic": True, "dtype": "float16"}
     alone = configure(checkpoint, enforce_eager=True, max_num_batched_tokens=13, **fixed)

@@ -27,6 +27,7 @@ def kvrelay(site, *words):
     return subprocess.run(command, capture_output=True, text=True, timeout=120)
 
 
+@pytest.mark.exhaustive
 def test_a_worker_with_another_model_shows_everywhere_until_it_is_drained(site, tmp_path):
     front, body = site.front, ANY | {"prompt": "Hello", "max_tokens": 3}
     other = write_tiny_checkpoint(tmp_path / "other", seed=1, max_position_embeddings=CONTEXT)

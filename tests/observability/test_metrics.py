@@ -184,6 +184,7 @@ def test_failures_aborts_and_unknown_paths_are_counted(live):
     assert rise("http_responses_total", route="other", status="404") == 1
 
 
+@pytest.mark.exhaustive
 def test_a_decode_pool_with_no_seat_left_is_named_as_the_bottleneck(live):
     prompts = [prompt(20) for _ in range(4 * scenes.DECODE_SEATS)]
     with Stream(live, **ENDLESS, prompt=prompts) as stream:

@@ -130,6 +130,7 @@ def test_the_box_shows_a_refusal_and_stop_aborts_the_request(page, live):
     wait_until(lambda: live.metric(aborted) == before + 1, "the abort")
 
 
+@pytest.mark.exhaustive
 def test_the_pool_that_a_burst_waited_for_is_named_and_so_is_a_worker_that_is_lost(page, live):
     enter_key(page, ADMIN_KEY)
     with Stream(live, **ENDLESS, prompt=[prompt(20) for _ in range(DECODE_SEATS + 2)]):
@@ -190,6 +191,7 @@ def test_with_only_an_api_key_a_server_that_stops_is_said_to_in_plain_words(page
     expect(page.locator("#verdict")).to_be_hidden()
 
 
+@pytest.mark.exhaustive
 def test_double_clicks_count_once_and_ones_own_request_is_followed_and_stays_listed(page, live):
     enter_key(page, ADMIN_KEY)
     change_prompts(page, **ENDLESS)

@@ -87,6 +87,7 @@ def test_four_ranks_give_the_same_bits_in_any_batch(workers):
     assert crowded["choices"][2:4] == alone["choices"]
 
 
+@pytest.mark.exhaustive
 def test_every_rank_follows_a_grammar(workers):
     schema = {"name": "pet", "schema": {"enum": ["cat", "dog"]}}
     reply = workers.pair(2, 2).openai.chat.completions.create(
@@ -159,7 +160,7 @@ if "kvrelay.worker.ranks" in sys.orig_argv:
 @pytest.mark.parametrize(
     ("sabotage", "cause"),
     [
-        (OTHER_LUCK, "rank 1 drew other tokens than rank 0"),
+        exhaustive(OTHER_LUCK, "rank 1 drew other tokens than rank 0"),
         exhaustive(NO_MEMORY, "rank 1: the device failed: CUDA out of memory"),
     ],
     ids=["other tokens", "no memory"],
@@ -183,6 +184,7 @@ def test_a_rank_that_cannot_keep_in_step_ends_its_worker_and_requests_fail_over(
     front.wait_until_idle()
 
 
+@pytest.mark.exhaustive
 def test_rank_0_leaves_no_orphan_and_the_blocks_granted_to_it_come_back(workers):
     victim, decode = workers.start("prefill", 2), workers.shared("decode", 2)
     front = workers.frontend(victim, decode)

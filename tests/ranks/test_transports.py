@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from harness.requests import ANY, prompt
+from tests.support.tiers import exhaustive
 
 TCP_ONLY = {"UCX_TLS": "tcp"}
 YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
@@ -35,7 +36,9 @@ def test_both_ends_name_the_transport_for_each_peer(workers):
 
 
 @needs_cma
-@pytest.mark.parametrize(("role", "other"), [("prefill", "decode"), ("decode", "prefill")])
+@pytest.mark.parametrize(
+    ("role", "other"), [("prefill", "decode"), exhaustive("decode", "prefill")]
+)
 def test_a_worker_that_refuses_tcp_pairs_with_everyone_else(workers, role, other):
     strict, slow = workers.start(role, 1, refuse_tcp=True), workers.start(other, 1, env=TCP_ONLY)
     fast = workers.shared(other, 1)
@@ -52,6 +55,7 @@ def test_a_worker_that_refuses_tcp_pairs_with_everyone_else(workers, role, other
     assert path(strict, fast) == "cma"
 
 
+@pytest.mark.exhaustive
 def test_tcp_is_reported_as_tcp_and_a_config_alone_can_be_served(workers, model, tmp_path):
     (tmp_path / "config.json").write_bytes((model / "config.json").read_bytes())
     options = {"model": tmp_path, "load_format": "dummy", "env": TCP_ONLY}
@@ -71,6 +75,7 @@ def test_tcp_is_reported_as_tcp_and_a_config_alone_can_be_served(workers, model,
     assert "no tokenizer" in refusal.text
 
 
+@pytest.mark.exhaustive
 def test_refusing_the_only_transport_is_refused_at_the_start(workers):
     worker = workers.start("decode", 1, refuse_tcp=True, env=TCP_ONLY)
     assert worker.process.wait(90) == 1

@@ -8,7 +8,8 @@ A `slow` test takes more than a few seconds. One with "triton" in its id gets th
 since Triton's kernels are interpreted or compiled. Others are marked by hand.
 
 An `exhaustive` test is one more costly case of something that another test checks, such as a
-further family through a cluster. `make test` leaves those out, and `make test-all` runs them.
+further family through a cluster, or a rare scenario that starts or waits for many processes.
+`make test` leaves those out, to keep CI under 15 minutes. `make test-all` runs them.
 """
 
 import contextlib
