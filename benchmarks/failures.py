@@ -19,7 +19,7 @@ import psutil
 from harness.checkpoints import write_tiny_checkpoint
 from harness.cluster import Cluster, Endpoint, Service
 from harness.redis_server import LocalRedis
-from harness.requests import CONTEXT, ENDLESS, NAN_TOKEN, prompt
+from harness.requests import ANY, CONTEXT, ENDLESS, NAN_TOKEN, prompt
 from harness.streams import Stream
 from harness.waiting import wait_until
 from kvrelay.loading.checkpoint import locate
@@ -145,6 +145,8 @@ def main() -> None:
             _, decode = cluster.start("prefill"), cluster.start("decode")
             front = cluster.frontend()
             front.wait_for_pools(prefill=1, decode=1)
+            # Else the workers would still be pairing when the first prompt fails.
+            front.complete(prompt=[prompt(10), prompt(2000)], max_tokens=32, **ANY)
             told_s, freed_s = zip(*(fail_one_prompt(front, decode) for _ in repeats), strict=True)
             show("from the request to its error", told_s)
             show("from the request until no sibling runs", freed_s)

@@ -80,5 +80,8 @@ class Recorder:
         self.tokens.append(token.id)
         return False
 
+    def on_drafts(self, accepted, rejected):
+        pass
+
     def on_end(self, error):
         self.ends.append(error)
