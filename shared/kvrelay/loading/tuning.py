@@ -13,7 +13,7 @@ from kvrelay.kernels.tuner import Untuned
 from kvrelay.kv.layout import KvLayout
 from kvrelay.models.spec import ModelSpec
 from kvrelay.models.table import Shape
-from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.errors import StartupError, first_line
 from kvrelay.runtime.settings import EngineSettings
 
 log = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ def _naming_the_way_out() -> Iterator[None]:
         raise
     except Exception as error:
         log.exception("Tuning failed")
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise StartupError(
             f"tuning the kernels failed ({type(error).__name__}: {cause}): try --kernel-tuning off"
         ) from error

@@ -51,10 +51,6 @@ def failure(cause: object) -> str:
     return f"the model failed on this request: {cause}"
 
 
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
 class Batcher:
     def __init__(
         self, spec: ModelSpec, cache: KvCache, context_len: int, tables: PackedTables

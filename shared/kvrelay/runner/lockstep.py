@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kvrelay.loading.loader import LoadedModel
-from kvrelay.runner.batch import first_line
-from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.errors import StartupError, first_line
 
 
 class AnotherRankLeft(Exception):

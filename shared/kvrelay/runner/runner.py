@@ -15,12 +15,12 @@ from kvrelay.kv.layout import KvCache
 from kvrelay.loading.loader import LoadedModel, load_model
 from kvrelay.protocol.sampling import Sampling
 from kvrelay.runner.arrays import indices
-from kvrelay.runner.batch import Batch, Batcher, failure, first_line
+from kvrelay.runner.batch import Batch, Batcher, failure
 from kvrelay.runner.grammar import Grammars
 from kvrelay.runner.picks import PickPlanner, read_results
 from kvrelay.runner.stages import Stages
 from kvrelay.runner.tables import PackedTables
-from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.errors import StartupError, first_line
 from kvrelay.runtime.settings import EngineSettings
 from kvrelay.scheduling.splitting import Fault, run_in_parts
 from kvrelay.scheduling.step import Chunk, ChunkResult, Draw, Save, Step

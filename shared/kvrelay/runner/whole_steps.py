@@ -17,7 +17,7 @@ from kvrelay.kernels.triton.sampler import TritonSampler
 from kvrelay.kernels.tuner import Tuner, Untuned
 from kvrelay.loading.loader import LoadedModel
 from kvrelay.runner import probe
-from kvrelay.runner.batch import Batcher, first_line
+from kvrelay.runner.batch import Batcher
 from kvrelay.runner.grammar import Grammars
 from kvrelay.runner.graphs import Graphs, buckets
 from kvrelay.runner.histories import Histories
@@ -25,7 +25,7 @@ from kvrelay.runner.lockstep import Lockstep, no_leaving
 from kvrelay.runner.picks import PickPlanner
 from kvrelay.runner.stages import Stages
 from kvrelay.runner.tables import ResidentTables
-from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.errors import StartupError, first_line
 from kvrelay.scheduling.step import ChunkResult, Step
 
 log = logging.getLogger(__name__)

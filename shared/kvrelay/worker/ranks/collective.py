@@ -12,6 +12,7 @@ from torch import distributed
 from kvrelay.loading.backends import find_device
 from kvrelay.loading.loader import RankGroup
 from kvrelay.models.table import Shard
+from kvrelay.runtime.errors import first_line
 from kvrelay.runtime.settings import EngineSettings
 from kvrelay.worker.ranks.wire import RankError
 
@@ -65,7 +66,7 @@ def join_group(settings: EngineSettings, rank: int, store_descriptor: int) -> Ra
 def raise_unreachable(error: Exception) -> NoReturn:
     """Another rank has most likely died. Wait, so that its death is reported as the cause."""
     time.sleep(_CAUSE_WAIT_S)
-    cause = str(error).partition("\n")[0] or type(error).__name__
+    cause = first_line(error)
     raise RankError(f"the ranks cannot reach each other: {cause}") from error
 
 

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 
 from kvrelay.runtime.clock import HEARTBEAT_S
-from kvrelay.runtime.errors import StartupError
+from kvrelay.runtime.errors import StartupError, first_line
 from kvrelay.runtime.process import configure_logs
 from kvrelay.runtime.settings import EngineSettings
 from kvrelay.scheduling.step import ChunkResult
@@ -86,4 +86,4 @@ class Follower:
         if not isinstance(error, StartupError | RankError | EOFError | ConnectionError):
             log.error("the rank has failed", exc_info=error)
         with contextlib.suppress(OSError):
-            self._control.send(Failed(str(error).partition("\n")[0] or type(error).__name__))
+            self._control.send(Failed(first_line(error)))
